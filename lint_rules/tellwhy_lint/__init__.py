@@ -1,0 +1,1 @@
+"""The guardrails: `tellwhy lint` for Python, TypeScript and JavaScript."""

@@ -1,0 +1,1 @@
+"""The gateway, the inspector, their store, the worker and the `tellwhy` command."""
