@@ -1,0 +1,38 @@
+"""Why an upstream's answer is a failure, if it is one."""
+
+import re
+from collections.abc import Sequence
+
+from tellwhy._diagnosis.answers import read_answer
+from tellwhy._diagnosis.headers import Headers, upstream_request_id
+from tellwhy._diagnosis.judge import judge
+from tellwhy._diagnosis.rule import Rule
+from tellwhy._diagnosis.streams import StreamReader
+from tellwhy._diagnosis.verdict import Diagnosis, Reason
+
+__all__ = ["Diagnosis", "Reason", "Rule", "diagnose", "upstream_request_id"]
+
+_EVENT_STREAM = re.compile(rb"\s*(?:data:|event:|id:|retry:|:)")
+
+
+def diagnose(
+    status: int,
+    body: bytes | str,
+    headers: Headers | None = None,
+    *,
+    rules: Sequence[Rule] = (),
+    request: bytes | None = None,
+) -> Diagnosis | None:
+    """None for a real success, else what went wrong. It never raises."""
+    if isinstance(body, str):
+        body = body.encode(errors="replace")
+    if 200 <= status < 300:
+        answer = read_answer(body)
+        if answer and answer.has_result and not answer.reports_error:
+            return None
+        if _EVENT_STREAM.match(body):
+            reader = StreamReader(headers, rules=rules, request=request)
+            reader.feed(body)
+            reader.close()
+            return reader.failure
+    return judge(status, body, headers, rules, request)
