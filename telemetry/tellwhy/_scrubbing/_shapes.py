@@ -1,0 +1,161 @@
+"""Credentials that can be told by their look. To add one, add a row to `SHAPES`.
+
+Every pattern must take linear time: it starts at a literal or at the start of a word, and a
+repeat that may fail afterwards is bounded or cannot contain the pattern's own start.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+MARK = "[redacted]"
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+@dataclass
+class Shape:
+    """`pattern` runs only on text that holds one of the lower-case `hints`.
+
+    Its last group that matched is the secret; without a group, the whole match is.
+    """
+
+    kind: str
+    hints: tuple[str, ...]
+    pattern: str
+    confirm: Callable[[str], bool] = bool
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern, re.ASCII)
+
+
+_PLACEHOLDER = re.compile(
+    r"(?i)(?:\[(?:redacted|secure|filtered|scrubbed).*|<.*|\$\{.*|\{\w*\}?|%s|.*\*{3}.*|[x.…]+"
+    r"|(?-i:\$[A-Z_]+)|your[a-z_-]*|redacted|none|null|undefined|true|false|bearer|basic"
+    r"|missing|invalid|expired|required|empty|unset)\.?"
+)
+_WORDS = re.compile(r"[A-Za-z]?[a-z]{1,15}(?:[_.-][a-z]{1,15})?\.?|[A-Z_]+\.?|[\d.,]{1,11}")
+
+
+def is_filled_in(value: str) -> bool:
+    """False for what stands in a secret's place: `YOUR_KEY`, `<token>`, `***`, our own mark."""
+    return bool(value) and not _PLACEHOLDER.fullmatch(value)
+
+
+def looks_random(value: str) -> bool:
+    """False also for a word, a number or the name of a variable, as in advice about keys."""
+    return len(value) >= 6 and is_filled_in(value) and not _WORDS.fullmatch(value)
+
+
+def _has_digit_or_capital(value: str) -> bool:
+    return re.search(r"[A-Z0-9]", value) is not None
+
+
+def _key(kind: str, prefixes: str, shortest: int) -> Shape:
+    starts = prefixes.split()
+    either = "|".join(map(re.escape, starts))
+    return Shape(
+        kind,
+        tuple(start.lower() for start in starts),
+        rf"(?<![A-Za-z0-9])(?:{either})[A-Za-z0-9]{{{shortest},}}[\w-]*",
+    )
+
+
+SHAPES = (
+    Shape(
+        "API key",
+        ("sk-",),
+        r"(?<![A-Za-z0-9])c?sk-[\w-]{8,}+(?!\*)",
+        lambda key: len(key) >= 20 or _has_digit_or_capital(key),
+    ),
+    Shape(
+        "tellwhy key",
+        ("tw_",),
+        r"(?<![A-Za-z0-9])tw_[\w-]{12,}",
+        lambda key: len(key) >= 46 or _has_digit_or_capital(key),
+    ),
+    _key("API key", "gsk_ xai- hf_ r8_ pplx- fw_ sk_ lsv2_pt_ lsv2_sk_", 20),
+    Shape("API key", ("nvapi-", "tgp_v1_"), r"(?<![A-Za-z0-9])(?:nvapi-|tgp_v1_)[\w-]{20,}"),
+    Shape("Google key", ("aiza", "gocspx-"), r"(?:AIza|GOCSPX-)[\w-]{20,}"),
+    Shape("Google token", ("ya29.",), r"ya29\.[\w.-]{20,}"),
+    Shape("AWS key", ("akia", "asia"), r"(?<![A-Za-z0-9])A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])"),
+    Shape("AWS key", ("absk", "bedrock-api-key-"), r"(?:ABSK|bedrock-api-key-)[\w+/=]{40,}"),
+    Shape("Azure key", ("jqqj99",), r"(?<![A-Za-z0-9])[A-Za-z0-9]{52}JQQJ99[A-Za-z0-9]{18,}"),
+    _key("GitHub token", "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_", 20),
+    Shape("GitLab token", ("glpat-",), r"glpat-[\w.-]{20,}"),
+    Shape("Slack token", ("xox", "xapp-"), r"(?<![A-Za-z0-9])(?:xox[a-z]|xapp)-[\w-]{10,}"),
+    _key("Stripe key", "sk_live_ sk_test_ rk_live_ rk_test_", 10),
+    _key("PostHog key", "phc_ phx_ phs_", 20),
+    Shape("webhook secret", ("whsec_",), r"whsec_[\w+/=-]{16,}"),
+    Shape("JWT", ("eyj",), r"(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{2,}+(?:\.[\w-]*+){0,3}"),
+    Shape(
+        "private key",
+        ("private key",),
+        r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----.*?(?:-----END [A-Z ]*-----|\Z)",
+    ),
+    Shape(
+        "Bearer token", ("bearer",), r"(?i)bearer[ \t]++([\w.~+/|:*-]*[\w~+/*-]=*)", looks_random
+    ),
+    Shape(
+        "Basic credentials",
+        ("basic",),
+        r"(?i)\bbasic[ \t]++([a-z0-9+/]{8,}+=*)(?![\w-])",
+        lambda value: len(value) % 4 == 0 and looks_random(value),
+    ),
+    # A password may hold `/` or `@`, but digits and then a path are a port.
+    Shape(
+        "password in a URL",
+        ("@",),
+        r"://[^\s:/\[\"']{0,128}:(?!\d{1,5}[/?#,\"'])"
+        r"((?:(?!://)[^\s@\"]){1,2048}+(?:@[^\s@/?#\"',]{0,256}+(?=@))*)@",
+        is_filled_in,
+    ),
+    Shape("password in a URL", ("@",), r"://([\w.~%-]{16,}+):?@", looks_random),
+    Shape(
+        "secret in a URL",
+        ("key=", "sig=", "signature=", "auth=", "jwt=", "pass=", "session="),
+        r"(?i)(?:[?&#]|&amp;|\A)(?:key|sig|[\w-]{0,20}signature|auth|jwt|pass|session)="
+        r"([^\s&#\"'<>\\]+)",
+        is_filled_in,
+    ),
+    Shape(
+        "webhook path",
+        ("hook", "/bot"),
+        r"(?:hooks\.slack(?:-gov)?\.com/\w{1,20}/|discord(?:app)?\.com/api/(?:v\d+/)?webhooks/"
+        r"|\.office\.com/webhook\w{0,2}/|hooks\.zapier\.com/hooks/|api\.telegram\.org/bot)"
+        r"([\w/:@%-]{8,})",
+    ),
+    Shape(
+        "webhook path",
+        ("hook",),
+        r"/(?:web)?hooks?/(?:[\w-]{1,19}/){0,3}([\w-]{20,})",
+        _has_digit_or_capital,
+    ),
+    # What HTTP clients say about a key with a stray newline, or a password with a slash.
+    Shape(
+        "header value",
+        ("header value",),
+        r"(?:Illegal|Invalid) header value b?['\"]((?:[^'\"\\]|\\.)++)",
+        is_filled_in,
+    ),
+    Shape("password in a URL", ("invalid port",), r"Invalid port: '([^']++)", is_filled_in),
+)
+
+
+def find_shapes(text: str, lowered: str) -> Iterator[Found]:
+    hinted = {id(shape): shape for hint, shape in _BY_HINT if hint in lowered}
+    for shape in hinted.values():
+        for match in shape.regex.finditer(text):
+            group = match.lastindex or 0
+            if shape.confirm(match[group]):
+                yield Found(*match.span(group), shape.kind)
+
+
+_BY_HINT = tuple((hint, shape) for shape in SHAPES for hint in shape.hints)

@@ -1,0 +1,89 @@
+"""Scrubbing values that have keys: span attributes, log fields, JSON."""
+
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+from tellwhy._context import current_request
+from tellwhy._scrubbing._names import is_secret_field, names_secret
+from tellwhy._scrubbing._prompts import is_content_attribute
+from tellwhy._scrubbing._shapes import MARK
+from tellwhy._scrubbing._text import scrub, scrub_emails, scrub_with
+
+_DEEPEST = 32
+_TOO_DEEP = "[nested too deeply]"
+_NUMBERS = (int, float, bool, type(None))
+
+
+class _Role(Enum):
+    PLAIN = auto()
+    CONTENT = auto()
+    CREDENTIAL = auto()
+    UPSTREAM_TEXT = auto()
+
+
+@lru_cache(maxsize=4096)
+def _role(name: str) -> _Role:
+    if is_content_attribute(name):
+        return _Role.CONTENT
+    if name == "tellwhy.error.detail":
+        return _Role.UPSTREAM_TEXT
+    return _Role.CREDENTIAL if names_secret(name) else _Role.PLAIN
+
+
+def scrub_value(value: Any, *, emails: bool = False) -> Any:
+    """A scrubbed copy made of JSON's types. An entry whose key names a credential is blanked.
+
+    Any other object becomes its scrubbed `str()`.
+    """
+    return _walk(value, _scrub_with_emails if emails else scrub, ())
+
+
+def scrub_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A scrubbed copy of a span's or a log record's attributes, without prompts or completions."""
+    request = current_request.get()
+    secrets = request.secrets if request else ()
+    cleaned: dict[str, Any] = {}
+    for name, value in (attributes or {}).items():
+        role = _role(name[:200])
+        if role is _Role.PLAIN and type(value) is str:
+            value = scrub_with(value, secrets)
+        elif role is _Role.CONTENT and not isinstance(value, _NUMBERS):
+            continue
+        elif role is _Role.CREDENTIAL and is_secret_field(name, value):
+            value = MARK
+        elif not isinstance(value, _NUMBERS):
+            value = scrub_value(value, emails=role is _Role.UPSTREAM_TEXT)
+        cleaned[scrub_with(name, secrets)] = value
+    return cleaned
+
+
+def _scrub_with_emails(text: str) -> str:
+    return scrub_emails(scrub(text))
+
+
+def _walk(value: Any, clean: Callable[[str], str], parents: tuple[int, ...]) -> Any:
+    if isinstance(value, _NUMBERS):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return clean(value.decode(errors="replace"))
+    if not isinstance(value, Mapping | list | tuple | set | frozenset):
+        return clean(str(value))
+    if len(parents) >= _DEEPEST or id(value) in parents:
+        return _TOO_DEEP
+    parents = (*parents, id(value))
+    if isinstance(value, Mapping):
+        return {
+            clean(str(key)): MARK if _is_hidden(str(key), item) else _walk(item, clean, parents)
+            for key, item in value.items()
+        }
+    items = [_walk(item, clean, parents) for item in value]
+    return tuple(items) if isinstance(value, tuple) else items
+
+
+def _is_hidden(key: str, value: object) -> bool:
+    role = _role(key[:200])
+    if role is _Role.CONTENT:
+        return not isinstance(value, _NUMBERS)
+    return role is _Role.CREDENTIAL and is_secret_field(key, value)

@@ -1,0 +1,129 @@
+"""Scrubbing one text: gather what each finder sees, then put the mark in its place."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from tellwhy._context import current_request
+from tellwhy._scrubbing._encodings import Unescaped, base64_runs, has_escapes
+from tellwhy._scrubbing._names import find_named
+from tellwhy._scrubbing._prompts import PROMPT, find_quoted_prompts
+from tellwhy._scrubbing._shapes import MARK, Found, find_shapes
+from tellwhy._scrubbing._values import PIECE, KnownSecrets
+
+_ESCAPE_LAYERS = 3
+_MOST_REMEMBERED = 4096
+_LONGEST_REMEMBERED = 400
+_ID = re.compile(r"(?:acct_)?[0-9a-f-]*")
+_EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]++(?:@|%40)(?:[\w-]++\.)+[^\W\d_]{2,}")
+
+_registered = KnownSecrets()
+_patterns: list[re.Pattern[str]] = []
+# Telemetry repeats itself. Texts found clean are kept with all their decoded readings, so that
+# only the current request's own keys remain to be looked for.
+_clean: dict[str, str] = {}
+
+
+def register_secret(value: str) -> None:
+    """Scrub this value from now on: whole, cut short, URL-encoded, JSON-escaped or in base64.
+
+    A value under six characters is ignored, as it cannot be told from ordinary text.
+    """
+    if not isinstance(value, str):
+        raise TypeError(f"register_secret takes the secret as a str, not {type(value).__name__}.")
+    if _registered.add(value):
+        _forget_clean_texts()
+
+
+def register_pattern(regex: str | re.Pattern[str]) -> None:
+    """Scrub what this expression matches from now on: its group `secret`, or else all of it."""
+    pattern = re.compile(regex)
+    if pattern.fullmatch(""):
+        raise ValueError(f"The pattern {pattern.pattern!r} matches an empty text. Narrow it.")
+    if pattern not in _patterns:
+        _patterns.append(pattern)
+        _forget_clean_texts()
+
+
+def _forget_clean_texts() -> None:
+    # Replaced, not cleared: a scan that began before the change then writes to the old one.
+    global _clean
+    _clean = {}
+
+
+def scrub(text: str) -> str:
+    """The text with `[redacted]` in place of each credential and each quoted prompt."""
+    request = current_request.get()
+    return scrub_with(text, request.secrets if request else ())
+
+
+def scrub_with(text: str, request_secrets: Sequence[str]) -> str:
+    clean = _clean
+    readings = clean.get(text)
+    if readings is None:
+        seen: list[str] = []
+        if found := list(_find(text, _registered, seen)):
+            return _mark(text, found + _find_presented(text, request_secrets))
+        readings = "\n".join(seen)
+        if len(text) <= _LONGEST_REMEMBERED:
+            if len(clean) >= _MOST_REMEMBERED:
+                clean.clear()
+            clean[text] = readings
+    for secret in request_secrets:
+        if secret[:PIECE] in readings or secret[-PIECE:] in readings:
+            return _mark(text, _find_presented(text, request_secrets))
+    return text
+
+
+def find_secrets(text: str) -> list[str]:
+    """The kinds of credential that the text holds, in order. Never their values."""
+    kinds: dict[str, None] = {}
+    covered = 0
+    for found in sorted(_find(text, _registered, []), key=lambda found: found.start):
+        if found.kind != PROMPT and found.end > covered:
+            kinds[found.kind] = None
+            covered = found.end
+    return list(kinds)
+
+
+def scrub_emails(text: str) -> str:
+    return _EMAIL.sub(MARK, text) if "@" in text or "%40" in text else text
+
+
+def _find_presented(text: str, secrets: Sequence[str]) -> list[Found]:
+    presented = KnownSecrets(secret for secret in secrets if len(secret) >= PIECE)
+    return list(_find(text, presented, [])) if presented else []
+
+
+def _find(
+    text: str, known: KnownSecrets, readings: list[str], layers: int = _ESCAPE_LAYERS
+) -> Iterator[Found]:
+    readings.append(text)
+    yield from known.find(text)
+    for pattern in _patterns:
+        group = pattern.groupindex.get("secret", 0)
+        spans = (match.span(group) for match in pattern.finditer(text))
+        yield from (Found(start, end, "registered pattern") for start, end in spans if end > start)
+    if _ID.fullmatch(text):
+        return
+    lowered = text.lower()
+    yield from find_shapes(text, lowered)
+    yield from find_named(text, lowered)
+    yield from find_quoted_prompts(text, lowered)
+    for start, end, decoded in base64_runs(text):
+        readings.append(decoded)
+        if any(known.find(decoded)):
+            yield Found(start, end, "registered secret")
+    if layers and has_escapes(text):
+        plain = Unescaped(text)
+        for start, end, kind in _find(plain.text, known, readings, layers - 1):
+            yield Found(plain.in_source(start), plain.in_source(end), kind)
+
+
+def _mark(text: str, found: Iterable[Found]) -> str:
+    pieces: list[str] = []
+    position = 0
+    for start, end, _ in sorted(found):
+        if start > position or not pieces:
+            pieces += (text[position:start], MARK)
+        position = max(position, end)
+    return "".join((*pieces, text[position:]))
