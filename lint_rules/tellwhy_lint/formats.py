@@ -1,0 +1,166 @@
+"""Findings as text, JSON, SARIF or GitHub annotations."""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import quote
+
+import click
+
+from tellwhy._text import printable
+from tellwhy_lint.findings import Description, Finding
+
+FORMATS = ("text", "json", "sarif", "github")
+
+_WIDEST_LINE = 160
+_LONGEST_SARIF_TEXT = 1024
+
+
+def render(
+    findings: Sequence[Finding], output_format: str, *, rules: Iterable[Description], tool: str
+) -> str:
+    """The whole report. Text is styled, so print it with `click.echo`, which knows terminals."""
+    rule_of = {rule.code: rule for rule in rules}
+    match output_format:
+        case "json":
+            return json.dumps([_json(each, rule_of[each.code]) for each in findings], indent=2)
+        case "sarif":
+            return json.dumps(_sarif(findings, rule_of, tool), indent=2)
+        case "github":
+            return "\n".join(_github(each, rule_of[each.code], tool) for each in findings)
+        case _:
+            return "\n".join(_text(each, rule_of[each.code]) for each in findings)
+
+
+def fingerprint(finding: Finding) -> str:
+    """Names a finding by the words of its source, wherever it stands and however it is formatted.
+
+    Baselines store it, so it must never change.
+    """
+    words = " ".join(re.findall(r"\w+", finding.source or finding.message))
+    return hashlib.sha256(words.encode()).hexdigest()[:16]
+
+
+def _text(finding: Finding, rule: Description) -> str:
+    span = finding.span
+    place = click.style(_one_line(finding.filename), bold=True) + f":{span.row}:{span.column}:"
+    code = click.style(finding.code, fg="red", bold=True)
+    lines = [f"{place} {code} {_one_line(finding.message)}", *_excerpt(finding)]
+    for label, text in (("why", rule.why), ("instead", rule.instead)):
+        if text:
+            lines.append(f"  {click.style(f'{label}:', fg='cyan')} {_one_line(text)}")
+    return "\n".join(lines) + "\n"
+
+
+def _excerpt(finding: Finding) -> Iterator[str]:
+    span = finding.span
+    line = printable(finding.source.partition("\n")[0]).replace("\t", " ")
+    if not line.strip():
+        return
+    start = span.column - 1
+    end = span.end_column - 1 if span.end_row == span.row else len(line)
+    left = start - 20 if start > _WIDEST_LINE // 2 and len(line) > _WIDEST_LINE else 0
+    shown = line[left : left + _WIDEST_LINE].rstrip()
+    marks = " " * (start - left) + "^" * max(min(end - left, len(shown)) - (start - left), 1)
+    gutter = f"  {span.row} "
+    yield f"{gutter}| {shown}"
+    yield f"{' ' * len(gutter)}| {click.style(marks, fg='red')}"
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
+
+
+def _json(finding: Finding, rule: Description) -> dict[str, object]:
+    span = finding.span
+    return {
+        "code": finding.code,
+        "name": rule.name,
+        "message": finding.message,
+        "filename": finding.filename,
+        "location": {"row": span.row, "column": span.column},
+        "end_location": {"row": span.end_row, "column": span.end_column},
+        "why": rule.why,
+        "instead": rule.instead,
+    }
+
+
+def _github(finding: Finding, rule: Description, tool: str) -> str:
+    span = finding.span
+    properties = {"file": finding.filename, "line": span.row, "endLine": span.end_row}
+    if span.row == span.end_row:  # GitHub refuses columns on an annotation of several lines.
+        properties |= {"col": span.column, "endColumn": span.end_column}
+    properties["title"] = f"{tool} {finding.code} ({rule.name})"
+    settings = ",".join(
+        f"{key}={_escape(str(value)).replace(':', '%3A').replace(',', '%2C')}"
+        for key, value in properties.items()
+    )
+    # The job's log shows only the message, so the place is repeated there.
+    headline = f"{finding.filename}:{span.row}:{span.column}: {finding.code} {finding.message}"
+    message = "\n".join(part for part in (headline, rule.why, rule.instead) if part)
+    return f"::error {settings}::{_escape(message)}"
+
+
+def _escape(text: str) -> str:
+    return printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
+
+
+def _sarif(
+    findings: Sequence[Finding], rule_of: Mapping[str, Description], tool: str
+) -> dict[str, object]:
+    seen: Counter[tuple[str, str, str]] = Counter()
+    results = []
+    for finding in findings:
+        key = (finding.filename, finding.code, fingerprint(finding))
+        seen[key] += 1
+        results.append(_sarif_result(finding, f"{key[2]}:{seen[key]}"))
+    driver = {
+        "name": tool,
+        "version": version("tellwhy"),
+        "rules": [_sarif_rule(rule) for rule in rule_of.values()],
+    }
+    return {
+        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+        "version": "2.1.0",
+        "runs": [
+            {"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": results}
+        ],
+    }
+
+
+def _sarif_rule(rule: Description) -> dict[str, object]:
+    return {
+        "id": rule.code,
+        "name": rule.name,
+        "shortDescription": {"text": rule.summary[:_LONGEST_SARIF_TEXT]},
+        "fullDescription": {"text": (rule.why or rule.summary)[:_LONGEST_SARIF_TEXT]},
+        "help": {"text": rule.instead or rule.summary},
+        "defaultConfiguration": {"level": "error"},
+    }
+
+
+def _sarif_result(finding: Finding, identity: str) -> dict[str, object]:
+    span = finding.span
+    path = Path(finding.filename)
+    uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
+    place = {
+        "artifactLocation": {"uri": uri},
+        "region": {
+            "startLine": span.row,
+            "startColumn": span.column,
+            "endLine": span.end_row,
+            "endColumn": span.end_column,
+        },
+    }
+    return {
+        "ruleId": finding.code,
+        "level": "error",
+        "message": {"text": finding.message},
+        "locations": [{"physicalLocation": place}],
+        "partialFingerprints": {"primaryLocationLineHash": identity},
+    }
