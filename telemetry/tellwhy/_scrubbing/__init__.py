@@ -6,6 +6,7 @@ from tellwhy._scrubbing._text import (
     find_secrets,
     register_pattern,
     register_secret,
+    revision,
     scrub,
     scrub_emails,
 )
@@ -15,6 +16,7 @@ __all__ = [
     "find_secrets",
     "register_pattern",
     "register_secret",
+    "revision",
     "scrub",
     "scrub_attributes",
     "scrub_emails",

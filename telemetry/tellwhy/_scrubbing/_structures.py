@@ -1,8 +1,9 @@
 """Scrubbing values that have keys: span attributes, log fields, JSON."""
 
+import math
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from tellwhy._context import current_request
@@ -32,16 +33,23 @@ def _role(name: str) -> _Role:
     return _Role.CREDENTIAL if names_secret(name) else _Role.PLAIN
 
 
-def scrub_value(value: Any, *, emails: bool = False) -> Any:
+def scrub_value(value: Any, *, emails: bool = False, keep_clean_objects: bool = False) -> Any:
     """A scrubbed copy made of JSON's types. An entry whose key names a credential is blanked.
 
-    Any other object becomes its scrubbed `str()`.
+    Any other object becomes its scrubbed `str()`, unless it is to be kept and shows no secret.
     """
-    return _walk(value, _scrub_with_emails if emails else scrub, ())
+    return _walk(value, _scrub_with_emails if emails else scrub, keep_clean_objects, ())
 
 
-def scrub_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A scrubbed copy of a span's or a log record's attributes, without prompts or completions."""
+def scrub_attributes(
+    attributes: Mapping[str, Any] | None, *, event_name: str | None = None
+) -> dict[str, Any]:
+    """A scrubbed copy of a span's or a log record's attributes, without prompts or completions.
+
+    An event such as `gen_ai.user.message` is content under whatever names, so it keeps none.
+    """
+    if event_name and is_content_attribute(event_name):
+        return {}
     request = current_request.get()
     secrets = request.secrets if request else ()
     cleaned: dict[str, Any] = {}
@@ -63,23 +71,30 @@ def _scrub_with_emails(text: str) -> str:
     return scrub_emails(scrub(text))
 
 
-def _walk(value: Any, clean: Callable[[str], str], parents: tuple[int, ...]) -> Any:
+def _walk(value: Any, clean: Callable[[str], str], keep: bool, parents: tuple[int, ...]) -> Any:
+    if type(value) is str:
+        return clean(value)
     if isinstance(value, _NUMBERS):
-        return value
-    if isinstance(value, bytes | bytearray):
-        return clean(value.decode(errors="replace"))
+        is_json = not isinstance(value, float) or math.isfinite(value)
+        return value if is_json or keep else str(value)
     if not isinstance(value, Mapping | list | tuple | set | frozenset):
-        return clean(str(value))
+        return _scrub_object(value, clean, keep)
     if len(parents) >= _DEEPEST or id(value) in parents:
         return _TOO_DEEP
-    parents = (*parents, id(value))
+    walk = partial(_walk, clean=clean, keep=keep, parents=(*parents, id(value)))
     if isinstance(value, Mapping):
         return {
-            clean(str(key)): MARK if _is_hidden(str(key), item) else _walk(item, clean, parents)
+            _scrub_object(key, clean, keep): MARK if _is_hidden(str(key), item) else walk(item)
             for key, item in value.items()
         }
-    items = [_walk(item, clean, parents) for item in value]
-    return tuple(items) if isinstance(value, tuple) else items
+    return tuple(map(walk, value)) if isinstance(value, tuple) else list(map(walk, value))
+
+
+def _scrub_object(value: object, clean: Callable[[str], str], keep: bool) -> Any:
+    text = value.decode(errors="replace") if isinstance(value, bytes | bytearray) else str(value)
+    cleaned = clean(text)
+    is_kept = keep and cleaned == text and clean(shown := repr(value)) == shown
+    return value if is_kept else cleaned
 
 
 def _is_hidden(key: str, value: object) -> bool:

@@ -21,6 +21,7 @@ _patterns: list[re.Pattern[str]] = []
 # Telemetry repeats itself. Texts found clean are kept with all their decoded readings, so that
 # only the current request's own keys remain to be looked for.
 _clean: dict[str, str] = {}
+_revision = 0
 
 
 def register_secret(value: str) -> None:
@@ -46,8 +47,14 @@ def register_pattern(regex: str | re.Pattern[str]) -> None:
 
 def _forget_clean_texts() -> None:
     # Replaced, not cleared: a scan that began before the change then writes to the old one.
-    global _clean
+    global _clean, _revision
     _clean = {}
+    _revision += 1
+
+
+def revision() -> int:
+    """Changes with each registration, for those who keep a scrubbed copy of something."""
+    return _revision
 
 
 def scrub(text: str) -> str:

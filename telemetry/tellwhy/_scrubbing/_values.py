@@ -98,7 +98,8 @@ def _longest_start(ordered: list[str], text: str) -> tuple[str, bool]:
     """The longest start that `text` shares with a secret, and whether it is all of that secret."""
     index = bisect_left(ordered, text)
     neighbours = ordered[max(index - 1, 0) : index + 1]
-    shared = max((commonprefix([secret, text]) for secret in neighbours), key=len, default="")
+    starts = (commonprefix([secret, text]) for secret in neighbours)  # noqa: RUF071
+    shared = max(starts, key=len, default="")
     return shared, shared in neighbours
 
 

@@ -1,0 +1,1 @@
+"""Sending telemetry to a backend that may be slow or down, without holding up a request."""

@@ -1,0 +1,60 @@
+"""The exporters that the standard `OTEL_*` variables ask for. With none set, there are none."""
+
+import os
+from urllib.parse import unquote, urlsplit
+
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
+
+from tellwhy._scrubbing import register_secret
+from tellwhy._scrubbing._names import names_secret
+
+
+def span_exporters(*, has_otlp_already: bool) -> list[SpanExporter]:
+    exporters: list[SpanExporter] = []
+    if "console" in _chosen("TRACES"):
+        exporters.append(ConsoleSpanExporter())
+    if not has_otlp_already and wants_otlp("TRACES"):
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+        exporters.append(OTLPSpanExporter())
+    return exporters
+
+
+def wants_otlp(signal: str) -> bool:
+    """Also checks the signal's settings, and registers the credentials among them."""
+    chosen = _chosen(signal)
+    variable, endpoint = _setting(signal, "ENDPOINT")
+    if not ("otlp" in chosen or (endpoint and not chosen)):
+        return False
+    url = urlsplit(endpoint)
+    if endpoint and not (url.scheme in ("http", "https") and url.hostname):
+        raise ValueError(f"{variable} must be a URL, such as http://localhost:4318.")
+    variable, protocol = _setting(signal, "PROTOCOL")
+    if protocol not in ("", "http/protobuf"):
+        raise ValueError(
+            f"{variable} is {protocol!r}, but tellwhy sends http/protobuf. Unset it and use the "
+            "backend's HTTP port, usually 4318."
+        )
+    register_secret(unquote(url.password or ""))
+    for header in _setting(signal, "HEADERS")[1].split(","):
+        name, _, value = header.partition("=")
+        if len(value) >= 20 or names_secret(name.strip()):
+            register_secret(unquote(value).strip().rpartition(" ")[2])
+    return True
+
+
+def _chosen(signal: str) -> set[str]:
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return {"none"}
+    variable = f"OTEL_{signal}_EXPORTER"
+    chosen = {name.strip() for name in os.environ.get(variable, "").lower().split(",")} - {""}
+    if unknown := chosen - {"otlp", "console", "none"}:
+        raise ValueError(f"{variable} names {min(unknown)!r}. Use otlp, console or none.")
+    return chosen
+
+
+def _setting(signal: str, name: str) -> tuple[str, str]:
+    """The variable that applies, the signal's own before the general one, and its value."""
+    own, general = f"OTEL_EXPORTER_OTLP_{signal}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
+    variable = own if os.environ.get(own) else general
+    return variable, os.environ.get(variable, "").strip()

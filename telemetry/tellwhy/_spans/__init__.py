@@ -1,0 +1,1 @@
+"""Traces: the provider, the scrubbing boundary behind it, and calls to other services."""
