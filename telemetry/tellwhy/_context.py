@@ -20,6 +20,8 @@ class RequestContext:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     account_id: str | None = None
     failure: "Failure | None" = None
+    # False for a request that is only counted, such as one of a flood of bad keys.
+    stored: bool = True
 
 
 current_request: ContextVar[RequestContext | None] = ContextVar("tellwhy.request", default=None)
