@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 from tellwhy.testing import ScriptedUpstream
 from tests.support.processes import Cli
 
+pytest_plugins = ["tests.support.stores"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,0 +1,1 @@
+"""The gateway: one upstream attempt per request, and one verdict on it."""

@@ -1,0 +1,32 @@
+"""Keys read from outside: trimmed, checked and registered with the scrubber."""
+
+import os
+
+from tellwhy import register_secret
+from tellwhy_services.errors import SetupError
+
+
+def clean_key(value: str, source: str) -> str:
+    """The key without white space around it. The error names `source` and never quotes the key."""
+    key = value.strip()
+    if not key:
+        raise SetupError(f"{source} is empty. Set it to the key.")
+    register_secret(key)
+    # HTTP libraries quote a header that they cannot send, so such a key must never reach one.
+    if not (key.isascii() and key.isprintable()) or " " in key:
+        raise SetupError(
+            f"{source} holds a space, a line break or a character outside ASCII, so it cannot be "
+            "sent in a header. Copy the key again, on its own."
+        )
+    return key
+
+
+def key_from_env(variable: str) -> str:
+    return clean_key(value_from_env(variable), f"The environment variable {variable}")
+
+
+def value_from_env(variable: str) -> str:
+    if not (value := os.environ.get(variable, "").strip()):
+        state = "is empty" if variable in os.environ else "is not set"
+        raise SetupError(f"The environment variable {variable} {state}. Run: export {variable}=...")
+    return value

@@ -1,0 +1,103 @@
+"""`tellwhy.toml`: one module per section, and one function that reads the file."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from tellwhy import Catalogue
+from tellwhy_services.errors import SetupError
+from tellwhy_services.settings.alerts import AlertsSection
+from tellwhy_services.settings.analytics import AnalyticsSection
+from tellwhy_services.settings.base import Section, VariableName
+from tellwhy_services.settings.gateway import ConnectionSection, GatewaySection, ProductSection
+from tellwhy_services.settings.inspector import InspectorSection
+from tellwhy_services.settings.mistakes import describe_mistakes
+from tellwhy_services.settings.retention import RetentionSection
+from tellwhy_services.settings.rules import DiagnosisSection
+
+DEFAULT_PATH = Path("tellwhy.toml")
+
+
+class Settings(Section):
+    data_dir: Path = Path(".tellwhy")
+    database_url: str | None = Field(None, repr=False)
+    database_url_env: VariableName | None = None
+    redis_url: str | None = Field(None, repr=False)
+    redis_url_env: VariableName | None = None
+    product: ProductSection = ProductSection()
+    catalogue: dict[str, dict[str, str]] = Field(default_factory=dict)
+    gateway: GatewaySection = GatewaySection()
+    connections: tuple[ConnectionSection, ...] = ()
+    diagnosis: DiagnosisSection = DiagnosisSection()
+    inspector: InspectorSection = InspectorSection()
+    alerts: AlertsSection = AlertsSection()
+    analytics: AnalyticsSection = AnalyticsSection()
+    retention: RetentionSection = RetentionSection()
+    # The linter reads and checks its own section.
+    lint: dict[str, Any] = Field(default_factory=dict)
+    # The folder that relative paths start from: that of the config file.
+    _folder: Path = Path()
+
+    @field_validator("connections")
+    @classmethod
+    def _names_differ(cls, found: tuple[ConnectionSection, ...]) -> tuple[ConnectionSection, ...]:
+        names = [connection.name for connection in found]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f'two are named "{repeated[0]}". Give each its own name')
+        return found
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key in ("database_url", "redis_url"):
+            if getattr(self, key) and getattr(self, f"{key}_env"):
+                raise ValueError(f"{key}: {key}_env is set too. Keep one of them")
+        try:
+            self.wording()
+        except ValueError as error:
+            raise ValueError(f"catalogue.{error}") from None
+        return self
+
+    def wording(self) -> Catalogue:
+        return Catalogue(**self.product.model_dump(), overrides=self.catalogue)
+
+    def resolve(self, path: Path) -> Path:
+        """A path of the config, which means the same from whichever folder a command runs."""
+        return (self._folder / path.expanduser()).absolute()
+
+    def connection(self, name: str) -> ConnectionSection:
+        for connection in self.connections:
+            if connection.name == name:
+                return connection
+        known = ", ".join(connection.name for connection in self.connections) or "none"
+        raise SetupError(f'No connection is named "{name}". The config has: {known}.')
+
+
+def load_settings(path: Path | None = None, *, required: bool = True) -> Settings:
+    """Read `path`, or else `tellwhy.toml`, which may be absent unless it is `required`."""
+    if path is None and not DEFAULT_PATH.exists():
+        if required:
+            raise SetupError(
+                "There is no tellwhy.toml in this folder. Write one with `tellwhy init`, "
+                "or name one with --config."
+            )
+        return Settings()
+    path = path or DEFAULT_PATH
+    try:
+        settings = Settings.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8. Save it with that encoding.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
+            "and a path with backslashes in single ones."
+        ) from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply to be read.") from None
+    except ValidationError as error:
+        raise SetupError(describe_mistakes(path, error, Settings)) from None
+    settings._folder = path.absolute().parent
+    return settings

@@ -1,0 +1,80 @@
+"""An open database, and the few things in which SQLite and PostgreSQL differ."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from sqlalchemy import Connection, Engine, Table, exc
+from sqlalchemy.dialects import sqlite
+
+from tellwhy import describe_failure
+from tellwhy_services.errors import SetupError
+from tellwhy_services.store.schema import sequences
+
+
+class StoreUnavailable(SetupError):
+    """The database is down, locked, full or damaged. The same call may work later."""
+
+
+class Store:
+    """`place` names the database without its password. `path` is None for PostgreSQL."""
+
+    def __init__(self, engine: Engine, place: str, path: Path | None) -> None:
+        self.engine = engine
+        self.place = place
+        self.path = path
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        with self._translating(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """One transaction. Keep it short: SQLite has one writer at a time."""
+        with self._translating(), self.engine.begin() as connection:
+            if self.path:
+                # A transaction that reads first cannot wait for the lock: it fails at once.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (exc.IntegrityError, exc.DataError):
+            raise
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            why = describe_failure(getattr(error, "orig", error), max_length=300)
+            raise StoreUnavailable(f"The store at {self.place} cannot be used: {why}") from None
+
+
+def upsert(connection: Connection, table: Table) -> sqlite.Insert:
+    """An insert with `on_conflict_do_nothing` and `on_conflict_do_update`, alike in both."""
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.insert(table)  # type: ignore[return-value]
+
+
+def take_numbers(connection: Connection, sequence: str, count: int = 1) -> range:
+    """The next numbers of a sequence. Other takers wait until this transaction ends."""
+    taking = (
+        upsert(connection, sequences)
+        .values(name=sequence, value=count)
+        .on_conflict_do_update(index_elements=["name"], set_={"value": sequences.c.value + count})
+        .returning(sequences.c.value)
+    )
+    last: int = connection.execute(taking).scalar_one()
+    return range(last - count + 1, last + 1)

@@ -1,0 +1,82 @@
+"""Connections' stored health: it outlives a restart, and it is how replicas share cooldowns."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlalchemy import delete, select
+
+from tellwhy_services.store.database import Store, upsert
+from tellwhy_services.store.schema import connection_health
+from tellwhy_services.times import iso
+
+WHOLE_CONNECTION = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """The trouble of a connection, or of one model on it. With no `last_error` there is none.
+
+    During a cooldown, other connections are preferred. If it is `blocking` and there is no other,
+    callers get the original cause without a call. `raised_at` is when `backoff_level` last rose.
+    `config_digest` tells which URL and key failed, so that a corrected one is tried at once.
+    """
+
+    connection: str
+    model: str = WHOLE_CONNECTION
+    updated_at: float = 0.0
+    config_digest: str | None = None
+    failing_since: float | None = None
+    last_error: str | None = None
+    last_error_at: float | None = None
+    last_error_type: str | None = None
+    last_error_source: str | None = None
+    last_status: int | None = None
+    last_request_id: str | None = None
+    reason: str | None = None
+    transport_code: str | None = None
+    backoff_level: int = 0
+    raised_at: float | None = None
+    cooldown_until: float | None = None
+    blocking: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        shown = asdict(self) | {"model": self.model or None}
+        for inner in ("connection", "updated_at", "config_digest", "raised_at"):
+            del shown[inner]
+        for moment in ("failing_since", "last_error_at", "cooldown_until"):
+            shown[moment] = shown[moment] and iso(shown[moment])
+        return {"name": self.connection, **shown}
+
+
+def read_health(store: Store) -> list[Health]:
+    with store.read() as db:
+        return [Health(**row) for row in db.execute(select(connection_health)).mappings()]
+
+
+def troubles_of(connection: str, rows: Sequence[Health]) -> list[Health]:
+    """The latest first."""
+    found = [row for row in rows if row.connection == connection and row.last_error]
+    return sorted(found, key=lambda row: row.last_error_at or 0, reverse=True)
+
+
+def write_health(store: Store, rows: Sequence[Health], *, forget_models_before: float = 0) -> None:
+    """The later word on a row wins. Callers choose model names, so old rows of models go."""
+    table = connection_health
+    with store.write() as db:
+        insert = upsert(db, table)
+        statement = insert.on_conflict_do_update(
+            index_elements=["connection", "model"],
+            set_=dict(insert.excluded),
+            where=insert.excluded.updated_at >= table.c.updated_at,
+        )
+        for row in sorted(rows, key=lambda row: (row.connection, row.model)):
+            db.execute(statement, asdict(row))
+        stale = table.c.updated_at < forget_models_before
+        db.execute(delete(table).where(table.c.model != WHOLE_CONNECTION, stale))
+
+
+def reset_health(store: Store, connection: str) -> None:
+    models = {WHOLE_CONNECTION, *(row.model for row in troubles_of(connection, read_health(store)))}
+    write_health(store, [Health(connection, model, time.time()) for model in models])

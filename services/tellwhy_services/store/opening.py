@@ -1,0 +1,81 @@
+"""From the config to an open store of the current format."""
+
+import sqlite3
+from pathlib import Path
+
+from sqlalchemy import URL, create_engine, event, exc, make_url
+
+from tellwhy import register_secret
+from tellwhy_services.errors import SetupError, missing_extra
+from tellwhy_services.keys import value_from_env
+from tellwhy_services.settings import Settings
+from tellwhy_services.store.database import Store
+from tellwhy_services.store.migrations import bring_up_to_date
+
+SQLITE_FILE = "tellwhy.db"
+_WAIT_S = 5
+
+
+def open_store(settings: Settings) -> Store:
+    """Open the configured store, creating or migrating it. Raises `SetupError`."""
+    variable = settings.database_url_env
+    url = value_from_env(variable) if variable else settings.database_url
+    if url:
+        return open_postgres(url)
+    return open_sqlite(settings.resolve(settings.data_dir) / SQLITE_FILE)
+
+
+def open_sqlite(path: Path) -> Store:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"data_dir: {path.parent} cannot be made: {error.strerror}. Choose another folder."
+        ) from None
+    engine = create_engine(
+        URL.create("sqlite", database=str(path)),
+        connect_args={"isolation_level": None, "timeout": _WAIT_S},
+        hide_parameters=True,
+    )
+    event.listen(engine, "connect", _tune_sqlite)
+    return _current(Store(engine, str(path), path))
+
+
+def open_postgres(text: str) -> Store:
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgres", "postgresql"):
+        raise SetupError(
+            "database_url: write it like postgresql://user:password@host/database. "
+            "For SQLite, leave it out and set data_dir."
+        )
+    if url.password:
+        register_secret(url.password)
+    try:
+        engine = create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            connect_args={"connect_timeout": _WAIT_S, "tcp_user_timeout": 6 * _WAIT_S * 1000},
+            pool_pre_ping=True,
+            pool_timeout=_WAIT_S,
+            hide_parameters=True,
+        )
+    except ImportError:
+        raise missing_extra("database_url", "postgres") from None
+    return _current(Store(engine, url.set(query={}).render_as_string(), None))
+
+
+def _current(store: Store) -> Store:
+    try:
+        bring_up_to_date(store)
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    # In WAL mode this survives a killed process. A power cut can cost the last commits.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute(f"PRAGMA journal_size_limit = {64 << 20}")

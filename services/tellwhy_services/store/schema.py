@@ -1,0 +1,251 @@
+"""The tables. Times are Unix seconds. A change here needs a migration, and a test says so."""
+
+import json
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    text,
+)
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
+
+class JsonText(TypeDecorator[Any]):
+    """JSON as ASCII text, because PostgreSQL's own types refuse values that spans can hold."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else _encode(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+def _index_where(name: str, condition: str, *columns: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(condition), postgresql_where=text(condition))
+
+
+# Only INTEGER is SQLite's own row number.
+RowNumber = BigInteger().with_variant(Integer, "sqlite")
+# Byte order, so that a range of ids is the ids with a prefix.
+Id = Text().with_variant(Text(collation="C"), "postgresql")
+
+metadata = MetaData()
+
+# Taking a number locks its row until the commit, so numbers become visible in order and a reader
+# that follows them misses none. A database's own sequences do not promise that.
+sequences = Table(
+    "sequences",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
+
+# A removed account keeps its row, without name or keys, so that every gateway sees it go.
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("name", Text, unique=True),
+    Column("key_hash", Text, unique=True),
+    Column("status", Text, nullable=False),
+    Column("limit_usd", Double),
+    Column("connection", Text),
+    Column("sealed_upstream_key", Text),
+    Column("created_at", Double, nullable=False),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+
+# The gateway's own verdicts: nothing from outside is written here. See `RequestRecord`.
+requests = Table(
+    "requests",
+    metadata,
+    Column("seq", RowNumber, primary_key=True),
+    Column("id", Id, nullable=False, unique=True),
+    Column("time", Double, nullable=False, index=True),
+    Column("duration_s", Double, nullable=False),
+    Column("trace_id", Id, index=True),
+    Column("route", Text),
+    Column("account_id", Id),
+    Column("connection", Text),
+    Column("own_key", Boolean, nullable=False),
+    Column("model", Text),
+    Column("stream", Boolean, nullable=False),
+    Column("body_bytes", Integer),
+    Column("attempt", Integer),
+    Column("client_request_id", Id),
+    Column("upstream_request_id", Id),
+    Column("status", Integer),
+    Column("upstream_status", Integer),
+    Column("cancelled", Boolean, nullable=False),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    Column("code", Text),
+    Column("should_retry", Boolean),
+    Column("sentence", Text),
+    Column("cause", Text),
+    Column("reason", Text),
+    Column("source", Text),
+    Column("detail", Text),
+    Index("ix_requests_account", "account_id", "time"),
+    _index_where("ix_requests_failed", "code IS NOT NULL", "time"),
+    _index_where("ix_requests_client_id", "client_request_id IS NOT NULL", "client_request_id"),
+    _index_where(
+        "ix_requests_upstream_id", "upstream_request_id IS NOT NULL", "upstream_request_id"
+    ),
+)
+
+# `kind` and `status` are OpenTelemetry's names in lower case. `own` marks the gateway's spans.
+spans = Table(
+    "spans",
+    metadata,
+    Column("seq", RowNumber, primary_key=True),
+    Column("trace_id", Id, nullable=False),
+    Column("span_id", Id, nullable=False),
+    Column("parent_id", Id),
+    Column("request_id", Id),
+    Column("own", Boolean, nullable=False),
+    Column("failed", Boolean, nullable=False),
+    Column("service", Text),
+    Column("name", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("time", Double, nullable=False, index=True),
+    Column("duration_s", Double, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("status_message", Text),
+    Column("attributes", JsonText, nullable=False),
+    Column("events", JsonText),
+    Column("links", JsonText),
+    Column("resource", JsonText),
+    Index("ix_spans_identity", "trace_id", "span_id", unique=True),
+    _index_where("ix_spans_request", "request_id IS NOT NULL", "request_id"),
+)
+
+# A log record has no id, so `digest` stands in: one that is sent twice is stored once.
+logs = Table(
+    "logs",
+    metadata,
+    Column("seq", RowNumber, primary_key=True),
+    Column("digest", Id, nullable=False, unique=True),
+    Column("time", Double, nullable=False, index=True),
+    Column("request_id", Id),
+    Column("trace_id", Id),
+    Column("span_id", Id),
+    Column("own", Boolean, nullable=False),
+    Column("service", Text),
+    Column("level", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("attributes", JsonText, nullable=False),
+    _index_where("ix_logs_request", "request_id IS NOT NULL", "request_id"),
+    _index_where("ix_logs_trace", "trace_id IS NOT NULL", "trace_id"),
+)
+
+# `seq` comes from `sequences`, and is the cursor of every consumer.
+events = Table(
+    "events",
+    metadata,
+    Column("seq", RowNumber, primary_key=True, autoincrement=False),
+    Column("id", Id, nullable=False, unique=True),
+    Column("event", Text, nullable=False),
+    Column("time", Double, nullable=False, index=True),
+    Column("account_id", Id),
+    Column("request_id", Id, index=True),
+    Column("properties", JsonText, nullable=False),
+)
+
+# Every request, whether or not its record was kept. An empty text stands for none, and `minute`
+# is the time at which the minute began.
+request_counts = Table(
+    "request_counts",
+    metadata,
+    Column("minute", BigInteger, primary_key=True),
+    Column("code", Text, primary_key=True),
+    Column("cause", Text, primary_key=True),
+    Column("reason", Text, primary_key=True),
+    Column("connection", Text, primary_key=True),
+    Column("count", BigInteger, nullable=False),
+)
+
+# Counters that only grow, summed over all processes. `Tally` lists the metrics.
+totals = Table(
+    "totals",
+    metadata,
+    Column("metric", Text, primary_key=True),
+    Column("label", Text, primary_key=True),
+    Column("value", Double, nullable=False),
+)
+
+# `failures` counts those since the last success, and `failing_since` is null when there are none.
+account_activity = Table(
+    "account_activity",
+    metadata,
+    Column("account_id", Id, primary_key=True),
+    Column("last_success_at", Double),
+    Column("failing_since", Double, index=True),
+    Column("failures", BigInteger, nullable=False),
+    Column("last_failure_at", Double),
+    Column("last_code", Text),
+    Column("last_request_id", Text),
+)
+
+# See `Health`. An empty `model` stands for the whole connection.
+connection_health = Table(
+    "connection_health",
+    metadata,
+    Column("connection", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("updated_at", Double, nullable=False),
+    Column("config_digest", Text),
+    Column("failing_since", Double),
+    Column("last_error", Text),
+    Column("last_error_at", Double),
+    Column("last_error_type", Text),
+    Column("last_error_source", Text),
+    Column("last_status", Integer),
+    Column("last_request_id", Text),
+    Column("reason", Text),
+    Column("transport_code", Text),
+    Column("backoff_level", Integer, nullable=False),
+    Column("raised_at", Double),
+    Column("cooldown_until", Double),
+    Column("blocking", Boolean, nullable=False),
+)
+
+# A row for each account or connection that has been announced as dark, and not yet as recovered.
+alerts = Table(
+    "alerts",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("subject", Text, primary_key=True),
+    Column("since", Double, nullable=False),
+    Column("fired_at", Double, nullable=False),
+    Column("recovering_since", Double),
+)
+
+# A sink has had every event up to `cursor`. One process serves it, while its lease lasts.
+sinks = Table(
+    "sinks",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("cursor", BigInteger, nullable=False),
+    Column("lease_owner", Text),
+    Column("lease_until", Double),
+    Column("attempts", Integer, nullable=False),
+    Column("next_attempt_at", Double),
+    Column("last_delivered_at", Double),
+    Column("last_error", Text),
+    Column("last_error_at", Double),
+)

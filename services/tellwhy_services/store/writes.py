@@ -1,0 +1,28 @@
+"""Inserts that tolerate a repeat, so that a batch can always be tried again."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection, Table
+
+from tellwhy_services.store.database import take_numbers, upsert
+from tellwhy_services.store.schema import events
+
+
+def insert_new(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """The rows all have the same keys."""
+    if rows:
+        db.execute(upsert(db, table).on_conflict_do_nothing(), rows)
+
+
+def append_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> None:
+    """Add events, in their wire form, to the end of the stream."""
+    if not wire_events:
+        return
+    numbers = take_numbers(db, "events", len(wire_events))
+    rows = [
+        {**event, "seq": seq, "time": datetime.fromisoformat(event["time"]).timestamp()}
+        for seq, event in zip(numbers, wire_events, strict=True)
+    ]
+    insert_new(db, events, rows)
