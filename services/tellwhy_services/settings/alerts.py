@@ -7,3 +7,4 @@ from tellwhy_services.settings.base import Section, TimeSpan
 
 class AlertsSection(Section):
     dark_after: TimeSpan = timedelta(minutes=15)
+    recovered_after: TimeSpan = timedelta(minutes=2)

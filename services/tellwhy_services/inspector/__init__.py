@@ -1,0 +1,1 @@
+"""The inspector: from a request id to its cause, and who has gone dark."""
