@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from tellwhy.testing import ScriptedUpstream
 from tests.support.processes import Cli
 
-pytest_plugins = ["tests.support.stores"]
+pytest_plugins = ["tests.support.gateway", "tests.support.stores"]
 
 settings.register_profile(
     "seeded",

@@ -1,6 +1,7 @@
 """Keys read from outside: trimmed, checked and registered with the scrubber."""
 
 import os
+import re
 
 from tellwhy import register_secret
 from tellwhy_services.errors import SetupError
@@ -27,6 +28,12 @@ def key_from_env(variable: str) -> str:
 
 def value_from_env(variable: str) -> str:
     if not (value := os.environ.get(variable, "").strip()):
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]{1,30}", variable):
+            # Not quoted, because this may well be the secret in place of its variable's name.
+            raise SetupError(
+                "An environment variable that should hold a secret is not set. Give the "
+                "variable's name, like MY_KEY, and not its value."
+            )
         state = "is empty" if variable in os.environ else "is not set"
         raise SetupError(f"The environment variable {variable} {state}. Run: export {variable}=...")
     return value

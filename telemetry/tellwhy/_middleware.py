@@ -32,7 +32,8 @@ class Middleware:
 
     Every response gets `x-request-id`. A raised `Failure`, a crash and FastAPI's validation error
     become the envelope and one log line; other responses are left alone. Only a service behind
-    another one should `trust_request_id`. Paths in `untraced`, such as health checks, get no span.
+    another one should `trust_request_id`. Paths in `untraced`, such as health checks, get no span
+    and, short of a crash, no log line.
     """
 
     def __init__(
@@ -103,7 +104,8 @@ class Middleware:
                 await responder.fail(failure_of_crash(error))
         finally:
             name_after_route(span, scope)
-            _report(span, request, responder.status, crash)
+            if crash or scope["path"] not in self._untraced:
+                _report(span, request, responder.status, crash)
 
 
 def failure_of_crash(error: BaseException) -> Failure:

@@ -29,6 +29,9 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
 
 
+SERVED = (Status.ACTIVE, Status.TRIALING)
+
+
 class NoSuchAccount(SetupError):
     pass
 
@@ -171,7 +174,9 @@ def _checked(account: Account) -> Account:
     if name.startswith("acct_"):
         raise SetupError("A name cannot begin with acct_, as ids do.")
     if bool(account.connection) != bool(account.sealed_upstream_key):
-        raise SetupError("An upstream key and the connection that it is for go together.")
+        raise SetupError(
+            "An upstream key and the connection that it is for go together. Give both."
+        )
     if limit is not None and not (math.isfinite(limit) and limit >= 0):
         raise SetupError("The limit is an amount of dollars, zero or more.")
     if limit is not None and not account.sealed_upstream_key:
@@ -211,6 +216,6 @@ def _find(db: Connection, who: str) -> Account:
     raise NoSuchAccount(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
 
 
-def _account(row: Row[Any]) -> Account:
+def _account(row: Row[*tuple[Any, ...]]) -> Account:
     account_id, name, key_hash, status, *rest = row
     return Account(account_id, name, key_hash, Status(status), *rest)

@@ -42,7 +42,7 @@ class Health:
     blocking: bool = False
 
     def as_json(self) -> dict[str, Any]:
-        shown = asdict(self) | {"model": self.model or None}
+        shown: dict[str, Any] = asdict(self) | {"model": self.model or None}
         for inner in ("connection", "updated_at", "config_digest", "raised_at"):
             del shown[inner]
         for moment in ("failing_since", "last_error_at", "cooldown_until"):

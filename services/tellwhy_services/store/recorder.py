@@ -2,13 +2,13 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from loguru import logger
 from msgspec.structs import asdict
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Table
 
 from tellwhy._context import current_request
 from tellwhy._drops import count_drop, dropped
@@ -21,7 +21,7 @@ from tellwhy_services.store.writes import append_events, insert_new
 
 INTERVAL_S = 0.25
 _BATCH_SIZE = 4000
-_ROWS = {
+_ROWS: dict[str, tuple[Table, Callable[[Any], rows.Row]]] = {
     "requests": (schema.requests, asdict),
     "spans": (schema.spans, rows.span_row),
     "logs": (schema.logs, rows.log_row),

@@ -8,7 +8,7 @@ class RequestRecord(Struct):
 
     `code` is None for a success, and for a request that its caller `cancelled`. `status` is the
     one that went out, so a broken stream has 200 and a code. `source` says where the failure
-    showed: `transport`, `response`, `stream`, or `gateway` when no upstream was called. `attempt`
+    showed: `transport`, `response` or `stream`; with no call, `gateway` or `cooldown`. `attempt`
     counts from 0, where the caller's SDK tells it. `own_key` is true when the call was paid with
     the account's own upstream key.
     """
@@ -38,4 +38,5 @@ class RequestRecord(Struct):
     cause: str | None = None
     reason: str | None = None
     source: str | None = None
+    transport_code: str | None = None
     detail: str | None = None

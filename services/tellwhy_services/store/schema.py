@@ -99,6 +99,7 @@ requests = Table(
     Column("cause", Text),
     Column("reason", Text),
     Column("source", Text),
+    Column("transport_code", Text),
     Column("detail", Text),
     Index("ix_requests_account", "account_id", "time"),
     _index_where("ix_requests_failed", "code IS NOT NULL", "time"),

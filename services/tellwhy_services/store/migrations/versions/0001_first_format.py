@@ -147,6 +147,7 @@ def upgrade() -> None:
         sa.Column("cause", sa.Text()),
         sa.Column("reason", sa.Text()),
         sa.Column("source", sa.Text()),
+        sa.Column("transport_code", sa.Text()),
         sa.Column("detail", sa.Text()),
         sa.PrimaryKeyConstraint("seq"),
         sa.UniqueConstraint("id"),

@@ -1,0 +1,17 @@
+import click
+
+from tellwhy_services.cli.options import config_option, config_path
+from tellwhy_services.settings import load_settings
+
+
+@click.command()
+@click.option("--only", type=click.Choice(["gateway", "inspector"]), help="Run one of the two.")
+@config_option
+def command(only: str | None) -> None:
+    """Run the gateway and the inspector until SIGTERM or Ctrl-C.
+
+    Requests in flight then get gateway.grace_s to finish, and all that is waiting is stored.
+    """
+    from tellwhy_services.serving import serve
+
+    serve(load_settings(config_path()), only)

@@ -1,0 +1,80 @@
+"""An ASGI app on a socket."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import sys
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from tellwhy_services.errors import SetupError
+from tellwhy_services.settings.base import Address
+
+_BACKLOG = 4096
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_S = 75
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def listen(section: str, address: Address, client_timeout_s: float) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        in_use = error.errno == errno.EADDRINUSE
+        problem = "is already in use. Stop what uses it, or" if in_use else "cannot be used:"
+        why = "" if in_use else f" {str(error.strerror).partition(' (')[0]}. Then"
+        raise SetupError(
+            f"{section}.listen: {address} {problem}{why} choose another address or port."
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # The kernel drops a client that has stopped reading. Accepted sockets inherit this.
+        timeout_ms = int(client_timeout_s * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    return listener
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, name: str, app: ASGIApp, listener: socket.socket, grace_s: float) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=round(grace_s),
+        )
+        super().__init__(config)
+        self.name = name
+        self.url = f"http://{Address(*listener.getsockname()[:2])}"
+        self._listener = listener
+
+    async def run_until_stopped(self) -> None:
+        await self.serve([self._listener])
+
+    def stop(self) -> None:
+        """Let requests in flight finish. A second call does not wait for them."""
+        self.force_exit = self.should_exit
+        self.should_exit = True
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again at the end, before the last writes."""
+        yield
