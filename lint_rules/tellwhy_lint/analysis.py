@@ -1,0 +1,97 @@
+"""One file, from its bytes to its summary."""
+
+from collections import defaultdict
+from functools import partial
+
+from tellwhy_lint.facts.exports import exports, imports
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.findings import Span
+from tellwhy_lint.ignores import read_ignores
+from tellwhy_lint.lines import Lines
+from tellwhy_lint.rules import RULES, custom
+from tellwhy_lint.rules.hygiene import UNCHECKED
+from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.summary import ImportLine, Place, Question, Reference, Report, Summary
+from tellwhy_lint.syntax.languages import Unreadable, decode, is_minified, language_of
+from tellwhy_lint.syntax.parsing import DEEPEST_NESTING, first_syntax_error, first_too_deep
+from tellwhy_lint.syntax.values import Import, Imported
+
+
+def summarise(path: str, data: bytes, settings: Settings) -> Summary:
+    language = language_of(path)
+    if language is None and b"\0" in data and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return Summary()  # A picture or the like, in a folder that a custom rule covers.
+    try:
+        lines, summary = Lines(decode(path, data)), Summary()
+    except Unreadable as error:
+        return unchecked(error)
+    for rule in settings.custom_rules:
+        if rule.paths.matches(path):
+            summary.reports += custom.check(rule, lines)
+    if is_minified(path, data):
+        summary.warning = "skipped, because it is minified"
+    elif language:
+        _add_source(summary, Source(lines.text, language, settings), lines)
+    else:
+        found = read_ignores(lines, lambda span: True)
+        # With no grammar, a comment cannot be told from prose about one, so only useful ones count.
+        codes = {report.code for report in summary.reports}
+        summary.ignores = [each for each in found if codes.intersection(each.codes)]
+    return summary
+
+
+def unchecked(reason: object) -> Summary:
+    return Summary([Report(Place(), UNCHECKED.code, f"This file was not checked: {reason}.")])
+
+
+def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
+    for rule in RULES.values():
+        _add_rule(summary, rule, source, lines)
+    summary.imports = _import_lines(source, lines)
+    for name, value in exports(source):
+        constant = _reference(value) if isinstance(value, Imported) else value
+        if constant not in (known := summary.exports.setdefault(name, [])):
+            known.append(constant)
+    summary.ignores = list(read_ignores(lines, partial(_is_comment, source, lines)))
+    if deep := first_too_deep(source.root):
+        message = f"Code that is nested over {DEEPEST_NESTING} levels deep was not checked."
+        summary.reports.append(Report(lines.of_node(deep), UNCHECKED.code, message))
+    elif error := first_syntax_error(source.root):
+        row = lines.of_node(error).span.row
+        summary.warning = f"cannot parse line {row}; the code around it was checked"
+
+
+def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> None:
+    questions: dict[Question, None] = {}
+    for found in rule.check(source):
+        if isinstance(found, Hit):
+            summary.reports.append(Report(lines.of_node(found.node), rule.code, found.message))
+        elif isinstance(found.constant, Imported):
+            place, reference = lines.of_node(found.node), _reference(found.constant)
+            questions[Question(place, rule.code, reference, found.text_after)] = None
+        elif message := rule.judge(found.constant, source.settings):
+            summary.reports.append(Report(lines.of_node(found.node), rule.code, message))
+    summary.questions += questions
+
+
+def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:
+    by_statement: defaultdict[int, list[Import]] = defaultdict(list)
+    for each in imports(source):
+        by_statement[each.node.id].append(each)
+    return [
+        ImportLine(lines.of_node(found[0].node), [(_reference(i.target), i.alias) for i in found])
+        for found in by_statement.values()
+    ]
+
+
+def _reference(imported: Imported) -> Reference:
+    return Reference(imported.module, imported.path)
+
+
+def _is_comment(source: Source, lines: Lines, span: Span) -> bool:
+    column = len(lines.rows[span.row - 1][: span.column].encode(errors="replace"))
+    node = source.root.descendant_for_point_range(
+        (span.row - 1, column - 1), (span.row - 1, column)
+    )
+    return node is not None and node.type == "comment"

@@ -1,0 +1,1 @@
+"""Finding the config file, and turning its `[lint]` table into settings."""

@@ -1,0 +1,188 @@
+"""Following a value back through variables, constants, fields and this file's own functions."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tellwhy_lint.facts.names import chain_of, name_of, root_of, snake, vocabulary
+from tellwhy_lint.facts.scopes import Scopes
+from tellwhy_lint.syntax.values import (
+    ANY,
+    SPREAD,
+    Call,
+    Choice,
+    Definition,
+    Imported,
+    Items,
+    Literal,
+    Member,
+    Name,
+    Record,
+    Text,
+    Value,
+)
+
+# Calls whose result still holds their first argument, or their receiver.
+_CONVERSIONS = vocabulary("""
+    str repr ascii bytes int tuple string number parse_int http_status dumps stringify loads parse
+    pformat inspect jsonable_encoder asdict deepcopy copy freeze from from_entries entries values
+    encode b_64_encode btoa quote urlencode encode_uri_component escape gettext gettext_lazy dedent
+    mapping_proxy_type headers map structured_clone iter
+""")
+_SAME_CONTENT = vocabulary("""
+    strip lstrip rstrip trim lower upper to_lower_case to_upper_case encode decode to_string copy
+    items entries values split splitlines removeprefix removesuffix replace replace_all
+    get_secret_value model_dump model_dump_json dict to_dict to_json multi_items
+""")
+_LOOKUPS = vocabulary("get getenv pop header get_header getone getlist get_all")
+_MERGES = vocabulary("dict assign ordered_dict")
+_KEY = re.compile(r"[\w.$-]+")
+
+# Bounds on the work for one question, so that a file's cost stays in step with its size.
+_MOST_VALUES = 400
+_MOST_HOPS = 24
+
+
+class Flow:
+    def __init__(self, scopes: Scopes, is_opaque: Callable[[Call], bool]) -> None:
+        self._scopes = scopes
+        self._is_opaque = is_opaque
+        self._steps: dict[Value, Sequence[Value]] = {}
+        self._hops = 0
+
+    def step(self, value: Value) -> Sequence[Value]:
+        """What `value` stands for, one hop back. Empty when there is no more to know."""
+        if not isinstance(value, Name | Member | Call):
+            return value.options if isinstance(value, Choice) else ()
+        if value not in self._steps:
+            if self._hops > _MOST_HOPS:
+                return ()
+            self._steps[value] = ()  # Ends a cycle.
+            self._hops += 1
+            if isinstance(value, Name):
+                found = [each.read() for each in self._scopes.lookup(value.name, value.node)]
+            else:
+                found = [*(self._member(value) if isinstance(value, Member) else self._call(value))]
+            self._hops -= 1
+            self._steps[value] = found
+        return self._steps[value]
+
+    def reach(
+        self,
+        values: Iterable[Value],
+        *,
+        inside: bool = False,
+        stop: Callable[[Value], bool] | None = None,
+    ) -> Iterator[Value]:
+        """The values and all that they stand for; with `inside`, also all that they hold.
+
+        A value that `stop` accepts is given, but not followed.
+        """
+        waiting = list(values)
+        seen = set(waiting)
+        most = len(waiting) + _MOST_VALUES
+        for value in waiting:
+            yield value
+            if stop is None or not stop(value):
+                for found in (*self.step(value), *parts_of(value)) if inside else self.step(value):
+                    if found not in seen and len(waiting) < most:
+                        seen.add(found)
+                        waiting.append(found)
+
+    def origins(self, value: Value) -> list[Value]:
+        return [found for found in self.reach([value]) if not self.step(found)]
+
+    def strings(self, value: Value) -> list[str]:
+        found = self.origins(value)
+        return [
+            each.value
+            for each in found
+            if isinstance(each, Literal) and isinstance(each.value, str)
+        ]
+
+    def qualified(self, value: Value) -> list[str]:
+        """The names along a chain, with an import's own module and name in place of its alias."""
+        names, root = chain_of(value), root_of(value)
+        for found in self.reach([root], stop=lambda each: isinstance(each, Call)):
+            if isinstance(found, Imported):
+                return [found.module, *(found.path or names[:1]), *names[1:]]
+        return names
+
+    def _member(self, member: Member) -> Iterator[Value]:
+        owner, name = member.owner, member.name
+        if name == "value":  # An enum's member.
+            yield owner
+        if isinstance(owner, Name) and owner.name in ("self", "cls", "this"):
+            if home := self._scopes.class_around(owner.node):
+                yield from (each.read() for each in home.bindings.get(name, ()))
+        for found in self.reach([owner]):
+            match found:
+                case Imported(module, path) if len(path) < _MOST_HOPS:
+                    yield Imported(module, (*path, name))
+                case Record(fields):
+                    for key, value in fields:
+                        if key == SPREAD:
+                            yield Member(value, name)
+                        elif name in (key, ANY):
+                            yield value
+                case Items(items):
+                    yield from (item for i, item in enumerate(items) if name in (str(i), ANY))
+                case Definition(node) if (scope := self._scopes.around(node)).is_class:
+                    yield from (each.read() for each in scope.bindings.get(name, ()))
+
+    def _call(self, call: Call) -> Iterator[Value]:
+        if self._is_opaque(call):
+            return
+        name, args = snake(name_of(call.callee)), call.args
+        receiver = call.callee.owner if isinstance(call.callee, Member) else None
+        if name in _MERGES and (args or call.keywords):
+            yield Record([*((SPREAD, arg) for arg in args), *call.keywords])
+        elif name in ("format", "join", "concat"):
+            yield Text([receiver or Value(), *args, *(value for _, value in call.keywords)])
+        elif name == "getattr" and len(args) > 1:
+            yield from (Member(args[0], self._key(args[1])), *args[2:])
+        elif name in _LOOKUPS and args:
+            yield from (Member(receiver or Value(), self._key(args[0])), *args[1:2])
+        elif name == "cast":
+            yield from args[1:]
+        elif name in _CONVERSIONS or name in _SAME_CONTENT or name_of(call.callee) == "_":
+            yield from args[:1] if name in _CONVERSIONS or not name else ()
+            yield from [receiver] if receiver and name in _SAME_CONTENT else ()
+        else:
+            yield from self._results(call)
+
+    def _key(self, key: Value) -> str:
+        """`client.get("/token")` is a request, not a look-up, so only a word counts as a key."""
+        match self.strings(key):
+            case [text]:
+                return text if _KEY.fullmatch(text) else ""
+        return ANY
+
+    def _results(self, call: Call) -> Iterator[Value]:
+        root = call.callee.owner if isinstance(call.callee, Member) else call.callee
+        for callee in self.origins(call.callee) if isinstance(root, Name) else ():
+            if isinstance(callee, Imported):
+                yield callee
+            elif isinstance(callee, Definition):
+                scope = self._scopes.around(callee.node)
+                yield from [callee] if scope.is_class else (value for _, value in scope.results)
+
+
+def parts_of(value: Value) -> Sequence[Value]:
+    """What a container holds. An instance of a class holds what it was made from."""
+    if isinstance(value, Text):
+        return value.parts
+    if isinstance(value, Record):
+        return [field for _, field in value.fields]
+    if isinstance(value, Items):
+        return value.items
+    if isinstance(value, Call) and is_construction(value):
+        return arguments_of(value)
+    return ()
+
+
+def is_construction(call: Call) -> bool:
+    return not isinstance(call.callee, Call) and name_of(call.callee)[:1].isupper()
+
+
+def arguments_of(call: Call) -> list[Value]:
+    return [*call.args, Record(call.keywords)] if call.keywords else call.args

@@ -1,0 +1,276 @@
+"""How the web frameworks spell a response in a call."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from tree_sitter import Node
+
+from tellwhy_lint.facts.names import (
+    chain_of,
+    last_word,
+    mentions,
+    name_of,
+    root_of,
+    snake,
+    vocabulary,
+)
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.syntax.values import (
+    SPREAD,
+    Call,
+    Definition,
+    Literal,
+    Member,
+    Name,
+    Parameter,
+    Record,
+    Text,
+    Value,
+)
+
+
+@dataclass(slots=True)
+class Response:
+    """Something sent or raised. Of an exception that no framework sends, only the status counts."""
+
+    node: Node
+    statuses: list[Value] = field(default_factory=list)
+    bodies: list[Value] = field(default_factory=list)
+    is_error: bool = False
+    is_envelope: bool = False
+
+
+STATUS_KEYS = vocabulary("status status_code http_status http_status_code http_code code")
+_NOT_BODY = STATUS_KEYS | vocabulary("""
+    headers media_type content_type mimetype charset background dumps safe encoder json_dumps_params
+    request log_message retry_after
+""")
+_FOR_THE_OPERATOR = vocabulary("detail cause")
+
+_RESPONSE_CLASS = re.compile(
+    r"((OR|U)?JSON|Json|HTML|PlainText|Streaming(Http)?|EventSource|Next|Http|HTTP)?Response"
+    r"|HttpResponse(?!.*Redirect)\w+|make_response|json_response|jsonify"
+)
+_ERROR_RESPONSE_CLASS = re.compile(r"HttpResponse(BadRequest|Forbidden|NotFound|Gone|ServerError)")
+_HTTP_ERROR = re.compile(r"\w*H(TTP|ttp)Exception|HttpError|APIException|abort|create(Http)?Error")
+_HTTP_ERROR_MODULE = re.compile(
+    r"werkzeug|rest_framework|aiohttp\.web|django\.http|tornado\.web|@nestjs/common|http-errors"
+    r"|(@hapi/)?boom|(litestar|sanic|falcon)\b"
+)
+_HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
+
+_STATUS_METHODS = vocabulary("""
+    status send_status code write_head set_status send_response send_response_only start_response
+""")
+_BODY_METHODS = vocabulary("json jsonp send end write text html body finish send_json send_text")
+RESPONSE_NAMES = vocabulary("res resp rsp response reply ctx")
+
+_ANSWERING = vocabulary("""
+    error errors err exception exc fail failure fault abort problem reject refuse respond response
+    reply answer send json render next throw raise gateway
+""")
+_NOT_ANSWERING = vocabulary("""
+    is has should can log logger record track count observe report assert expect mock fake get parse
+    classify describe handler errorhandler register add on to check
+""")
+
+
+@lru_cache(maxsize=50_000)
+def could_respond(name: str) -> bool:
+    return (
+        snake(name) in _STATUS_METHODS | _BODY_METHODS
+        or bool(_RESPONSE_CLASS.fullmatch(name))
+        or name.startswith(("HTTP", "Http"))
+        or name in ("from_catalogue", "super", "__init__", "assign")
+        or (mentions(name, _ANSWERING) and snake(name).split("_")[0] not in _NOT_ANSWERING)
+    )
+
+
+def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Response | None:
+    name = source.name(call)
+    if source.is_envelope(call) or "Failure" in (name, *chain_of(call)[-2:]):
+        return _envelope(call)
+    if _RESPONSE_CLASS.fullmatch(name) or _is_static_json(source, call):
+        return _construction(source, call, name)
+    if is_http_error(source, call):
+        return Response(call.node, [call.callee, *_statuses(call)], _bodies(call), is_error=True)
+    if isinstance(call.callee, Member) and (sent := _method(source, call, call.callee)):
+        return sent
+    if call.args and name_of(call.args[0]) in ("res", "reply") and not source.is_python:
+        # A helper such as `sendJson(res, 400, body)`.
+        return Response(call.node, _statuses(call), _bodies(call)[1:])
+    if is_raised or _carries_status(source, call, name):
+        return Response(call.node, [call.callee, *_statuses(call)])
+    return None
+
+
+def _envelope(call: Call) -> Response:
+    bodies = [
+        Record([each for each in body.fields if each[0] not in _FOR_THE_OPERATOR])
+        if isinstance(body, Record)
+        else body
+        for body in _bodies(call, _FOR_THE_OPERATOR)
+    ]
+    return Response(call.node, _statuses(call), bodies, is_error=True, is_envelope=True)
+
+
+def _is_static_json(source: Source, call: Call) -> bool:
+    if source.name(call) != "json" or not call.args:
+        return False
+    if isinstance(call.callee, Member):
+        return source.name(call.callee.owner) in ("Response", "NextResponse")
+    return source.flow.qualified(call)[0].startswith(("@remix-run", "@sveltejs", "sanic"))
+
+
+def _construction(source: Source, call: Call, name: str) -> Response:
+    if source.flow.qualified(call)[0] in _HTTP_CLIENTS:
+        return Response(call.node, _statuses(call))
+    if name == "jsonify":
+        return Response(call.node, [], [*call.args, Record(call.keywords)])
+    named = [value for key, value in call.keywords if snake(key) not in _NOT_BODY]
+    is_error = bool(_ERROR_RESPONSE_CLASS.match(name))
+    return Response(call.node, _statuses(call, skip=1), [*call.args[:1], *named], is_error)
+
+
+def is_http_error(source: Source, value: Value, depth: int = 0) -> bool:
+    """Whether this makes an exception that a framework turns into a response, text and all."""
+    name = source.name(value)
+    if name == "throw" or _HTTP_ERROR.fullmatch(name):
+        receiver = chain_of(value)[:-1]
+        return name not in ("abort", "throw") or (
+            receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
+        )
+    if _HTTP_ERROR_MODULE.match(".".join(source.flow.qualified(value))):
+        return name[:1].isupper() or "boom" in source.flow.qualified(value)[0]
+    callee = value.callee if isinstance(value, Call) else value
+    for found in source.flow.step(callee) if isinstance(callee, Name) and depth < 4 else ():
+        if isinstance(found, Definition):
+            return any(is_http_error(source, b, depth + 1) for b in source.reader.bases(found.node))
+    return False
+
+
+def _method(source: Source, call: Call, method: Member) -> Response | None:
+    """`res.status(400).json(body)` and its kin."""
+    name = snake(method.name)
+    if not call.args or name not in _STATUS_METHODS | _BODY_METHODS | {"send_error"}:
+        return None
+    if not _is_outgoing(source, method.owner, name):
+        return None
+    if name == "send_error":
+        return Response(call.node, call.args[:1], call.args[1:], is_error=True)
+    if name in _STATUS_METHODS:
+        return Response(call.node, call.args[:1])
+    response = Response(call.node, _statuses(call, skip=1), call.args[:1])
+    if isinstance(call.args[0], Literal) and isinstance(call.args[0].value, int):
+        response = Response(call.node, call.args[:1], call.args[1:])
+    link: Value = method.owner
+    while isinstance(link, Call) and isinstance(link.callee, Member):
+        if snake(link.callee.name) in _STATUS_METHODS:
+            response.statuses += link.args[:1]
+        link = link.callee.owner
+    return response
+
+
+def _is_outgoing(source: Source, receiver: Value, method: str) -> bool:
+    chain = chain_of(receiver)
+    if method in _STATUS_METHODS - {"status", "code"} or method == "send_error":
+        return True
+    if chain[-1] == "wfile" or {"status", "writeHead"} & set(chain[1:]):
+        return True
+    if is_response_object(source, receiver) or is_response_object(source, root_of(receiver)):
+        return not {"fetch", "post", "put", "patch", "request", "locals"} & set(chain[1:])
+    given = [each for each in source.flow.step(root_of(receiver)) if isinstance(each, Parameter)]
+    if source.is_python:
+        return (
+            chain == ["self"]
+            and method in ("write", "finish")
+            and _in_handler_class(source, receiver)
+        )
+    return bool(given) and (method in ("json", "status") or chain[0] == "c")
+
+
+def _in_handler_class(source: Source, receiver: Value) -> bool:
+    home = source.scopes.class_around(receiver.node) if isinstance(receiver, Name) else None
+    bases = source.reader.bases(home.node) if home else []
+    return any(name_of(base).endswith("RequestHandler") for base in bases)
+
+
+def is_response_object(source: Source, value: Value) -> bool:
+    if not isinstance(value, Name | Member):
+        return False
+    if last_word(value.name) in RESPONSE_NAMES:
+        return True
+    for found in source.flow.step(value):
+        if isinstance(found, Call) and re.search(
+            "Response$|^jsonify$|_response$", source.name(found)
+        ):
+            return True
+        if isinstance(found, Parameter):
+            if re.search(r"(Response|Reply)\b", found.annotation):
+                return True
+            if _is_second_of_a_route(source, found):
+                return True
+    return False
+
+
+def _is_second_of_a_route(source: Source, parameter: Parameter) -> bool:
+    names = list(source.scopes.around(parameter.function).parameters)
+    if source.is_python or parameter.position != (2 if len(names) == 4 else 1):
+        return False
+    arguments = parameter.function.parent
+    call = arguments.parent if arguments and arguments.type == "arguments" else None
+    route = source.reader.callee_name(call) if call else ""
+    is_route = route in vocabulary("get post put patch delete all use createServer")
+    return is_route or last_word(names[0]) in ("req", "request")
+
+
+def _carries_status(source: Source, call: Call, name: str) -> bool:
+    """A helper or class from anywhere, whose name says that it makes an answer or an error."""
+    if name in ("super", "__init__"):
+        home = source.scopes.class_around(call.node)
+        return home is not None and is_answer_class(source, home.node)
+    if name == "assign":
+        return bool(call.args) and last_word(name_of(call.args[0])) in ("error", "err")
+    if name == "start_response":
+        return True
+    is_ours = not isinstance(call.callee, Member) or snake(name) not in (
+        "error",
+        "exception",
+        "send",
+        "json",
+        "reply",
+    )
+    return is_ours and mentions(name, _ANSWERING)
+
+
+def is_answer_class(source: Source, class_: Node) -> bool:
+    names = [source.scopes.around(class_).name, *map(source.name, source.reader.bases(class_))]
+    return any(
+        mentions(name, vocabulary("error exception response http failure")) for name in names
+    )
+
+
+def _statuses(call: Call, skip: int = 0) -> list[Value]:
+    """Every argument that could be a status. A rule looks for the number among them."""
+    found = [value for key, value in call.keywords if snake(key) in STATUS_KEYS]
+    options = [value for key, value in call.keywords if key == SPREAD]
+    for arg in call.args[skip:]:
+        if isinstance(arg, Record):
+            found += [value for key, value in arg.fields if snake(key) in STATUS_KEYS]
+            options += [value for key, value in arg.fields if key == SPREAD]
+        elif not isinstance(arg, Text) and not _is_prose(arg):
+            found.append(arg)
+            options += [arg] if isinstance(arg, Name | Member) else []
+    return found + [Member(each, key) for each in options for key in ("status", "status_code")]
+
+
+def _is_prose(value: Value) -> bool:
+    return isinstance(value, Literal) and not re.fullmatch(
+        r"\d{3}( [A-Z][\w ]+)?", str(value.value)
+    )
+
+
+def _bodies(call: Call, unsent: frozenset[str] = frozenset()) -> list[Value]:
+    named = [(key, value) for key, value in call.keywords if snake(key) not in _NOT_BODY | unsent]
+    return [*call.args, *(Record([each]) if each[0] == "error" else each[1] for each in named)]

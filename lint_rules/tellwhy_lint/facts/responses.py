@@ -1,0 +1,209 @@
+"""Everything that a file sends or raises as an answer, with its status and its body."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tree_sitter import Node
+
+from tellwhy_lint.facts.errors import holds_exception
+from tellwhy_lint.facts.frameworks import (
+    STATUS_KEYS,
+    Response,
+    could_respond,
+    is_answer_class,
+    is_response_object,
+    response_of,
+)
+from tellwhy_lint.facts.names import chain_of, last_word, name_of, snake, vocabulary
+from tellwhy_lint.facts.scopes import Scope
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.facts.statuses import codes_of
+from tellwhy_lint.syntax.values import (
+    Call,
+    Choice,
+    Items,
+    Literal,
+    Name,
+    Parameter,
+    Record,
+    Value,
+)
+
+_ROUTES = vocabulary("""
+    get post put patch delete head options route api_route errorhandler app_errorhandler
+    exception_handler before_request
+""")
+_VIEW_CLASS = re.compile(r"(MethodView|Resource)$")
+
+
+def responses(source: Source) -> Iterator[Response]:
+    found = [*_calls(source), *_writes(source), *_returns(source), *_streams(source)]
+    yield from _merge(source, [*found, *_helper_calls(source, found)])
+
+
+def _calls(source: Source) -> Iterator[Response]:
+    raised: dict[Value, Node] = {}
+    for node in source.nodes["raise"]:
+        error = source.reader.read_inner(node)
+        raised |= dict.fromkeys(error.options if isinstance(error, Choice) else [error], node)
+    names = source.settings.envelope_names
+    named = source.calls(lambda name: could_respond(name) or snake(name) in names)
+    for value in dict.fromkeys([*raised, *named]):
+        if isinstance(value, Call):
+            if response := _asgi(value) or response_of(source, value, is_raised=value in raised):
+                yield response
+        elif name_of(value)[:1].isupper():  # `raise BadGateway`
+            yield Response(raised[value], [value])
+        elif isinstance(value, Record):
+            yield Response(raised[value], _fields(value, STATUS_KEYS))
+    for decorators in source.decorators.values():
+        for call in decorators:
+            if isinstance(call, Call) and snake(name_of(call)) in _ROUTES:
+                yield Response(call.node, _fields(Record(call.keywords), STATUS_KEYS))
+
+
+def _asgi(call: Call) -> Response | None:
+    match call.args:
+        case [Record() as message] if name_of(call) == "send":
+            match _fields(message, frozenset({"type"})):
+                case [Literal("http.response.start" | "http.response.body")]:
+                    return _described(call.node, message)
+    return None
+
+
+def _described(node: Node, record: Record) -> Response:
+    bodies = _fields(record, frozenset({"body", "json_body"}))
+    return Response(node, _fields(record, STATUS_KEYS), bodies)
+
+
+def _fields(record: Record, keys: frozenset[str]) -> list[Value]:
+    return [value for key, value in record.fields if snake(key) in keys]
+
+
+def _writes(source: Source) -> Iterator[Response]:
+    """`response.status_code = 502`, `ctx.body = ...`, and the status of an exception class."""
+    for site, target in source.member_writes:
+        key, owner = snake(target.name), target.owner
+        if key in STATUS_KEYS and _has_a_status(source, owner):
+            yield Response(site, [source.reader.field(site, "right")])
+        elif key in ("body", "data", "content", "text") and _is_being_built(source, owner):
+            yield Response(site, [], [source.reader.field(site, "right")])
+    for scope in source.scopes.all:
+        if scope.is_class and is_answer_class(source, scope.node):
+            for name, bindings in scope.bindings.items():
+                if snake(name).removeprefix("default_") in STATUS_KEYS:
+                    yield from (Response(each.node, [each.read()]) for each in bindings)
+
+
+def _has_a_status(source: Source, owner: Value) -> bool:
+    if isinstance(owner, Name) and owner.name in ("self", "this"):
+        home = source.scopes.class_around(owner.node)
+        return home is not None and is_answer_class(source, home.node)
+    names = map(name_of, source.flow.reach([owner]))
+    is_error = any(last_word(name) in ("err", "error", "exc", "exception") for name in names)
+    return is_error or is_response_object(source, owner) or holds_exception(source, owner)
+
+
+def _is_being_built(source: Source, owner: Value) -> bool:
+    if not source.is_python:
+        return chain_of(owner) in (["ctx"], ["ctx", "response"])
+    made = [each for each in source.flow.step(owner) if isinstance(each, Call)]
+    return any(source.name(each) in ("Response", "HttpResponse", "make_response") for each in made)
+
+
+def _returns(source: Source) -> Iterator[Response]:
+    """Whatever a route returns, and from any function a body together with its status."""
+    routes = {scope for scope in source.scopes.all if _is_route(source, scope)}
+    for node in source.nodes["return"]:
+        inner = node.named_child(0) if node.named_child_count else None
+        is_route = bool(routes) and source.scopes.around(node) in routes
+        if is_route or (
+            inner and inner.type in ("expression_list", "tuple", "dictionary", "object")
+        ):
+            result = source.reader.read_inner(node)
+            for arm in result.options if isinstance(result, Choice) else [result]:
+                if response := _returned(source, node, arm, is_route):
+                    yield response
+
+
+def _returned(source: Source, node: Node, result: Value, is_route: bool) -> Response | None:
+    match result:
+        case Items([body, status, *rest]) if source.is_python and len(rest) < 2:
+            if codes_of(source, [status]) and not codes_of(source, [body]):
+                return Response(node, [status], [body])
+            if codes_of(source, [body]) and not codes_of(source, [status]):
+                return Response(node, [body], [status] if is_route else [])
+            if is_route or name_of(body) == "jsonify":
+                return Response(node, [status], [body])
+        case Record(fields) if "statusCode" in dict(fields) and "body" in dict(fields):
+            return _described(node, result)
+    return Response(node, [], [result]) if is_route else None
+
+
+def _is_route(source: Source, scope: Scope) -> bool:
+    for decorator in source.decorators.get(scope, ()):
+        *owner, name = chain_of(decorator)
+        is_mock = name == "patch" and (not owner or "mock" in owner)
+        if snake(name) in _ROUTES and not is_mock:
+            return True
+    home = scope.parent
+    if home and home.is_class and scope.name in _ROUTES:
+        return any(_VIEW_CLASS.search(name_of(base)) for base in source.reader.bases(home.node))
+    return False
+
+
+def _streams(source: Source) -> Iterator[Response]:
+    """Server-sent events, which are a response's body one piece at a time."""
+    for node in source.nodes["yield"]:
+        if re.search(r"""["'`](data|event): ?""", source.reader.text(node)[:40]):
+            yield Response(node, [], [source.reader.read_inner(node)])
+
+
+def _helper_calls(source: Source, found: list[Response]) -> Iterator[Response]:
+    """Calls of this file's functions that put an argument into a response."""
+    uses: dict[str, list[tuple[Parameter, bool, Response]]] = defaultdict(list)
+    for response in found:
+        scope = source.scopes.around(response.node)
+        if not response.bodies or scope in source.decorators or not source.is_called(scope.name):
+            continue
+        for is_body, values in ((True, response.bodies), (False, response.statuses)):
+            for value in source.flow.reach(values, inside=is_body):
+                if isinstance(value, Parameter) and value.function == scope.node:
+                    uses[scope.name].append((value, is_body, response))
+    for call in source.calls(uses.__contains__):
+        if source.is_envelope(call) or chain_of(call)[:-1] not in ([], ["self"], ["this"]):
+            continue
+        sent = Response(call.node)
+        for parameter, is_body, response in uses[source.name(call)]:
+            given = [value for key, value in call.keywords if key == parameter.name]
+            given += call.args[parameter.position : parameter.position + 1]
+            if is_body and parameter not in source.flow.reach(response.bodies):
+                given = [Items(given)]  # It becomes a part of the body, not the body.
+            (sent.bodies if is_body else sent.statuses).extend(given)
+            sent.is_error |= (
+                response.is_error or min(codes_of(source, response.statuses), default=0) >= 400
+            )
+        yield sent
+
+
+def _merge(source: Source, found: list[Response]) -> Iterator[Response]:
+    """`make_response(jsonify(body), 400)` is one response, not two."""
+    by_node: dict[int, Response] = {}
+    for response in found:
+        if (first := by_node.setdefault(response.node.id, response)) is not response:
+            _absorb(first, response)
+    for response in list(by_node.values()):
+        for body in response.bodies if response.node.id in by_node else ():
+            if isinstance(body, Call) and body.node != response.node:
+                if inner := by_node.pop(body.node.id, None):
+                    response.bodies[response.bodies.index(body)] = Value()
+                    _absorb(response, inner)
+    yield from by_node.values()
+
+
+def _absorb(response: Response, other: Response) -> None:
+    response.statuses += other.statuses
+    response.bodies += other.bodies
+    response.is_error |= other.is_error
+    response.is_envelope |= other.is_envelope

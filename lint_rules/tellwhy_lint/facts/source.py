@@ -1,0 +1,117 @@
+"""One parsed file, as the rules see it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from tree_sitter import Node
+
+from tellwhy_lint.facts.flow import Flow
+from tellwhy_lint.facts.names import mentions, name_of, snake, vocabulary
+from tellwhy_lint.facts.scopes import GROWING_METHODS, Scope, Scopes
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.syntax.parsing import parse, start_of
+from tellwhy_lint.syntax.values import Call, Member, Value
+
+T = TypeVar("T")
+
+_REDACTING = vocabulary("""
+    redact redacted mask masked scrub scrubbed sanitize sanitized sanitise sanitised censor
+    obfuscate anonymize anonymise hash hashed fingerprint digest
+""")
+
+
+class Source:
+    def __init__(self, text: str, language: str, settings: Settings) -> None:
+        parsed = parse(text, language)
+        self.settings = settings
+        self.is_python = language == "python"
+        self.root, self.nodes, self.reader = parsed.root, parsed.nodes, parsed.reader
+        self.scopes = Scopes(parsed)
+        self.flow = Flow(self.scopes, lambda call: self.redacts(call) or self.is_envelope(call))
+        self._facts: dict[object, Any] = {}
+        self._calls: defaultdict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes["call"]:
+            self._calls[self.reader.callee_name(node)].append(node)
+        growing = (node for name in GROWING_METHODS for node in self._calls.get(name, ()))
+        self.nodes["growth"] = sorted(growing, key=start_of)
+        self._original_of = self._aliases()
+
+    def facts(self, find: Callable[["Source"], Iterator[T]]) -> list[T]:
+        """What `find` finds here, worked out once for all the rules that ask."""
+        if find not in self._facts:
+            self._facts[find] = list(find(self))
+        return cast(list[T], self._facts[find])
+
+    def calls(self, wanted: Callable[[str], object]) -> Iterator[Call]:
+        """The calls whose callee has a wanted name. No other call is ever read."""
+        for node in self.call_nodes(wanted):
+            if isinstance(call := self.reader.value(node), Call):
+                yield call
+
+    def call_nodes(self, wanted: Callable[[str], object]) -> Iterator[Node]:
+        for name, nodes in self._calls.items():
+            if wanted(self._original_of.get(name, name)):
+                yield from nodes
+
+    def find(self, text: bytes, inside: Node | None = None) -> Iterator[Node]:
+        """The smallest node around each place where `text` stands."""
+        inside = inside or self.root
+        for hit in re.compile(re.escape(text)).finditer(self.reader.source, *inside.byte_range):
+            if node := inside.descendant_for_byte_range(*hit.span()):
+                yield node
+
+    def is_called(self, name: str) -> bool:
+        return name in self._calls
+
+    def name(self, value: Value) -> str:
+        """The last name of a callee or class, with an import's alias undone."""
+        name = name_of(value)
+        return self._original_of.get(name, name)
+
+    def redacts(self, call: Call) -> bool:
+        name = self.name(call)
+        return mentions(name, _REDACTING) or snake(name) in self.settings.redactor_names
+
+    def is_envelope(self, call: Call) -> bool:
+        return snake(self.name(call)) in self.settings.envelope_names
+
+    @cached_property
+    def decorators(self) -> dict[Scope, list[Value]]:
+        found = defaultdict(list)
+        for node in self.nodes["decorator"]:
+            if scope := self.scopes.after(node):
+                found[scope].append(self.reader.read_inner(node))
+        return found
+
+    @cached_property
+    def member_writes(self) -> list[tuple[Node, Member]]:
+        """Each assignment to a field, such as `response.status_code = ...`, with its target."""
+        found = []
+        for site in self.nodes["site"]:
+            left = site.child_by_field_name("left")
+            if left and left.type != "identifier" and site.type.startswith("assignment"):
+                if isinstance(target := self.reader.value(left), Member):
+                    found.append((site, target))
+        return found
+
+    def _aliases(self) -> dict[str, str]:
+        found = {
+            each.alias: each.target.path[0]
+            for statement in self.scopes.imports.values()
+            for each in statement
+            if each.target.path and each.alias != each.target.path[0]
+        }
+        for name, bindings in self.scopes.module.bindings.items():
+            node = bindings[0].node
+            value = node.child_by_field_name("right") or node.child_by_field_name("value")
+            target = node.child_by_field_name("name")
+            # `dumps = json.dumps`, `const { inspect: show } = util`
+            if value and (
+                value.type in ("attribute", "member_expression")
+                or (target and target.type == "object_pattern")
+            ):
+                found[name] = name_of(bindings[0].read()) or name
+        return found

@@ -1,0 +1,1 @@
+"""What spans files: which files there are, what imports what, and imported constants."""

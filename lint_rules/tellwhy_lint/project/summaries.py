@@ -1,0 +1,104 @@
+"""Each file's summary: from the cache, or worked out on all cores."""
+
+import gc
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import msgspec
+
+from tellwhy_lint.analysis import summarise, unchecked
+from tellwhy_lint.cache import Cache, digest
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.summary import Summary
+from tellwhy_lint.syntax.languages import Unreadable, read_bytes
+
+# Less source than this is done sooner than processes start.
+_BYTES_PER_PROCESS = 250_000
+# Each process can hold a syntax tree of some 100 MB.
+_MOST_PROCESSES = 16
+
+
+class Summaries:
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._known: dict[str, Summary] = {}
+
+    def of(self, path: str) -> Summary:
+        if path not in self._known:
+            self.read([path])
+        return self._known[path]
+
+    def read(self, paths: Iterable[str]) -> None:
+        sizes = {path: size for path in paths if (size := self._size_if_stale(path)) is not None}
+        # The largest go first, so that no core is left with one at the end.
+        stale = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        processes = min(sum(sizes.values()) // _BYTES_PER_PROCESS, len(stale), _cores())
+        for path, (content, summary) in zip(stale, self._work(stale, processes), strict=True):
+            self._known[path] = summary
+            if content:
+                self._cache.put(path, content, summary)
+
+    def _size_if_stale(self, path: str) -> int | None:
+        if path in self._known:
+            return None
+        try:
+            data = read_bytes(path)
+        except Unreadable as error:
+            self._known[path] = unchecked(error)
+            return None
+        if summary := self._cache.get(path, digest(data)):
+            self._known[path] = summary
+            return None
+        return len(data)
+
+    def _work(self, paths: list[str], processes: int) -> Iterator[tuple[bytes, Summary]]:
+        if processes < 2:
+            yield from (_summarise(self._settings, path) for path in paths)
+            return
+        count = min(processes * 16, len(paths))
+        batches = [paths[start::count] for start in range(count)]
+        done: dict[str, tuple[bytes, Summary]] = {}
+        pool = ProcessPoolExecutor(processes, initializer=_prepare_process)
+        try:
+            packed = pool.map(partial(_summarise_batch, self._settings), batches)
+            for batch, data in zip(batches, packed, strict=True):
+                found = msgspec.msgpack.decode(data, type=list[tuple[bytes, Summary]])
+                done.update(zip(batch, found, strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        yield from map(done.__getitem__, paths)
+
+
+def _cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count()
+    return min(cores or 1, _MOST_PROCESSES)
+
+
+def _prepare_process() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    gc.freeze()
+    gc.disable()
+
+
+def _summarise_batch(settings: Settings, paths: list[str]) -> bytes:
+    found = []
+    for path in paths:
+        found.append(_summarise(settings, path))
+        gc.collect(0)  # The collector cannot see how large a syntax tree is.
+    return msgspec.msgpack.encode(found)
+
+
+def _summarise(settings: Settings, path: str) -> tuple[bytes, Summary]:
+    """The summary, and the digest of the very bytes that it was made from."""
+    try:
+        data = read_bytes(path)
+        return digest(data), summarise(path, data, settings)
+    except Unreadable as error:
+        return b"", unchecked(error)
+    except Exception as error:  # One file must not cost the findings of all the others.
+        return b"", unchecked(f"tellwhy failed on it with {type(error).__name__}")

@@ -1,0 +1,47 @@
+"""TW001: a 502 that is sent or raised."""
+
+from collections.abc import Iterator
+
+from tellwhy_lint.facts.exports import class_statuses
+from tellwhy_lint.facts.responses import responses
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.facts.statuses import code_in, code_of
+from tellwhy_lint.rules.rule import Rule, Suspect
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.syntax.values import Definition, Imported
+
+
+def check(source: Source) -> Iterator[Suspect]:
+    for response in source.facts(responses):
+        origins = [found for status in response.statuses for found in source.flow.origins(status)]
+        for origin in origins:
+            if code := code_of(origin):
+                yield Suspect(response.node, code)
+            elif isinstance(origin, Imported):
+                yield Suspect(response.node, origin)
+            elif isinstance(origin, Definition):
+                for status in class_statuses(source, origin):
+                    origins += [each for each in source.flow.origins(status) if each not in origins]
+
+
+def judge(constant: int | str, settings: Settings) -> str | None:
+    return "Status 502 is sent or raised here." if code_in(constant) == 502 else None
+
+
+RULE = Rule(
+    code="TW001",
+    name="no-502",
+    summary="A 502 that is sent or raised.",
+    why="Callers read 502 as temporary: they retry and drop the body, so the real cause is lost.",
+    instead="Diagnose the failure and answer with its code; for a real outage that is a 503.",
+    bad="""\
+if upstream.is_error:
+    raise HTTPException(status_code=502, detail="Provider error")
+""",
+    good="""\
+if upstream.is_error:
+    raise tellwhy.Failure("upstream_unavailable")
+""",
+    check=check,
+    judge=judge,
+)

@@ -1,0 +1,36 @@
+"""What a rule is made of."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tree_sitter import Node
+
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.findings import Description
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.syntax.values import Imported
+
+
+@dataclass(slots=True)
+class Hit:
+    node: Node
+    message: str
+
+
+@dataclass(slots=True)
+class Suspect:
+    """A constant for the rule's `judge`. One from another file is judged once all are read."""
+
+    node: Node
+    constant: int | str | Imported
+    text_after: str = ""
+
+
+@dataclass(frozen=True)
+class Rule(Description):
+    """`bad` and `good` are Python; `--explain` shows them and the tests run them."""
+
+    bad: str = ""
+    good: str = ""
+    check: Callable[[Source], Iterable[Hit | Suspect]] = lambda source: ()
+    judge: Callable[[int | str, Settings], str | None] = lambda constant, settings: None

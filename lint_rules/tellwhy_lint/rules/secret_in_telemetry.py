@@ -1,0 +1,127 @@
+"""TW004: a credential or header map given to telemetry, or an address given to analytics."""
+
+import re
+from collections.abc import Iterator
+
+from tellwhy_lint.facts.names import chain_of, name_of, snake
+from tellwhy_lint.facts.secrets import CREDENTIAL, EMAIL, HEADERS, is_harmless, sensitivity
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.facts.telemetry import Channel, emissions
+from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.syntax.values import (
+    ANY,
+    Call,
+    Derived,
+    Items,
+    Literal,
+    Member,
+    Name,
+    Parameter,
+    Record,
+    Text,
+    Value,
+)
+
+_MEASURES = {"len", "bool", "boolean", "type", "isinstance", "keys", "sorted", "list", "sum", "id"}
+_GETTER = re.compile(
+    r"(get|read|load|fetch|resolve|decrypt|extract|create|generate|issue|mint)_|headers$|cookies$"
+)
+_ADDRESS = re.compile(r"[\w.+-]{1,64}@[\w-]+\.[a-z]{2,}")
+_ENVIRONMENT = (["os", "environ"], ["process", "env"], ["environ"])
+
+
+def check(source: Source) -> Iterator[Hit]:
+    for emission in source.facts(emissions):
+        for name, kind in _sensitive(source, emission.payload):
+            if kind != EMAIL or emission.channel is Channel.ANALYTICS:
+                yield Hit(emission.node, f"`{name}`, {kind}, is given to {emission.channel}.")
+                break
+
+
+def _sensitive(source: Source, payload: list[Value]) -> Iterator[tuple[str, str]]:
+    for value in source.flow.reach(payload, inside=True, stop=_says_it_is_harmless):
+        name = name_of(value)
+        if isinstance(value, Record):
+            for key, field in value.fields:
+                if (kind := sensitivity(key)) and not _is_safe(source, field, kind):
+                    yield key, kind
+        elif isinstance(value, Literal) and _ADDRESS.fullmatch(str(value.value)):
+            yield "a literal", EMAIL
+        elif isinstance(value, Member) and chain_of(value) in _ENVIRONMENT:
+            yield name, "the whole environment"
+        elif isinstance(value, Member) and chain_of(value.owner) in (*_ENVIRONMENT, ["os"]):
+            if sensitivity(name) == CREDENTIAL or re.search(r"(?<!PUBLIC)_(KEY|PASS|DSN)$", name):
+                yield name, CREDENTIAL
+        elif (
+            (
+                isinstance(value, Name | Member)
+                or (isinstance(value, Call) and _GETTER.match(snake(name)))
+            )
+            and (kind := sensitivity(name))
+            and not _is_safe(source, value, kind)
+        ):
+            yield name, kind
+
+
+def _says_it_is_harmless(value: Value) -> bool:
+    return isinstance(value, Name | Member) and is_harmless(value.name)
+
+
+def _is_safe(source: Source, value: Value, kind: str) -> bool:
+    """Whether what a sensitive name holds is known, and is not what the name suggests."""
+    if isinstance(value, Literal):
+        return True
+    for found in source.flow.reach([value], stop=lambda each: _is_clean(source, each, kind)):
+        is_end = not source.flow.step(found)
+        if is_end and not _is_clean(source, found, kind):
+            return False
+        if found is not value and isinstance(found, Member) and found.name == ANY:
+            return _is_text_token(value, found)
+    return True
+
+
+def _is_clean(source: Source, value: Value, kind: str) -> bool:
+    match value:
+        case Derived() | Record() | Items() | Text():  # What they hold is judged by itself.
+            return True
+        case Literal(str(text)):
+            return (
+                kind == HEADERS or len(text) < 8 or bool(re.search(r"[*<\[ ]|(?i:redacted)", text))
+            )
+        case Literal():
+            return True
+        case Call():
+            return (
+                source.redacts(value)
+                or snake(name_of(value)) in _MEASURES
+                or is_harmless(name_of(value))
+            )
+        case Parameter(annotation=annotation):
+            return annotation in ("bool", "boolean", "int", "number")
+    return _says_it_is_harmless(value)
+
+
+def _is_text_token(value: Value, element: Member) -> bool:
+    """`for token in stream` walks a model's output."""
+    return name_of(value) == "token" and bool(
+        re.search(
+            "^tokens$|stream|chunk|complet|generat|output|split|tokenize|encode|delta",
+            snake(name_of(element.owner)),
+        )
+    )
+
+
+RULE = Rule(
+    code="TW004",
+    name="secret-in-telemetry",
+    summary="A key, token, password or header map in telemetry, or an e-mail address in analytics.",
+    why="Telemetry is kept for long, copied to vendors and read by many people.",
+    instead="Record an id, a length or whether it is set, or pass it through a redactor.",
+    bad="""\
+logger.info("calling {} with {}", url, api_key)
+""",
+    good="""\
+logger.info("calling {} with key {}", url, key_id)
+""",
+    check=check,
+)

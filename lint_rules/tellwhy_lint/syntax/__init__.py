@@ -1,0 +1,1 @@
+"""Python, TypeScript and JavaScript, read into one language-neutral form."""
