@@ -12,6 +12,6 @@ def command(only: str | None) -> None:
 
     Requests in flight then get gateway.grace_s to finish, and all that is waiting is stored.
     """
-    from tellwhy_services.serving import serve
+    from tellwhy_services.serving.process import serve
 
     serve(load_settings(config_path()), only)
