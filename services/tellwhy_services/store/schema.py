@@ -110,6 +110,7 @@ requests = Table(
 )
 
 # `kind` and `status` are OpenTelemetry's names in lower case. `own` marks the gateway's spans.
+# Those of other services have `received_at`: retention does not go by a foreign clock.
 spans = Table(
     "spans",
     metadata,
@@ -131,7 +132,10 @@ spans = Table(
     Column("events", JsonText),
     Column("links", JsonText),
     Column("resource", JsonText),
+    Column("received_at", Double),
+    _index_where("ix_spans_received", "received_at IS NOT NULL", "received_at", "seq"),
     Index("ix_spans_identity", "trace_id", "span_id", unique=True),
+    _index_where("ix_spans_failed", "failed", "trace_id"),
     _index_where("ix_spans_request", "request_id IS NOT NULL", "request_id"),
 )
 
@@ -150,6 +154,8 @@ logs = Table(
     Column("level", Text, nullable=False),
     Column("message", Text, nullable=False),
     Column("attributes", JsonText, nullable=False),
+    Column("received_at", Double),
+    _index_where("ix_logs_received", "received_at IS NOT NULL", "received_at", "seq"),
     _index_where("ix_logs_request", "request_id IS NOT NULL", "request_id"),
     _index_where("ix_logs_trace", "trace_id IS NOT NULL", "trace_id"),
 )

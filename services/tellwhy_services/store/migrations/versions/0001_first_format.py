@@ -103,9 +103,11 @@ def upgrade() -> None:
         sa.Column("level", sa.Text(), nullable=False),
         sa.Column("message", sa.Text(), nullable=False),
         sa.Column("attributes", sa.Text(), nullable=False),
+        sa.Column("received_at", sa.Double()),
         sa.PrimaryKeyConstraint("seq"),
         sa.UniqueConstraint("digest"),
     )
+    op.create_index("ix_logs_received", "logs", ["received_at", "seq"], **_where_set("received_at"))
     op.create_index("ix_logs_request", "logs", ["request_id"], **_where_set("request_id"))
     op.create_index("ix_logs_time", "logs", ["time"])
     op.create_index("ix_logs_trace", "logs", ["trace_id"], **_where_set("trace_id"))
@@ -207,9 +209,17 @@ def upgrade() -> None:
         sa.Column("events", sa.Text()),
         sa.Column("links", sa.Text()),
         sa.Column("resource", sa.Text()),
+        sa.Column("received_at", sa.Double()),
         sa.PrimaryKeyConstraint("seq"),
     )
+    failed = sa.text("failed")
+    op.create_index(
+        "ix_spans_failed", "spans", ["trace_id"], sqlite_where=failed, postgresql_where=failed
+    )
     op.create_index("ix_spans_identity", "spans", ["trace_id", "span_id"], unique=True)
+    op.create_index(
+        "ix_spans_received", "spans", ["received_at", "seq"], **_where_set("received_at")
+    )
     op.create_index("ix_spans_request", "spans", ["request_id"], **_where_set("request_id"))
     op.create_index("ix_spans_time", "spans", ["time"])
     op.create_table(
