@@ -8,7 +8,7 @@ from tellwhy._scrubbing._encodings import Unescaped, base64_runs, has_escapes
 from tellwhy._scrubbing._names import find_named
 from tellwhy._scrubbing._prompts import PROMPT, find_quoted_prompts
 from tellwhy._scrubbing._shapes import MARK, Found, find_shapes
-from tellwhy._scrubbing._values import PIECE, KnownSecrets
+from tellwhy._scrubbing._values import KNOWN, PIECE, KnownSecrets
 
 _ESCAPE_LAYERS = 3
 _MOST_REMEMBERED = 4096
@@ -92,6 +92,11 @@ def find_secrets(text: str) -> list[str]:
     return list(kinds)
 
 
+def holds_any(text: str, secrets: Iterable[str]) -> bool:
+    """Whether the text gives one of these away. They are not registered by this."""
+    return any(found.kind == KNOWN for found in _find(text, KnownSecrets(secrets), []))
+
+
 def scrub_emails(text: str) -> str:
     return _EMAIL.sub(MARK, text) if "@" in text or "%40" in text else text
 
@@ -119,7 +124,7 @@ def _find(
     for start, end, decoded in base64_runs(text):
         readings.append(decoded)
         if any(known.find(decoded)):
-            yield Found(start, end, "registered secret")
+            yield Found(start, end, KNOWN)
     if layers and has_escapes(text):
         plain = Unescaped(text)
         for start, end, kind in _find(plain.text, known, readings, layers - 1):

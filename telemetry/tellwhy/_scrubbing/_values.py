@@ -14,7 +14,7 @@ PIECE = 12
 SHORTEST = 6
 _WHOLE_WORD_BELOW = 8
 _ORIGIN = re.compile(r"\w+://[^/?#]*/?")
-_KIND = "registered secret"
+KNOWN = "registered secret"
 
 
 class KnownSecrets:
@@ -53,7 +53,7 @@ class KnownSecrets:
         for length, secrets in self._short.items():
             for start in _positions(text, length, secrets):
                 if length >= _WHOLE_WORD_BELOW or _stands_alone(text, start, start + length):
-                    yield Found(start, start + length, _KIND)
+                    yield Found(start, start + length, KNOWN)
         covered = 0
         for start in _positions(text, PIECE, self._ends):
             if start + PIECE > covered and (found := self._around(text, start)):
@@ -67,12 +67,12 @@ class KnownSecrets:
         origin = _ORIGIN.match(shared)
         is_telling = len(shared) >= PIECE + (origin.end() if origin else 0)
         if is_whole or (is_telling and _is_cut(shared, text[end : end + 1])):
-            return Found(at, end, _KIND)
+            return Found(at, end, KNOWN)
         end = at + PIECE
         shared, _ = _longest_start(self._backwards, text[max(end - _REACH, 0) : end][::-1])
         start = end - len(shared)
         if len(shared) >= PIECE and _is_cut(shared, text[max(start - 1, 0) : start]):
-            return Found(start, end, _KIND)
+            return Found(start, end, KNOWN)
         return None
 
 

@@ -61,6 +61,19 @@ class Boundary(SpanProcessor):
         return self._resource
 
 
+class SpanSink(SpanProcessor):
+    """Hands each finished span to a function."""
+
+    def __init__(self, take: Callable[[ReadableSpan], object]) -> None:
+        self._take = take
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self._take(span)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+
 def clean_resource(resource: Resource) -> Resource:
     return Resource(scrub_attributes(resource.attributes), resource.schema_url)
 

@@ -1,0 +1,64 @@
+"""Spans, logs and events kept in memory, as a backend would have got them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tellwhy._outlets import EVENTS, LOGS, SPANS
+from tellwhy._scrubbing import find_secrets
+from tellwhy._scrubbing._text import holds_any
+from tellwhy._scrubbing._values import SHORTEST
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
+
+
+@dataclass
+class Recording:
+    """Scrubbed, oldest first. Logs and events are the dictionaries that sinks get."""
+
+    spans: "list[ReadableSpan]" = field(default_factory=list)
+    logs: list[dict[str, Any]] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+
+    def assert_no_secrets(self, *secrets: str) -> None:
+        """Fail if a record holds one of these, even encoded or cut short, or any known credential.
+
+        The message says where, and never what. An empty recording fails, as it proves nothing.
+        """
+        __tracebackhide__ = True
+        if any(len(secret.strip()) < SHORTEST for secret in secrets):
+            raise ValueError(f"A secret under {SHORTEST} characters cannot be told from a word.")
+        if not (self.spans or self.logs or self.events):
+            raise AssertionError("Nothing was recorded, so nothing was checked.")
+        places = [
+            place for place, text in self._texts() if holds_any(text, secrets) or find_secrets(text)
+        ]
+        if places:
+            raise AssertionError(f"A secret was recorded in {', '.join(places)}.")
+
+    def _texts(self) -> Iterator[tuple[str, str]]:
+        spans = [json.loads(span.to_json()) for span in self.spans]
+        for signal, records in (("spans", spans), ("logs", self.logs), ("events", self.events)):
+            for index, record in enumerate(records):
+                yield f"{signal}[{index}]", json.dumps(record, ensure_ascii=False)
+
+
+@contextmanager
+def record() -> Iterator[Recording]:
+    """Keep what any thread records inside the block. Calls `configure` if nobody has yet."""
+    # pytest imports this module in every run, and most runs need no tracing.
+    from tellwhy._configure import configure
+    from tellwhy._spans._boundary import SpanSink
+
+    if not LOGS.configured:
+        configure("tests")
+    recording = Recording()
+    with (
+        SPANS.attach(SpanSink(recording.spans.append)),
+        LOGS.attach(recording.logs.append),
+        EVENTS.attach(recording.events.append),
+    ):
+        yield recording
