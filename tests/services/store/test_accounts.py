@@ -1,0 +1,77 @@
+import stat
+
+import pytest
+
+from tellwhy_services.errors import SetupError
+from tellwhy_services.settings import Settings
+from tellwhy_services.store import sealing
+from tellwhy_services.store.accounts import Accounts, Status
+from tests.support.gateway import SECRET, config, connection
+
+OWN = {"upstream_key": "fake-own-upstream-key-0002", "connection": "main"}
+CONNECTIONS = [{"name": name, "base_url": "http://127.0.0.1:1/v1"} for name in ("main", "other")]
+
+
+@pytest.fixture
+def accounts(store, monkeypatch):
+    monkeypatch.setenv("TELLWHY_SECRET_KEY", SECRET)
+    return Accounts(store, Settings(connections=CONNECTIONS))
+
+
+def test_a_change_keeps_what_it_does_not_name_and_readers_see_each_in_order(accounts):
+    first, _ = accounts.add(name="First", limit_usd=30, **OWN)
+    second, _ = accounts.add(name="Second")
+
+    changed = accounts.change("First", status=Status.PAST_DUE)
+
+    assert (changed.limit_usd, changed.key_hash) == (30, first.key_hash)
+    assert sealing.unseal(changed.sealed_upstream_key) == OWN["upstream_key"]
+    assert accounts.changed_after(first.revision) == [second, changed]
+
+
+def test_what_makes_no_sense_is_refused_and_changes_nothing(accounts):
+    account, _ = accounts.add(name="Taken", **OWN)
+    refused = {
+        "needs the account's own upstream key": {"name": "A", "limit_usd": 5},
+        "go together": {"name": "A", "upstream_key": "fake-key-without-connection"},
+        "No connection is named": {"name": "A", **OWN, "connection": "typo"},
+        "zero or more": {"name": "A", **OWN, "limit_usd": float("nan")},
+        "printable": {"name": "A\x1b[2J"},
+        "already named": {"name": "Taken"},
+    }
+
+    for told, values in refused.items():
+        with pytest.raises(SetupError, match=told):
+            accounts.add(**values)
+    with pytest.raises(SetupError, match="one connection only"):
+        accounts.change("Taken", connection="other")
+    assert accounts.all() == [account]
+
+
+def test_a_key_sealed_with_another_secret_says_what_to_restore(accounts, monkeypatch):
+    account, _ = accounts.add(name="A", **OWN)
+    monkeypatch.setenv("TELLWHY_SECRET_KEY", "fake-other-secret")
+
+    with pytest.raises(SetupError, match="TELLWHY_SECRET_KEY"):
+        sealing.unseal(account.sealed_upstream_key)
+
+
+def test_an_accounts_life_on_the_command_line(cli):
+    (cli.folder / "tellwhy.toml").write_text(config(connection("main", "http://127.0.0.1:1/v1")))
+    own_key = ["--connection", "main", "--upstream-key-env", "THEIRS", "--limit-usd", "30"]
+    name = "[bold]Zoë's; DROP TABLE accounts"
+
+    added = cli.json("accounts", "add", name, *own_key, env={"THEIRS": OWN["upstream_key"]})
+    assert cli.json("accounts", "set", name, "--status", "trialing")["limit_usd"] == 30
+    rotated = cli.json("accounts", "rotate", added["id"])
+
+    assert (rotated["status"], rotated["key"] != added["key"]) == ("trialing", True)
+    assert name in cli("accounts", "list").stdout
+    stored = b"".join(path.read_bytes() for path in (cli.folder / ".tellwhy").iterdir())
+    for secret in (added["key"], rotated["key"], OWN["upstream_key"]):
+        assert secret.encode() not in stored
+    (secret_file,) = cli.home.rglob("secret.key")
+    assert stat.S_IMODE(secret_file.stat().st_mode) == 0o600
+
+    assert cli("accounts", "remove", name).returncode == 0
+    assert cli("accounts", "set", added["id"], "--status", "active").returncode == 2
