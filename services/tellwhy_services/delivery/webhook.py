@@ -1,0 +1,66 @@
+"""One POST for each event, signed by the Standard Webhooks scheme."""
+
+import base64
+import hmac
+import json
+import time
+from collections.abc import Sequence
+
+from tellwhy import register_secret
+from tellwhy_services.delivery.endpoint import Answer, Call, Endpoint
+from tellwhy_services.delivery.sink import Sink
+from tellwhy_services.errors import SetupError
+from tellwhy_services.keys import value_from_env
+from tellwhy_services.store.events import WireEvent
+
+
+def signing_keys(variable: str) -> list[bytes]:
+    """The variable holds one secret, or during a rotation several, with spaces between."""
+    keys = []
+    for secret in value_from_env(variable).split():
+        register_secret(encoded := secret.removeprefix("whsec_"))
+        try:
+            key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+        except ValueError:
+            key = b""
+        if not key:
+            raise SetupError(
+                f"The environment variable {variable} must hold whsec_ and then base64. "
+                'Make one with: echo "whsec_$(openssl rand -base64 32)"'
+            )
+        keys.append(key)
+    return keys
+
+
+class WebhookSink(Sink):
+    def __init__(self, endpoint: Endpoint, keys: Sequence[bytes], concurrency: int = 1) -> None:
+        self.batch_size = concurrency
+        self._endpoint = endpoint
+        self._keys = keys
+
+    def send(self, events: Sequence[WireEvent]) -> None:
+        outcomes = self._endpoint.call_together([self._signed(event) for event in events])
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, Answer) and 200 <= outcome.status < 300:
+                continue
+            fault = outcome.refusal() if isinstance(outcome, Answer) else outcome
+            fault.delivered = index
+            raise fault
+
+    def probe(self) -> str:
+        return self._endpoint.probe()
+
+    def close(self) -> None:
+        self._endpoint.close()
+
+    def _signed(self, event: WireEvent) -> Call:
+        body = json.dumps(event, separators=(",", ":")).encode()
+        now = str(int(time.time()))
+        signed = f"{event['id']}.{now}.".encode() + body
+        digests = (base64.b64encode(hmac.digest(key, signed, "sha256")) for key in self._keys)
+        headers = {
+            "webhook-id": event["id"],
+            "webhook-timestamp": now,
+            "webhook-signature": " ".join(f"v1,{digest.decode()}" for digest in digests),
+        }
+        return Call(body, headers)
