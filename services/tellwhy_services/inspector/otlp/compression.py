@@ -5,20 +5,18 @@ import io
 import zlib
 from collections.abc import Callable
 
-from tellwhy_services.inspector.otlp.records import TooLarge, Undecodable
-
-LARGEST_BATCH = 64 << 20
-TOO_LARGE = "It is larger than 64 MiB. Send smaller batches."
+from tellwhy_services.inspector.otlp.limits import MOST_BYTES, check_bytes
+from tellwhy_services.inspector.otlp.records import Undecodable
 
 
 def _gunzip(data: bytes) -> bytes:
-    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(LARGEST_BATCH + 1)
+    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_BYTES + 1)
 
 
 def _inflate(data: bytes) -> bytes:
     stream = zlib.decompressobj()
-    plain = stream.decompress(data, LARGEST_BATCH + 1)
-    if len(plain) <= LARGEST_BATCH and not stream.eof:
+    plain = stream.decompress(data, MOST_BYTES + 1)
+    if len(plain) <= MOST_BYTES and not stream.eof:
         raise EOFError
     return plain
 
@@ -35,6 +33,5 @@ def decompress(data: bytes, encoding: str) -> bytes:
         plain = ENCODINGS[encoding](data)
     except (OSError, EOFError, zlib.error):
         raise Undecodable(f"It is not whole {encoding} data, as Content-Encoding says.") from None
-    if len(plain) > LARGEST_BATCH:
-        raise TooLarge(TOO_LARGE)
+    check_bytes(len(plain))
     return plain

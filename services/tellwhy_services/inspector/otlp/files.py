@@ -5,8 +5,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from tellwhy_services.inspector.otlp.compression import LARGEST_BATCH, TOO_LARGE
-from tellwhy_services.inspector.otlp.records import TooLarge
+from tellwhy_services.inspector.otlp.limits import MOST_BYTES, check_bytes
 
 _OPENS_REQUEST = re.compile(rb'\{\s*"resource(?:Spans|Logs|Metrics)"')
 
@@ -17,11 +16,14 @@ class Document(NamedTuple):
 
 
 def documents(stream: IO[bytes]) -> Iterator[Document]:
-    """Each goes to `read_json`. One that is broken or cut short does not take the next with it."""
+    """Each goes to `read_json`. One that is broken or cut short does not take the next with it.
+
+    Raises `TooLarge`, and then the rest of the file is not read.
+    """
     data = bytearray()
     start = number = 0
     expects_value = is_whole = False
-    while line := stream.readline(LARGEST_BATCH + 1):
+    while line := stream.readline(MOST_BYTES + 1):
         number += 1
         # Files that were joined have a mark at the start of each.
         line = line.removeprefix(BOM_UTF8)
@@ -34,8 +36,7 @@ def documents(stream: IO[bytes]) -> Iterator[Document]:
         is_whole = not data and _looks_whole(text)
         start = start if data else number
         data += line
-        if len(data) > LARGEST_BATCH:
-            raise TooLarge(f"line {start}: {TOO_LARGE}")
+        check_bytes(len(data))
         # Within JSON, an object can follow only these.
         expects_value = text.endswith((b"[", b",", b":"))
     if data:

@@ -10,10 +10,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tellwhy_services.inspector.otlp.records import TooLarge, Undecodable
+from tellwhy_services.inspector.otlp.limits import check_objects
+from tellwhy_services.inspector.otlp.records import Undecodable
 
-# More than the largest request of real spans holds. An empty object costs 50 times its text.
-MOST_OBJECTS = 4_000_000
 _Nanoseconds = Annotated[int, Meta(ge=0)] | None
 # Enums are numbers, but some writers give their names.
 _Enum = int | str | None
@@ -122,8 +121,7 @@ _decode = msgspec.json.Decoder(Request, strict=False).decode
 
 
 def parse(data: bytes) -> Request:
-    if data.count(b"{") > MOST_OBJECTS:
-        raise TooLarge(f"It holds more than {MOST_OBJECTS:,} objects. Send smaller batches.")
+    check_objects(data.count(b"{"))
     if b"\\ud" in data or b"\\uD" in data:
         # JavaScript writes half a character where a length limit has cut a string.
         data = _SURROGATE.sub(lambda escape: escape[1] or rb"\ufffd", data)

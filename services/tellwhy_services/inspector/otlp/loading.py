@@ -23,6 +23,9 @@ class Loaded:
     logs: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
 
+    def why_rejected(self) -> str:
+        return " ".join(f"Rejected {count}, because {why}." for why, count in self.rejected.items())
+
 
 def load(store: Store, batch: Batch) -> Loaded:
     """Raises `StoreUnavailable`. Loading the batch again then adds only what is missing."""

@@ -12,7 +12,7 @@ from tellwhy_services.inspector.otlp.records import Attributes, Batch, Event, Li
 
 
 def _by_number_or_name(prefix: str, *names: str) -> dict[int | str, str]:
-    return dict(enumerate(names)) | {prefix + name.upper(): name for name in names}  # type: ignore[return-value]
+    return {key: name for n, name in enumerate(names) for key in (n, prefix + name.upper())}
 
 
 _KINDS = _by_number_or_name(
@@ -20,6 +20,7 @@ _KINDS = _by_number_or_name(
 )
 _STATUSES = _by_number_or_name("STATUS_CODE_", "unset", "ok", "error")
 _SEVERITIES = dict(SeverityNumber.items())
+_SIGNALS = ("spans", "logs", "metrics")
 _METRIC_TYPES = ("gauge", "sum", "histogram", "exponential_histogram", "summary")
 
 
@@ -41,7 +42,8 @@ def _batch(request: object, form: ModuleType) -> Batch:
         for metric in scope.metrics or ()
         for metric_type in _METRIC_TYPES
     )
-    return Batch(_records(request, form), points)
+    signals = [name for name in _SIGNALS if getattr(request, f"resource_{name}", None) is not None]
+    return Batch(signals, _records(request, form), points)
 
 
 def _records(request: object, form: ModuleType) -> Iterator[Span | Log]:

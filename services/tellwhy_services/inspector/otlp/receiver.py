@@ -14,12 +14,8 @@ from starlette.routing import Route
 
 from tellwhy._drops import count_drop
 from tellwhy_services.background import Outage
-from tellwhy_services.inspector.otlp.compression import (
-    ENCODINGS,
-    LARGEST_BATCH,
-    TOO_LARGE,
-    decompress,
-)
+from tellwhy_services.inspector.otlp.compression import ENCODINGS, decompress
+from tellwhy_services.inspector.otlp.limits import MOST_BYTES, check_bytes
 from tellwhy_services.inspector.otlp.loading import load
 from tellwhy_services.inspector.otlp.reader import read_json, read_protobuf
 from tellwhy_services.inspector.otlp.records import TooLarge, Undecodable
@@ -32,7 +28,7 @@ from tellwhy_services.inspector.otlp.responses import (
 )
 from tellwhy_services.store import Store, StoreUnavailable
 
-_MOST_BYTES_HELD = 2 * LARGEST_BATCH
+_MOST_BYTES_HELD = 2 * MOST_BYTES
 _BODY_ARRIVES_WITHIN_S = 60
 # An exporter has ten seconds for all its attempts, and gives up at once if told to wait longer.
 _WAIT_FOR_TURN_S = 4
@@ -108,8 +104,7 @@ class _Receiver:
             return refuse(503, "The store is busy or away. Send it again.", _RETRY_SOON)
 
     async def _receive(self, signal: _Signal, request: Request) -> Message:
-        if int(request.headers.get("content-length", 0)) > LARGEST_BATCH:
-            raise TooLarge(TOO_LARGE)
+        check_bytes(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
             await self._read_into(body, request)
@@ -129,8 +124,7 @@ class _Receiver:
             async for chunk in request.stream():
                 body += chunk
                 self._bytes_held += len(chunk)
-                if len(body) > LARGEST_BATCH:
-                    raise TooLarge(TOO_LARGE)
+                check_bytes(len(body))
                 if self._bytes_held > _MOST_BYTES_HELD:
                     raise _Busy
 
@@ -138,15 +132,18 @@ class _Receiver:
         data = decompress(bytes(body), _encoding(request))
         is_json = media_type(request) == JSON
         batch = read_json(data or b"{}") if is_json else read_protobuf(data, signal.request)
+        if others := [name for name in batch.signals if name != signal.name]:
+            return _partial(signal, 0, f"Nothing was stored: send {others[0]} to their own path.")
         loaded = load(self._store, batch)
         if loaded.spans or loaded.logs:
             self._outage.ended()
         if loaded.rejected:
             count_drop(signal.name, "invalid", loaded.rejected.total())
-            why = "; ".join(f"{count} because {why}" for why, count in loaded.rejected.items())
-            return _partial(signal, loaded.rejected.total(), f"Rejected {why}.")
+            return _partial(signal, loaded.rejected.total(), loaded.why_rejected())
         if batch.metric_points:
             return _partial(signal, batch.metric_points, "tellwhy stores no metrics.")
+        if not batch.signals and b'"resource_' in data:
+            return _partial(signal, 0, "Nothing was stored: write the keys in lowerCamelCase.")
         response: Message = signal.response()
         return response
 

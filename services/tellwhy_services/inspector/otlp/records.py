@@ -59,7 +59,11 @@ class Log(Struct):
 
 
 class Batch(Struct):
-    """`records` are made one at a time. Those of one resource share one `resource` object."""
+    """`records` are made one at a time. Those of one resource share one `resource` object.
 
+    `signals` are the ones that the request has a list for: `spans`, `logs` or `metrics`.
+    """
+
+    signals: list[str]
     records: Iterator[Span | Log]
     metric_points: int
