@@ -85,18 +85,12 @@ class Call:
             return diagnosis
 
     async def _request(self) -> aiohttp.ClientResponse:
-        headers = self.upstream.headers(self.own_key)
+        headers: dict[str, str] = {}
         if self.upstream.section.propagate:
             propagate.inject(headers, trace.set_span_in_context(self.span))
             headers["x-request-id"] = self.record.id
-        return await self.session.request(
-            "GET" if self.order.body is None else "POST",
-            self.upstream.urls[self.path],
-            data=self.order.body,
-            headers=headers,
-            proxy=self.upstream.proxy,
-            allow_redirects=False,
-        )
+        body = self.order.body
+        return await self.upstream.send(self.session, self.path, body, self.own_key, headers)
 
     def _note_headers(self, response: aiohttp.ClientResponse) -> None:
         self.record.upstream_status = response.status

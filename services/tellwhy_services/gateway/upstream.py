@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 import urllib.request
+from collections.abc import Mapping
 
 import aiohttp
 from yarl import URL
@@ -31,19 +32,33 @@ class Upstream:
         _register_secrets_of(given)
         base = given.with_user(None)
         self.host, self.port = base.host or "", base.port or 0
-        self.urls = {path: (base / path).with_query(base.query) for path in PATHS}
-        self.shown_urls = {path: str(url.with_query(None)) for path, url in self.urls.items()}
-        self.proxy = _proxy_for(base)
+        self._urls = {path: (base / path).with_query(base.query) for path in PATHS}
+        self.shown_urls = {path: str(url.with_query(None)) for path, url in self._urls.items()}
+        self._proxy = _proxy_for(base)
         self._authorization = _authorization(section, given)
         identity = f"{section.base_url} {self._authorization}".encode()
         # Enough to notice a change, and too little to confirm a guess at a password.
         self.config_digest = hashlib.sha256(identity).hexdigest()[:4]
 
-    def headers(self, own_key: str | None = None) -> dict[str, str]:
-        headers = {"content-type": "application/json"}
+    async def send(
+        self,
+        session: aiohttp.ClientSession,
+        path: str,
+        body: bytes | None,
+        own_key: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+    ) -> aiohttp.ClientResponse:
+        headers = {"content-type": "application/json", **(trace_headers or {})}
         if authorization := f"Bearer {own_key}" if own_key else self._authorization:
             headers["authorization"] = authorization
-        return headers
+        return await session.request(
+            "GET" if body is None else "POST",
+            self._urls[path],
+            data=body,
+            headers=headers,
+            proxy=self._proxy,
+            allow_redirects=False,
+        )
 
 
 def open_session() -> aiohttp.ClientSession:

@@ -1,0 +1,55 @@
+"""The checks of the config, the store and the sinks."""
+
+from collections.abc import Iterator
+
+from tellwhy_services.delivery.opening import open_sink
+from tellwhy_services.delivery.sink import SinkFault
+from tellwhy_services.doctor.check import Check, State
+from tellwhy_services.errors import SetupError
+from tellwhy_services.gateway.own_keys import unusable_keys
+from tellwhy_services.settings import Settings
+from tellwhy_services.store import open_store
+from tellwhy_services.store.accounts import Accounts
+from tellwhy_services.store.database import take_numbers
+
+
+def check_config(settings: Settings) -> Iterator[Check]:
+    product = settings.product
+    if not settings.connections:
+        advice = "Add a [[connections]] table with a name and a base_url."
+        yield Check("config", State.FAULT, "the gateway has no upstream", advice)
+    elif not (product.dashboard_url and product.support_url):
+        advice = "Set dashboard_url and support_url under [product]."
+        yield Check("config", State.WARNING, "some sentences will have no link", advice)
+    else:
+        yield Check("config", State.OK, "it is valid")
+
+
+def check_store(settings: Settings) -> Iterator[Check]:
+    try:
+        with open_store(settings) as store:
+            with store.write() as db:
+                take_numbers(db, "accounts", 0)
+            accounts = Accounts(store, settings).all()
+    except SetupError as error:
+        yield Check("store", State.FAULT, str(error))
+        return
+    yield Check("store", State.OK, f"{store.place} can be written")
+    if problems := unusable_keys(accounts, settings):
+        yield from (Check("accounts", State.FAULT, problem) for problem in problems)
+    elif accounts:
+        yield Check("accounts", State.OK, f"{len(accounts)} in all")
+    else:
+        yield Check("accounts", State.WARNING, "there are none", "Run: tellwhy accounts add NAME")
+
+
+def check_sinks(settings: Settings) -> Iterator[Check]:
+    for section in settings.analytics.sinks:
+        name = f"sink {section.id}"
+        try:
+            with open_sink(settings, section) as sink:
+                yield Check(name, State.OK, sink.probe())
+        except SetupError as error:
+            yield Check(name, State.FAULT, str(error))
+        except SinkFault as fault:
+            yield Check(name, State.FAULT, fault.problem, fault.advice)
