@@ -64,7 +64,8 @@ def ask(prompt: str, stream: bool, model: str | None, timeout: float, as_json: b
     Example:
       tellwhy worker ask --stream "Name three rivers."
     """
-    with worker.Client(model=model, timeout=timeout) as client, _telemetry():
+    with worker.Client(model=model, timeout=timeout) as client:
+        _start_telemetry()
         prompt = _read_prompt() if prompt == "-" else prompt
         if not prompt.strip():
             raise SetupError("The prompt is empty. Give the text to send.")
@@ -114,8 +115,8 @@ def run(
     from tellwhy_services.worker import batch
 
     settings = Settings.load(model=model)
-    with _telemetry():
-        report = batch.run_file(jobs, out, settings, concurrency, timeout)
+    _start_telemetry()
+    report = batch.run_file(jobs, out, settings, concurrency, timeout)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.in_words(out))
     raise SystemExit(0 if report.tally.succeeded == report.tally.total else 1)
 
@@ -127,13 +128,11 @@ def _read_prompt() -> str:
         raise SetupError("Standard input is not UTF-8 text. Convert it first.") from None
 
 
-@contextmanager
-def _telemetry() -> Iterator[None]:
-    tellwhy.configure(service_name="tellwhy-worker")
+def _start_telemetry() -> None:
     try:
-        yield
-    finally:
-        tellwhy.flush()
+        tellwhy.configure(service_name="tellwhy-worker")
+    except ValueError as error:
+        raise SetupError(str(error)) from None
 
 
 @contextmanager

@@ -50,11 +50,11 @@ class Client:
 
     def __init__(
         self,
-        *,
         base_url: str | None = None,
         api_key: str | None = None,
         model: str | None = None,
         home: Path | str | None = None,
+        *,
         timeout: float = DEFAULT_TIMEOUT_S,
         sleep: Callable[[float], object] = time.sleep,
     ) -> None:
@@ -94,11 +94,11 @@ class AsyncClient:
 
     def __init__(
         self,
-        *,
         base_url: str | None = None,
         api_key: str | None = None,
         model: str | None = None,
         home: Path | str | None = None,
+        *,
         timeout: float = DEFAULT_TIMEOUT_S,
         sleep: Callable[[float], Awaitable[object]] = asyncio.sleep,
     ) -> None:

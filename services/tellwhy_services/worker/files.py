@@ -24,7 +24,7 @@ def replace_json(path: Path, document: object, mode: int = 0o600) -> None:
     descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     draft = Path(name)
     try:
-        with open(descriptor, "wb") as file:
+        with os.fdopen(descriptor, "wb") as file:
             file.write(json_bytes(document, indent=2) + b"\n")
             file.flush()
             os.fsync(descriptor)

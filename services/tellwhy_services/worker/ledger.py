@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tellwhy import Failure, scrub
+from tellwhy._scrubbing import scrub_value
 from tellwhy_services.worker import streaks
 from tellwhy_services.worker.files import replace_json, strict
 from tellwhy_services.worker.streaks import Record
@@ -37,7 +38,7 @@ class Ledger:
     def read(self) -> dict[str, Any]:
         """The whole ledger, scrubbed; an empty one if it cannot be read."""
         try:
-            document: dict[str, Any] = _scrubbed(self._load())
+            document: dict[str, Any] = scrub_value(self._load())
             return document
         except _PROBLEMS as error:
             self._report_once("cannot be read", error)
@@ -47,7 +48,7 @@ class Ledger:
         def add(records: list[Record]) -> None:
             record = _record_of(records, base_url, key)
             streaks.add_failure(record, failure, self.clock())
-            record["last_error"] = _scrubbed(record["last_error"])
+            record["last_error"] = scrub_value(record["last_error"])
 
         self._update(add)
 
@@ -155,11 +156,3 @@ def _record_of(records: list[Record], base_url: str, key: str) -> Record:
             return record
     records.append(streaks.complete(identity | {"consecutive_failures": 0}))
     return records[-1]
-
-
-def _scrubbed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _scrubbed(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_scrubbed(item) for item in value]
-    return scrub(value) if isinstance(value, str) else value

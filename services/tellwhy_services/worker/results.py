@@ -86,7 +86,7 @@ class Results:
     def _load(self) -> None:
         self._file.seek(0)
         whole_bytes, line = 0, b"\n"
-        with open(self._file.fileno(), "rb", closefd=False) as lines:
+        with os.fdopen(self._file.fileno(), "rb", closefd=False) as lines:
             for number, line in enumerate(lines, start=1):
                 try:
                     result = parse_line(line)
