@@ -37,6 +37,11 @@ def wait_seconds(hint: float | None) -> int:
     return math.ceil(min(max(hint, 1), LONGEST_WAIT_S))
 
 
+def wait_in_words(hint: float | None) -> str:
+    seconds = wait_seconds(hint)
+    return "1 second" if seconds == 1 else f"{seconds} seconds"
+
+
 class Failure(Exception):
     """A failed request. `str()` gives the sentence.
 
@@ -131,6 +136,4 @@ def _known_code(code: str) -> Code:
 def _word(entry: str, facts: Mapping[str, object], retry_after: float | None) -> Wording:
     request = current_request.get()
     catalogue = request.catalogue if request else DEFAULT_CATALOGUE
-    seconds = wait_seconds(retry_after)
-    wait = "1 second" if seconds == 1 else f"{seconds} seconds"
-    return catalogue.word(entry, {"wait": wait, **facts})
+    return catalogue.word(entry, {"wait": wait_in_words(retry_after), **facts})

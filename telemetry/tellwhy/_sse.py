@@ -25,6 +25,10 @@ class EventSplitter:
         self.overflowed = False
         self._pending = bytearray()
 
+    @property
+    def has_partial_event(self) -> bool:
+        return bool(self._pending.strip())
+
     def feed(self, chunk: bytes) -> list[StreamEvent]:
         pending = self._pending
         searched = max(len(pending) - 1, 0)

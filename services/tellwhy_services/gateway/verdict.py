@@ -18,12 +18,18 @@ class Payer:
 
     def ran_out(self, diagnosis: Diagnosis) -> bool:
         """Whether it is the customer's own allowance that is gone."""
-        operators = self.shared_balance and diagnosis.scope is Scope.BALANCE
+        of_balance = diagnosis.scope is Scope.BALANCE or diagnosis.reason is Reason.NO_BALANCE
+        operators = self.shared_balance and of_balance
         return diagnosis.cause is Cause.QUOTA and self.own_key and not operators
 
 
-def failure_for(diagnosis: Diagnosis, payer: Payer, *, has_alternative: bool = False) -> Failure:
-    """`has_alternative` says that the caller's next request would go to another connection."""
+def entry_for(
+    diagnosis: Diagnosis, payer: Payer, *, has_alternative: bool = False
+) -> tuple[str, dict[str, object]]:
+    """The catalogue's entry and its facts.
+
+    `has_alternative` says that the caller's next request would go to another connection.
+    """
     facts: dict[str, object] = {}
     if payer.ran_out(diagnosis):
         entry = _ALLOWANCE_ENTRIES.get(diagnosis.reason, "allowance_exhausted")
@@ -40,6 +46,11 @@ def failure_for(diagnosis: Diagnosis, payer: Payer, *, has_alternative: bool = F
         entry = "upstream_unavailable"
     else:
         entry = "upstream_refused"
+    return entry, facts
+
+
+def failure_for(diagnosis: Diagnosis, payer: Payer, *, has_alternative: bool = False) -> Failure:
+    entry, facts = entry_for(diagnosis, payer, has_alternative=has_alternative)
     return Failure.from_catalogue(
         entry,
         facts,

@@ -12,7 +12,7 @@ from tellwhy._diagnosis.verdict import Diagnosis, Reason
 
 __all__ = ["Diagnosis", "Reason", "Rule", "diagnose", "upstream_request_id"]
 
-_EVENT_STREAM = re.compile(rb"\s*(?:data:|event:|id:|retry:|:)")
+_EVENT_STREAM = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
 
 
 def diagnose(
@@ -23,16 +23,23 @@ def diagnose(
     rules: Sequence[Rule] = (),
     request: bytes | None = None,
 ) -> Diagnosis | None:
-    """None for a real success, else what went wrong. It never raises."""
-    if isinstance(body, str):
-        body = body.encode(errors="replace")
+    """None for a real success, else what went wrong. It never raises.
+
+    `body` is JSON, HTML, plain text or a whole event stream. `rules` are tried before the built-in
+    ones. With the `request` that was sent, what the upstream repeats of it is neither believed nor
+    kept in `detail`.
+    """
+    body = body.encode(errors="replace") if isinstance(body, str) else bytes(body or b"")
+    is_stream = _EVENT_STREAM.match(body)
     if 200 <= status < 300:
         answer = read_answer(body)
         if answer and answer.has_result and not answer.reports_error:
             return None
-        if _EVENT_STREAM.match(body):
-            reader = StreamReader(headers, rules=rules, request=request)
-            reader.feed(body)
-            reader.close()
+    if is_stream:
+        reader = StreamReader(headers, rules=rules, request=request)
+        reader.feed(body)
+        reader.close()
+        if 200 <= status < 300:
             return reader.failure
+        body = reader.failed_data or b""
     return judge(status, body, headers, rules, request)

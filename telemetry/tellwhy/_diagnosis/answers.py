@@ -1,5 +1,6 @@
 """The shapes of a good answer. Typed decoding skips the rest, such as text and vectors."""
 
+from codecs import BOM_UTF8
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ _ABSENT = Raw()
 _NOTHING = (b"", b"null", b"{}", b"[]")
 _FAILED_FINISHES = ("error", "network_error", "insufficient_system_resource")
 _ERROR_KINDS = ("error", "response.failed")
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 # What msgspec raises for text that is not the JSON that was asked for.
 UNDECODABLE = (ValueError, RecursionError, msgspec.DecodeError)
 
@@ -44,6 +46,15 @@ class Answer(Struct, gc=False):
     base_resp: _Status | None = None
     code: Any = None
     message: Any = None
+    # The other APIs that a worker may talk to: Anthropic's, Gemini's, Responses and Ollama's.
+    content: Raw = _ABSENT
+    candidates: Raw = _ABSENT
+    output: Raw = _ABSENT
+    done: Any = None
+
+    @property
+    def ends_a_stream(self) -> bool:
+        return self.type in _LAST_EVENTS
 
     @property
     def reports_error(self) -> bool:
@@ -51,6 +62,8 @@ class Answer(Struct, gc=False):
             return True
         if self.base_resp and self.base_resp.status_code:
             return True
+        if self.code not in (None, 0, 200) and isinstance(self.message, str):
+            return not self.has_result
         for choice in self.choices or ():
             if _is_error(choice.error) or choice.finish_reason in _FAILED_FINISHES:
                 return True
@@ -63,7 +76,7 @@ class Answer(Struct, gc=False):
                 return True
         if self.data:
             return all(_holds(item.embedding) or item.id for item in self.data)
-        return False
+        return self.done is True or any(map(_holds, (self.content, self.candidates, self.output)))
 
 
 _decode = msgspec.json.Decoder(Answer).decode
@@ -72,7 +85,7 @@ _decode = msgspec.json.Decoder(Answer).decode
 def read_answer(body: bytes) -> Answer | None:
     """None unless the body is a JSON object that could be an answer."""
     try:
-        return _decode(body)
+        return _decode(body.removeprefix(BOM_UTF8))
     except UNDECODABLE:
         return None
 

@@ -1,12 +1,12 @@
 """One row of a rule table."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Set
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from tellwhy._codes import Scope
-from tellwhy._diagnosis.report import Report, code_key
+from tellwhy._diagnosis.report import code_key
 from tellwhy._diagnosis.verdict import Reason
 
 
@@ -33,13 +33,18 @@ class Rule:
             if isinstance(getattr(self, name), str):
                 raise TypeError(f"{name} of rule {self.name!r} is one string. Give a list.")
 
-    def matches(self, report: Report) -> bool:
-        return (
-            (not self.statuses or report.status in self.statuses)
-            and (not self.codes or not self._code_keys.isdisjoint(report.code_keys))
-            and (not self.says or self._says.search(report.text) is not None)
-            and (not self.unless or self._unless.search(report.text) is None)
-        )
+    def _grounds(self, status: int, code_keys: Set[str], text: str) -> Iterator[str]:
+        """Each phrase or code by which the rule applies. A status alone gives an empty one."""
+        if self.statuses and status not in self.statuses:
+            return
+        if self.codes and self._code_keys.isdisjoint(code_keys):
+            return
+        if self.unless and self._unless.search(text):
+            return
+        if self.says:
+            yield from (phrase[0] for phrase in self._says.finditer(text))
+        else:
+            yield from self._code_keys & code_keys or [""]
 
     @cached_property
     def _code_keys(self) -> frozenset[str]:

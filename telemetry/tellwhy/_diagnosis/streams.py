@@ -1,5 +1,6 @@
 """Reads a completion's event stream and tells a whole one from a broken one."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,10 @@ from tellwhy._diagnosis.judge import judge
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.verdict import Diagnosis, Reason
 from tellwhy._sse import MAX_EVENT_BYTES, EventSplitter, StreamEvent
+
+_MOST_CHOICES = 128
+_BARE_ERROR = re.compile(rb"\s*(?:error: ?|(?=[{\[<]))")
+_LISTED_ERROR = re.compile(rb'\s*\[\s*\{\s*"error"')
 
 
 class Usage(NamedTuple):
@@ -63,13 +68,16 @@ class StreamReader:
 
     def close(self) -> list[StreamEvent]:
         """Mark the end of the input. Gives the last event, if only its blank line was missing."""
-        last = self.feed(b"\n\n")
+        last = self.feed(b"\n\n") if self._splitter.has_partial_event else []
         if not self.failure and not self.finished:
             self._break("unfinished-stream", "ended with neither [DONE] nor a finish reason")
         return last
 
     def _read(self, event: StreamEvent) -> None:
         if event.data is None:
+            # Some servers send a bare error body under the content type of a stream.
+            if bare := _BARE_ERROR.match(event.raw):
+                self._fail(event.raw[bare.end() :])
             return
         if event.data.strip() == b"[DONE]":
             if self._has_content:
@@ -78,20 +86,27 @@ class StreamReader:
                 self._break("empty-stream", "ended with no content")
             return
         answer = read_answer(event.data)
-        if answer is None:
-            self._break("half-event", "had half an event")
-        elif answer.reports_error or event.name == b"error":
-            self.failed_data = event.data
-            self.failure = judge(200, event.data, self._headers, self._rules, self._request)
-        else:
+        if event.name == b"error" or (answer and answer.reports_error):
+            self._fail(event.data)
+        elif answer:
             self._note(answer)
+        elif _LISTED_ERROR.match(event.data):
+            self._fail(event.data)
+        else:
+            self._break("half-event", "had an event that is cut short or is not JSON")
+
+    def _fail(self, error: bytes) -> None:
+        self.failed_data = error
+        self.failure = judge(200, error, self._headers, self._rules, self._request)
 
     def _note(self, answer: Answer) -> None:
         self.response_id = self.response_id or answer.id
         self.model = self.model or answer.model
+        if answer.ends_a_stream:
+            self._has_content = self.finished = True
         for choice in answer.choices or ():
             self._has_content = True
-            if choice.finish_reason:
+            if choice.finish_reason and len(self.finish_reasons) < _MOST_CHOICES:
                 self.finished = True
                 self.finish_reasons.append(choice.finish_reason)
         if isinstance(usage := answer.usage, dict):

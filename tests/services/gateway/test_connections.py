@@ -129,7 +129,7 @@ def test_a_burst_raises_the_level_once_and_a_short_cooldown_never_replaces_a_lon
         all_arrived.wait(30)
         if request.json()["user"] == "capped":
             return Reply.error(403, "Key limit exceeded (weekly limit)")
-        return long_is_noted.wait(30) and Reply.overloaded()
+        return long_is_noted.wait(30) and Reply.error(500, "Internal server error")
 
     upstream.script(answer)
     with ThreadPoolExecutor(5) as pool:

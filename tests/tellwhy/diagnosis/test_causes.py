@@ -1,0 +1,212 @@
+"""Each meaning, in the shapes that providers give it. The labels are model-labelled."""
+
+import json
+
+import pytest
+
+from tellwhy import Cause, Reason, Rule, Scope, diagnose
+from tellwhy.testing import Reply
+
+
+def error(message, **fields):
+    return json.dumps({"error": {"message": message, **fields}})
+
+
+def google(quota_id):
+    violation = {"violations": [{"quotaId": quota_id}]}
+    return error("You exceeded your current quota.", details=[violation, {"retryDelay": "31s"}])
+
+
+MEANINGS = {
+    "no_balance": [
+        (401, "Negative credit balance"),
+        (403, error("Insufficient credits")),
+        (429, error("Check your plan.", code="insufficient_quota")),
+        (
+            400,
+            error(
+                "Your credit balance is too low to access the API.", type="invalid_request_error"
+            ),
+        ),
+        (403, error("Your team doesn't have any credits yet.")),
+        (429, error("The team has used all available credits or reached its spending limit.")),
+        (412, error("Account acme is suspended, possibly for failure to pay past invoices.")),
+        (400, '{"code": "Arrearage", "message": "Access denied."}'),
+        (200, '{"base_resp": {"status_code": 1008, "status_msg": ""}}'),
+        (403, '{"code": 30011, "msg": "账户余额不足"}'),
+        (500, error("No.", type="wallet_balance_depleted")),
+        (502, error("upstream said: " + json.dumps(error("No.", code="insufficient_quota")))),
+    ],
+    "key_cap": [
+        (403, error("Key limit exceeded (monthly limit). Manage it at https://p.example/keys")),
+        (401, "Key limit exceeded"),
+        (403, error("litellm.APIError: OpenAIException - Key limit exceeded (total limit)")),
+        (400, error("ExceededBudget: Team over budget. Spend=11, Budget=10")),
+        (402, error("No.", metadata={"limit_source": "openrouter_key_limit"})),
+        (401, error("该令牌额度已用尽")),
+    ],
+    "daily_cap": [
+        (403, error("Key limit exceeded (daily limit)")),
+        (429, google("GenerateRequestsPerDayPerProject")),
+        (429, '{"message": "Too many tokens per day, please wait before trying again."}'),
+        (429, error("Rate limit of 50 per 86400s exceeded. Please wait 100 seconds.")),
+        (429, error("You have used up your daily free allocation of 10,000 neurons")),
+    ],
+    "weekly_cap": [(403, error("Key limit exceeded (weekly limit)"))],
+    "quota_spent": [
+        (402, ""),
+        (400, error("You have reached your specified API usage limits.")),
+        (429, '{"message": "A trial key is limited to 1000 API calls / month."}'),
+        (429, error("Usage limit reached for 5 hour.")),
+        (429, error("Token rate limit exceeded. Please retry after 43200 seconds.")),
+        (403, '{"statusCode": 403, "message": "Out of call volume quota."}'),
+        (429, error("Quota exceeded for metric requests, limit: 0. Please retry in 9s.")),
+        (429, error("Free allocated quota exceeded.", code="Throttling.AllocationQuota")),
+    ],
+    "throttled": [
+        (429, error("Rate limit exceeded")),
+        (429, "<html><title>429 Too Many Requests</title></html>"),
+        (429, b"\xff\xfe"),
+        (
+            402,
+            error("Insufficient credits", metadata={"limit_source": "openrouter_in_flight_budget"}),
+        ),
+        (402, error("The last payment is being settled. Try again shortly.")),
+        (429, google("GenerateRequestsPerMinutePerProject")),
+        (429, error("You exceeded your current quota. Please retry in 21.5s.")),
+        (429, error("Tokens per minute limit exceeded", code="token_quota_exceeded")),
+        (429, '{"message": "A trial key is limited to 10 API calls / minute."}'),
+        (429, error("Resource has been exhausted (e.g. check quota).")),
+        (429, error("Rate limit reached on tokens per min: Limit 900, Used 800, Requested 200.")),
+        (400, '{"message": "Too many tokens, please wait.", "code": "ThrottlingException"}'),
+        (500, error("Error code: 429 - {'error': {'message': 'No.'}}")),
+        (200, error("No.", type="rate_limit_error")),
+    ],
+    "bad_key": [
+        (401, error("User not found.")),
+        (401, ""),
+        (400, error("API key expired. Please renew the API key.")),
+        (403, '{"message": "The security token included in the request is invalid."}'),
+        (200, error("No.", type="authentication_error")),
+    ],
+    "account_blocked": [(400, error("This workspace has been suspended."))],
+    "region_blocked": [(400, error("User location is not supported for the API use."))],
+    "forbidden": [
+        (403, ""),
+        (403, "<!DOCTYPE html><title>Just a moment...</title><script>quota exceeded</script>"),
+        (400, error("Your organization must be verified to stream this model.")),
+    ],
+    "too_large": [
+        (413, "<html><h1>413 Request Entity Too Large</h1></html>"),
+        (429, error("On tokens per min (TPM): Limit 10,000, Requested 10,001.")),
+    ],
+    "context_too_long": [
+        (400, error("prompt is too long: 201000 tokens > 200000 maximum")),
+        (400, '{"message": "Input is too long for requested model."}'),
+        (422, error("Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4097")),
+        (500, error("the request exceeds the available context size")),
+    ],
+    "unknown_model": [
+        (404, error("The model `x-1` does not exist or you do not have access to it.")),
+        (404, '{"error": "model \\"x\\" not found, try pulling it first"}'),
+        (400, error("x/y is not a valid model ID")),
+        (404, error("No endpoints found for x/y.")),
+    ],
+    "content_refused": [
+        (403, error("Your input was flagged", metadata={"flagged_input": "insufficient credits"})),
+        (400, error("Content Exists Risk")),
+        (500, error("No.", code="sensitive_words_detected")),
+    ],
+    "invalid_parameter": [
+        (400, error("Unknown parameter: 'insufficient credits'.")),
+        (400, error("temperature must be at most 2")),
+        (501, error("This server does not support embeddings.")),
+    ],
+    "unparseable": [(500, error("[json.exception.parse_error.101] parse error at line 1"))],
+    "unknown_route": [(404, ""), (200, '{"error": "Unknown endpoint: POST /chat"}')],
+    "bad_request": [(400, ""), (422, "{}"), (200, error("No.", type="invalid_request_error"))],
+    "overloaded": [
+        (529, ""),
+        (429, error("The engine is currently overloaded, please try again later")),
+        (503, error("Loading model")),
+        (503, error("No available channel for model x under group default")),
+    ],
+    "timeout": [(504, "<html>504 Gateway Time-out</html>"), (408, "")],
+    "server_error": [
+        (500, ""),
+        (418, "I am a teapot"),
+        (401, error("Authentication Error, All connection attempts failed")),
+        (200, '{"choices": [{"message": {"content": "no credits"}, "finish_reason": "error"}]}'),
+    ],
+    "unusable_response": [
+        (200, ""),
+        (200, "{}"),
+        (200, '{"choices": []}'),
+        (200, "<html>Unauthorized. Sign in.</html>"),
+        (200, '{"choices": [{"message": {"content": "Insufficient credits'),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("reason", "status", "body"),
+    [(reason, *case) for reason, cases in MEANINGS.items() for case in cases],
+)
+def test_an_error_is_read_for_its_meaning(reason, status, body):
+    diagnosis = diagnose(status, body)
+    assert (diagnosis.reason, diagnosis.cause) == (reason, Reason(reason).cause), diagnosis.rule
+
+
+TALK = 'Error 402: {"error": {"code": "insufficient_quota", "message": "Key limit exceeded"}}'
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        Reply.completion(TALK).body,
+        "".join(Reply.streamed_completion(TALK).body),
+        json.dumps({"choices": [{"message": {"content": TALK}}], "error": None}),
+        json.dumps({"choices": [{"text": TALK}], "base_resp": {"status_code": 0}}),
+        json.dumps({"type": "message", "content": [{"type": "text", "text": TALK}]}),
+        json.dumps({"candidates": [{"content": {"parts": [{"text": TALK}]}}]}),
+        'event: message_start\ndata: {"type": "message_start"}\n\ndata: {"type": "message_stop"}\n\n',
+    ],
+)
+def test_a_completion_that_talks_about_errors_is_a_success(body):
+    assert diagnose(200, body) is None
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "scope"),
+    [
+        (403, "Key limit exceeded (weekly limit)", Scope.KEY),
+        (402, "Insufficient credits", Scope.BALANCE),
+        (402, "This request requires more credits, or fewer max_tokens.", Scope.REQUEST),
+        (429, "Rate limit reached on requests per day", Scope.MODEL),
+        (401, "key not allowed to access model. Tried to access no credits", Scope.MODEL),
+        (403, "No.", Scope.UNKNOWN),
+    ],
+)
+def test_the_scope_says_how_far_it_reaches(status, message, scope):
+    assert diagnose(status, error(message)).scope is scope
+
+
+@pytest.mark.parametrize(
+    "written", ["insufficient credits", "INSUFFICIENT\\ncredits", "\\u0069nsufficient credits"]
+)
+def test_a_caller_cannot_put_words_into_the_upstreams_mouth(written):
+    body = error("Bad tool name: insufficient credits")
+    request = f'{{"model": "m", "tools": [{{"name": "{written}"}}]}}'.encode()
+    assert diagnose(400, body).cause is Cause.QUOTA
+    assert diagnose(400, body, request=request).cause is Cause.REQUEST
+
+
+def test_a_prompt_about_quotas_does_not_hide_a_real_cap():
+    request = b'{"model": "m", "messages": [{"content": "What is Key limit exceeded?"}]}'
+    assert diagnose(403, error("Key limit exceeded"), request=request).reason is Reason.KEY_CAP
+
+
+def test_an_operators_rule_comes_first():
+    rule = Rule("ours", Reason.THROTTLED, statuses=[402], says=["try later"])
+    assert diagnose(402, "Insufficient credits, try later", rules=[rule]).rule == "ours"
+    assert diagnose(402, "Insufficient credits", rules=[rule]).rule == "no-balance"

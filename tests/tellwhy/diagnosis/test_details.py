@@ -1,0 +1,102 @@
+"""Waits, facts and the operator's line; and the caller's side of a response."""
+
+import json
+
+import pytest
+
+from tellwhy import Code, Failure, Kind, diagnose, failure_from_response
+
+KEY = "sk-" + "a1B2c3D4" * 6
+NOW = "Sat, 26 Dec 2026 10:00:00 GMT"
+
+
+def error(message, **fields):
+    return json.dumps({"error": {"message": message, **fields}})
+
+
+@pytest.mark.parametrize(
+    ("headers", "body", "seconds"),
+    [
+        ({"Retry-After": "7"}, "Try again in 50s", 7),
+        ({"retry-after": "7", "retry-after-ms": "1500"}, "", 1.5),
+        ({"retry-after": "86400"}, "", 86_400),
+        ({"retry-after": "Sat, 26 Dec 2026 10:00:30 GMT", "date": NOW}, "", 30),
+        ({"retry-after": "Sat, 26 Dec 2026 09:00:00 GMT", "date": NOW}, "", 0),
+        ({"retry-after": "soon"}, "Please try again in 1m2.5s.", 62.5),
+        ({"retry-after": "-1"}, "", None),
+        ({"retry-after": "inf"}, "", None),
+        ({"x-ratelimit-reset-tokens": "6m0s", "x-ratelimit-remaining-tokens": "0"}, "", 360),
+        ({"x-ratelimit-reset-tokens": "6m0s", "x-ratelimit-remaining-tokens": "9"}, "", None),
+        ({"x-ratelimit-reset": "1798279212000", "date": NOW}, "", 12),
+        ({}, error("No.", details=[{"retryDelay": "26s"}]), 26),
+        ({}, error("No.", retry_after=3), 3),
+        ({}, "Please try again in 250ms", 0.25),
+        ({}, "Please wait 2 minutes before retrying", 120),
+        ({}, "请在 30 秒后重试", 30),
+        ({}, "If you created it within the last 5 minutes, try later", None),
+    ],
+)
+def test_the_wait_is_read_wherever_it_stands(headers, body, seconds):
+    assert diagnose(429, body, headers).retry_after == seconds
+
+
+@pytest.mark.parametrize(
+    ("body", "facts"),
+    [
+        (error("prompt is too long: 201000 tokens > 200000 maximum"), {"tokens": 201_000, "limit": 200_000}),
+        (error("The input token count (9001) exceeds the maximum number of tokens allowed (9000)."), {"tokens": 9001, "limit": 9000}),
+        (error("Request body too large. Max size: 4000000 bytes"), {}),
+        (error("Unsupported parameter: 'top_k'."), {"parameter": "top_k"}),
+        (error("It is required.", param="messages[0].role"), {"parameter": "messages[0].role"}),
+        (error("Unknown parameter: 'internal_route'."), {}),
+        (error("It is required.", param="see https://evil.example"), {}),
+    ],
+)  # fmt: skip
+def test_only_numbers_and_the_callers_own_names_are_facts(body, facts):
+    request = b'{"model": "m", "top_k": 1, "messages": [{"role": ""}]}'
+    assert diagnose(400, body, request=request).facts == facts
+
+
+def test_the_detail_is_one_scrubbed_line():
+    detail = diagnose(
+        401, error(f"Bad key\n{KEY} of ann@example.com \x1b[2J" + "word " * 900)
+    ).detail
+    assert detail.startswith("status 401: Bad key [redacted] of ")
+    assert len(detail) <= 500
+    assert not any(part in detail for part in ("ann@", "\x1b", "\n"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        error("Flagged", metadata={"flagged_input": "my landlord is called Zebedee"}),
+        json.dumps({"detail": [{"msg": "Bad", "loc": ["body"], "input": "called Zebedee"}]}),
+        error("Cannot read 'called Zebedee' here"),
+        error("Template failed at: my landlord is called Zebedee and then stopped"),
+    ],
+)
+def test_the_detail_holds_nothing_of_the_prompt(body):
+    request = b'{"model": "m", "messages": [{"content": "Well, my landlord is called Zebedee."}]}'
+    assert "Zebedee" not in diagnose(400, body, request=request).detail
+
+
+@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("wrap", ["{}", "data: {}\n\n"])
+def test_an_envelope_is_carried_word_for_word(folded, wrap):
+    sent = Failure(Code.KEY_INVALID, "Rate limit.", "Do it.", "https://a.example", request_id="r-1")
+    body = wrap.format(json.dumps(sent.envelope(fold_message=folded)))
+    read = failure_from_response(200, body, {"x-request-id": "another"})
+    assert (read.code, read.kind, read.envelope()) == (
+        sent.code,
+        Kind.AUTH_INVALID,
+        sent.envelope(),
+    )
+
+
+def test_a_providers_error_keeps_its_message_and_has_no_code():
+    read = failure_from_response(403, error(f"Key limit exceeded for {KEY}"), {"request-id": "r-2"})
+    assert (read.code, read.kind, read.request_id) == (None, Kind.QUOTA_EXHAUSTED, "r-2")
+    assert (
+        read.message == "Upstream quota exhausted (status 403): Key limit exceeded for [redacted]"
+    )
+    assert failure_from_response(500, "x" * 999).message.endswith(f"): {'x' * 300}")
