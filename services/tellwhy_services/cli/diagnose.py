@@ -12,7 +12,7 @@ from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.verdict import Payer, entry_for
-from tellwhy_services.settings import DEFAULT_PATH, Settings, load_settings
+from tellwhy_services.settings import Settings, load_settings
 
 _MOST_BYTES = 32 << 20
 _HEAD = re.compile(rb"(?:\xef\xbb\xbf)?\s*HTTP/[\d.]+ (\d{3}).*\n((?:[^\r\n].*\n?)*)(?:\r?\n)?")
@@ -32,8 +32,7 @@ def command(words: tuple[str, ...], file: BinaryIO, as_json: bool) -> None:
       tellwhy diagnose 429 < body.json
       curl -si https://... | tellwhy diagnose
     """
-    path = config_path()
-    settings = load_settings(path) if path or DEFAULT_PATH.exists() else Settings()
+    settings = load_settings(config_path(), required=False)
     status, body, headers = _response(words, file)
     diagnosis = diagnose(status, body, headers, rules=settings.diagnosis.as_rules())
     if diagnosis is None:

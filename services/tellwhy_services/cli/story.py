@@ -39,7 +39,7 @@ def print_story(story: Story) -> None:
 
 def print_span_tree(spans: Sequence[Span]) -> None:
     """Only the tree of `story.spans`."""
-    output.console().print(_grid(list(_span_rows(spans))))
+    output.console().print(Padding.indent(_grid(list(_span_rows(spans))), 3))
 
 
 def print_requests(requests: Sequence[RequestSummary]) -> None:

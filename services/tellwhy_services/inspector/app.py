@@ -1,18 +1,97 @@
-"""The inspector as one ASGI app."""
+"""The inspector as one ASGI app: its routes, and the check that stands before them."""
+
+import time
 
 from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tellwhy_services.inspector import otlp
+from tellwhy import scrub
+from tellwhy_services.errors import SetupError
+from tellwhy_services.inspector import api, metrics, otlp, pages
+from tellwhy_services.inspector.access import Access, Right
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store
+from tellwhy_services.store import Store, StoreUnavailable
+from tellwhy_services.store.accounts import NameTaken, NoSuchAccount
+
+_STATUS_OF_ERROR = {NoSuchAccount: 404, NameTaken: 409, StoreUnavailable: 503}
+_OPEN = ("/sign-in", "/static/")
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
 
 
 def create_app(settings: Settings, store: Store) -> ASGIApp:
-    return Starlette(routes=[Route("/healthz", _healthz), *otlp.routes(store)])
+    access = Access(settings.inspector)
+    return Starlette(
+        routes=[
+            Route("/healthz", _healthz),
+            *otlp.routes(store),
+            *metrics.routes(store, settings),
+            *api.routes(settings, store),
+            *pages.routes(settings, store, access),
+        ],
+        middleware=[Middleware(_Door, access)],
+        exception_handlers={SetupError: _answer_error, HTTPException: _answer_error},
+    )
+
+
+class _Door:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        request, denial = Request(scope), None
+        if scope["path"] != "/healthz":
+            denial = self._access.check_address(request)
+            if not denial and not scope["path"].startswith(_OPEN):
+                denial = self._access.check_right(request, _right_for(scope), time.time())
+        answer = _refusal(request, *denial) if denial else self._app
+        await answer(scope, receive, send_with_headers)
+
+
+def _right_for(scope: Scope) -> Right:
+    if scope["path"].startswith("/v1/"):
+        return Right.INGEST
+    changes = scope["path"].startswith("/api/") and scope["method"] not in ("GET", "HEAD")
+    return Right.ADMIN if changes else Right.READ
+
+
+def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _refusal(request, error.status_code, error.detail)
+    return _refusal(request, _STATUS_OF_ERROR.get(type(error), 400), scrub(error.args[0]))
+
+
+def _refusal(request: Request, status: int, why: str) -> Response:
+    """In the form that each kind of client expects."""
+    path = request.scope["path"]
+    if path.startswith("/v1/"):
+        response = otlp.status_response(request, status, why)
+    elif path.startswith(("/api/", "/metrics", "/openapi.json")):
+        response = api.problem(status, why)
+    else:
+        response = pages.refusal(request, status, why)
+    if status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    return response
 
 
 async def _healthz(request: Request) -> Response:

@@ -8,7 +8,7 @@ from tellwhy_services.store import Store
 from tellwhy_services.store.schema import account_activity, accounts, requests
 
 
-def failing_accounts(store: Store, began_by: float) -> list[DarkAccount]:
+def failing_accounts(store: Store, began_by: float, only: str | None = None) -> list[DarkAccount]:
     """Those whose first failure came at `began_by` or earlier, the longest dark first."""
     activity, latest = account_activity.c, requests.c
     query = (
@@ -19,6 +19,8 @@ def failing_accounts(store: Store, began_by: float) -> list[DarkAccount]:
         .where(activity.failing_since <= began_by, accounts.c.name.is_not(None))
         .order_by(activity.failing_since, activity.account_id)
     )
+    if only:
+        query = query.where(activity.account_id == only)
     with store.read() as db:
         return [
             DarkAccount(

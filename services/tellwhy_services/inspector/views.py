@@ -161,3 +161,95 @@ class DarkAccount(Struct, kw_only=True):
     request_id: str
     last_failure_at: Moment
     last_success_at: Moment | None
+
+
+class Period(Struct):
+    """One bar of the chart. `failed` is by code."""
+
+    start: Moment
+    ok: int
+    failed: dict[str, int]
+
+
+class FrequentCause(Struct, kw_only=True):
+    summary: str
+    code: str
+    cause: str | None
+    reason: str | None
+    connection: str | None
+    count: int
+
+
+class Trouble(Struct, kw_only=True):
+    """What is wrong with a connection, or with one `model` on it."""
+
+    model: str | None
+    summary: str
+    what_to_check: str | None
+    failing_since: Moment | None
+    last_error: str | None
+    last_error_at: Moment | None
+    last_error_type: str | None
+    last_error_source: str | None
+    last_status: int | None
+    last_request_id: str | None
+    backoff_level: int
+    cooldown_until: Moment | None
+
+
+class Connection(Struct):
+    """It is healthy when it has no `troubles`."""
+
+    name: str
+    models: list[str]
+    troubles: list[Trouble]
+
+
+class Overview(Struct, kw_only=True):
+    """`dark` has every account that has failed with no success since, for however long."""
+
+    since: Moment
+    period_s: int
+    requests: int
+    failures: dict[str, int]
+    periods: list[Period]
+    causes: list[FrequentCause]
+    dark: list[DarkAccount]
+    unhealthy: list[Connection]
+
+
+class Account(Struct, kw_only=True):
+    id: str
+    name: str
+    status: str
+    limit_usd: float | None
+    connection: str | None
+    has_upstream_key: bool
+    created_at: Moment
+
+
+class AccountWithKey(Account, kw_only=True):
+    """The key is shown this once."""
+
+    key: str
+
+
+class AccountStory(Account, kw_only=True):
+    dark: DarkAccount | None
+    last_success_at: Moment | None
+    recent: list[RequestSummary]
+
+
+class AccountPage(Struct):
+    """In the order of their names. `next` is the `after` of the page after this one."""
+
+    accounts: list[Account]
+    next: str | None
+
+
+class EventPage(Struct):
+    """The oldest first. Keep `cursor`, and give it as `after` to get what came since."""
+
+    events: list[Event]
+    cursor: int
+    more: bool

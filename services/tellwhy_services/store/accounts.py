@@ -10,6 +10,7 @@ from typing import Any, TypedDict, Unpack
 
 from sqlalchemy import Connection, Row, delete, exc, select, update
 
+from tellwhy._text import printable
 from tellwhy_services.errors import SetupError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import sealing
@@ -131,6 +132,11 @@ class Accounts:
         query = select(*_COLUMNS).where(accounts.c.name.is_not(None)).order_by("created_at")
         with self._store.read() as db:
             return list(map(_account, db.execute(query)))
+
+    def by_name(self, after: str, limit: int) -> list[Account]:
+        query = select(*_COLUMNS).where(accounts.c.name > printable(after)).order_by("name")
+        with self._store.read() as db:
+            return list(map(_account, db.execute(query.limit(limit))))
 
     def changed_after(self, revision: int) -> list[Account]:
         """In the order of their changes, removed ones included."""

@@ -98,7 +98,8 @@ def _wait(headers: Mapping[str, str], said: float | None, reason: Reason) -> flo
 
 def _holds_an_error(report: Report) -> bool:
     if report.is_json:
-        return bool(report.words or report.status >= 400 or "error" in report.codes)
+        numbered = any(code.isdecimal() and code not in ("0", "200") for code in report.codes)
+        return bool(report.words or numbered or "error" in report.codes)
     # Half of a JSON document, or a long text, may be a completion.
     return not report.is_page and 0 < len(report.text) < 200 and report.text[0] not in '{["'
 

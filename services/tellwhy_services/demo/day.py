@@ -1,0 +1,156 @@
+"""A made-up day for the inspector. Providers' answers go through the gateway's own diagnosis."""
+
+import math
+import random
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tellwhy import Cause, Code, Diagnosis, Reason, Scope, diagnose
+from tellwhy import _attributes as names
+from tellwhy._declared_events import CapExhausted
+from tellwhy._events import to_wire
+from tellwhy._failure import render_sentence, wait_in_words
+from tellwhy.testing import Reply
+from tellwhy_services.demo.stage import MISROUTED_MODEL, MODEL
+from tellwhy_services.gateway.verdict import Payer, entry_for
+from tellwhy_services.settings import Settings
+from tellwhy_services.store import Store, schema
+from tellwhy_services.store.accounts import Accounts, Status
+from tellwhy_services.store.records import RequestRecord
+from tellwhy_services.store.rows import SERVICE
+from tellwhy_services.store.tally import Tally
+from tellwhy_services.store.writes import append_events, insert_new
+from tellwhy_services.times import iso
+
+_HOUR = 3600
+_REFUSED = Diagnosis(
+    Cause.OUTAGE, Reason.UNREACHABLE, Scope.UNKNOWN, None, "Cannot connect (ECONNREFUSED)", ""
+)
+
+
+@dataclass(frozen=True)
+class _Customer:
+    name: str
+    per_hour: int
+    capped_for_h: float = 0
+    unpaid_for_h: float = 0
+    id: str = ""
+
+
+_CUSTOMERS = (
+    _Customer("Harbour Analytics", 70),
+    _Customer("Quill Editor", 55),
+    _Customer("Fern Helpdesk", 40),
+    _Customer("Tidewater Legal", 22, capped_for_h=7.2),
+    _Customer("Larkspur Search", 30, capped_for_h=3.4),
+    _Customer("Oakline Tutors", 14, capped_for_h=1.1),
+    _Customer("Pebble Notes", 12, unpaid_for_h=5.3),
+)
+
+
+def fill(settings: Settings, store: Store, now: float) -> None:
+    chance, accounts = random.Random(0), Accounts(store, settings)
+    records = []
+    for customer in _CUSTOMERS:
+        status = Status.PAST_DUE if customer.unpaid_for_h else Status.ACTIVE
+        known = replace(customer, id=accounts.add(name=customer.name, status=status)[0].id)
+        records += [_request(settings, known, at, now, chance) for at in _times(known, now, chance)]
+    records.sort(key=lambda record: record.time)
+    tally = Tally()
+    for record in records:
+        tally.add(record)
+    with store.write() as db:
+        insert_new(db, schema.requests, list(map(asdict, records)))
+        insert_new(db, schema.spans, [span for record in records for span in _spans(record)])
+        append_events(db, [_event(one) for one in records if one.code == Code.ALLOWANCE_EXHAUSTED])
+        tally.write(db)
+
+
+def _times(customer: _Customer, now: float, chance: random.Random) -> Iterator[float]:
+    at = now - 24 * _HOUR
+    while at < now - 10:
+        yield at
+        busy = 1 + 0.6 * math.sin((at - now) / (24 * _HOUR) * math.tau + 2.4)
+        at += chance.expovariate(customer.per_hour * busy / _HOUR)
+
+
+def _request(
+    settings: Settings, customer: _Customer, at: float, now: float, chance: random.Random
+) -> RequestRecord:
+    hours_ago = (now - at) / _HOUR
+    record = RequestRecord(str(uuid.uuid4()), at, 0.002, uuid.uuid4().hex, "/v1/chat/completions")
+    record.account_id, record.model = customer.id, chance.choice([MODEL, f"{MODEL}-large"])
+    facts: dict[str, object] = {}
+    if hours_ago < customer.unpaid_for_h:
+        entry = record.reason = "subscription_past_due"
+        record.source, record.detail = "gateway", "the account's status is past_due"
+    elif diagnosis := _call(record, customer, hours_ago, chance):
+        entry, facts = entry_for(diagnosis, Payer(record.own_key, limit_usd=30))
+        record.cause, record.reason = diagnosis.cause, diagnosis.reason
+        record.detail, facts["wait"] = diagnosis.detail, wait_in_words(diagnosis.retry_after)
+    else:
+        return record
+    words = settings.wording().word(entry, facts)
+    record.code, record.status = words.code, words.code.status
+    record.sentence = render_sentence(words.message, words.action, words.url, record.id)
+    return record
+
+
+def _call(
+    record: RequestRecord, customer: _Customer, hours_ago: float, chance: random.Random
+) -> Diagnosis | None:
+    record.connection, record.own_key = "provider", bool(customer.capped_for_h)
+    record.duration_s, luck = chance.uniform(0.08, 0.3), chance.random()
+    if hours_ago < customer.capped_for_h:
+        reply = Reply.capped_key()
+    elif 15.1 < hours_ago < 16 and luck < 0.6:
+        reply = Reply.overloaded()
+    elif luck < (0.12 if 9 < hours_ago < 11 else 0.005):
+        reply = Reply.throttled(chance.randint(2, 20))
+    elif luck > 0.99:
+        reply = Reply.context_too_long()
+    elif luck > 0.95 and 0.3 < hours_ago < 2:
+        record.connection, record.model, record.own_key = "local", MISROUTED_MODEL, False
+        record.source, record.transport_code = "transport", "ECONNREFUSED"
+        return _REFUSED
+    else:
+        record.status = record.upstream_status = 200
+        record.duration_s += chance.lognormvariate(0.3, 0.6)
+        record.input_tokens, record.output_tokens = chance.randint(40, 6000), chance.randint(9, 900)
+        return None
+    record.source, record.upstream_status = "response", reply.status
+    return diagnose(reply.status or 0, str(reply.body), reply.headers)
+
+
+def _spans(record: RequestRecord) -> Iterator[dict[str, Any]]:
+    known = {names.REQUEST_ID: record.id, names.ERROR_CODE: record.code}
+    parts = [("server", f"POST {record.route}", record.status, 0.0)]
+    if record.connection:
+        parts.append(("client", f"chat {record.model}", record.upstream_status, 0.001))
+    for depth, (kind, name, status, margin_s) in enumerate(parts):
+        attributes = known | {"http.response.status_code": status}
+        yield {
+            "trace_id": record.trace_id,
+            "span_id": f"{depth + 1:016x}",
+            "parent_id": f"{depth:016x}" if depth else None,
+            "request_id": record.id,
+            "own": True,
+            "failed": bool(record.code),
+            "service": SERVICE,
+            "name": name,
+            "kind": kind,
+            "time": record.time + margin_s,
+            "duration_s": record.duration_s - 2 * margin_s,
+            "status": "error" if record.code and (depth or record.status == 503) else "unset",
+            "attributes": {key: value for key, value in attributes.items() if value},
+        }
+
+
+def _event(record: RequestRecord) -> dict[str, Any]:
+    event = CapExhausted(limit_usd=30, trialing=False)
+    wire = to_wire(event, account_id=record.account_id, request_id=record.id)
+    return wire | {"time": iso(record.time)}

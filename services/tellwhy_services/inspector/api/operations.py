@@ -1,0 +1,156 @@
+"""What the API does. A method's docstring and types are its entry in the OpenAPI document."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, cast, get_type_hints
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict
+from starlette.exceptions import HTTPException
+
+from tellwhy_services.inspector import accounts, queries, views
+from tellwhy_services.inspector.connections import list_connections
+from tellwhy_services.inspector.dark import failing_accounts
+from tellwhy_services.inspector.events import events_after
+from tellwhy_services.inspector.failures import list_failures
+from tellwhy_services.inspector.lookup import explain
+from tellwhy_services.inspector.overview import overview
+from tellwhy_services.inspector.queries import Nothing, seconds_in
+from tellwhy_services.keys import clean_key
+from tellwhy_services.settings import Settings
+from tellwhy_services.store import Store
+from tellwhy_services.store.accounts import Accounts, Changes, Status
+
+
+class AccountChange(Struct, kw_only=True, forbid_unknown_fields=True):
+    """What is left out stays as it is. An `upstream_key` of null removes that key."""
+
+    name: str | UnsetType = UNSET
+    status: Status | UnsetType = UNSET
+    limit_usd: float | UnsetType | None = UNSET
+    connection: str | UnsetType | None = UNSET
+    upstream_key: str | UnsetType | None = UNSET
+
+    def as_changes(self) -> Changes:
+        given = {name: value for name, value in asdict(self).items() if value is not UNSET}
+        if isinstance(self.upstream_key, str):
+            given["upstream_key"] = clean_key(self.upstream_key, "upstream_key")
+        return cast(Changes, given)
+
+
+class NewAccount(AccountChange, kw_only=True):
+    name: str
+
+
+class Api:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._store = store
+        self._accounts = Accounts(store, settings)
+
+    def overview(self, given: queries.Recent) -> views.Overview:
+        """Requests and failures over time, dark accounts, unhealthy connections and causes."""
+        span = timedelta(seconds=seconds_in(given.since))
+        return overview(self._settings, self._store, span, time.time())
+
+    def search(self, given: queries.Pasted) -> views.Matches:
+        """The requests that a pasted id, sentence or log line could mean."""
+        found = explain(self._store, given.q)
+        if isinstance(found, views.Matches):
+            return found
+        fields = {name: getattr(found, name) for name in views.RequestSummary.__struct_fields__}
+        fields["request_id"] = found.request_id or found.trace_id
+        return views.Matches(matches=[views.RequestSummary(**fields)], more=False, oldest=None)
+
+    def request(self, given: Nothing, id: str) -> views.Story:
+        """One request's whole story."""
+        if isinstance(found := explain(self._store, id), views.Story):
+            return found
+        raise HTTPException(404, "No single request has this id. /api/search lists the matches.")
+
+    def failures(self, given: queries.Failures) -> views.FailurePage:
+        """Failed requests, the latest first."""
+        return list_failures(self._store, given.as_filter(), given.limit)
+
+    def dark(self, given: queries.Dark) -> list[views.DarkAccount]:
+        """Accounts that have failed for a while, with no success since."""
+        usual = self._settings.alerts.dark_after.total_seconds()
+        at_least = usual if given.at_least is None else seconds_in(given.at_least)
+        return failing_accounts(self._store, time.time() - at_least)
+
+    def connections(self, given: Nothing) -> list[views.Connection]:
+        """Each upstream, its troubles and what to check."""
+        return list_connections(self._settings, self._store)
+
+    def events(self, given: queries.Events) -> views.EventPage:
+        """The analytics events, by cursor."""
+        return events_after(self._store, given.after, given.limit, given.event)
+
+    def list_accounts(self, given: queries.Accounts) -> views.AccountPage:
+        """Every account."""
+        return accounts.list_accounts(self._settings, self._store, given.after, given.limit)
+
+    def account(self, given: Nothing, id: str) -> views.AccountStory:
+        """One account, by its id or name, and its latest requests."""
+        return accounts.account_story(self._settings, self._store, id)
+
+    def add_account(self, given: NewAccount) -> views.AccountWithKey:
+        """Create an account. A repeat gets 409, because names are unique."""
+        account, key = self._accounts.add(**given.as_changes())
+        return views.AccountWithKey(**accounts.shown(account), key=key)
+
+    def change_account(self, given: AccountChange, id: str) -> views.Account:
+        """Set an account's name, status, limit or upstream key. It applies within 2 s."""
+        return views.Account(**accounts.shown(self._accounts.change(id, **given.as_changes())))
+
+    def rotate_key(self, given: Nothing, id: str) -> views.AccountWithKey:
+        """Give an account a new key. The old one stops working."""
+        account, key = self._accounts.rotate(id)
+        return views.AccountWithKey(**accounts.shown(account), key=key)
+
+    def remove_account(self, given: Nothing, id: str) -> views.Account:
+        """Remove an account. Its requests stay, under its id."""
+        return views.Account(**accounts.shown(self._accounts.remove(id)))
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    run: Callable[..., object]
+    status: int = 200
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__
+
+    @property
+    def given(self) -> Any:
+        return get_type_hints(self.run)["given"]
+
+    @property
+    def result(self) -> Any:
+        return get_type_hints(self.run)["return"]
+
+    @property
+    def has_body(self) -> bool:
+        return issubclass(self.given, AccountChange)
+
+
+OPERATIONS = (
+    Operation("GET", "/api/overview", Api.overview),
+    Operation("GET", "/api/search", Api.search),
+    Operation("GET", "/api/requests/{id}", Api.request),
+    Operation("GET", "/api/failures", Api.failures),
+    Operation("GET", "/api/dark", Api.dark),
+    Operation("GET", "/api/connections", Api.connections),
+    Operation("GET", "/api/events", Api.events),
+    Operation("GET", "/api/accounts", Api.list_accounts),
+    Operation("GET", "/api/accounts/{id}", Api.account),
+    Operation("POST", "/api/accounts", Api.add_account, 201),
+    Operation("PATCH", "/api/accounts/{id}", Api.change_account),
+    Operation("POST", "/api/accounts/{id}/rotate", Api.rotate_key),
+    Operation("DELETE", "/api/accounts/{id}", Api.remove_account),
+)

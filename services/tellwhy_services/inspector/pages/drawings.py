@@ -1,0 +1,77 @@
+"""The geometry of the chart and the waterfall, in per cent. Templates draw it as SVG."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from tellwhy import Code
+from tellwhy_services.inspector.span_tree import most_telling
+from tellwhy_services.inspector.views import Overview, Period, Span
+
+_MOST_SPANS = 300
+_TICKS = 4
+# So that one failure among thousands of requests, or a span of a microsecond, can be seen.
+_LEAST_SIZE = 1.0
+
+
+class Block(NamedTuple):
+    code: str
+    top: float
+    height: float
+
+
+class Bar(NamedTuple):
+    period: Period
+    left: float
+    width: float
+    blocks: list[Block]
+
+
+class Chart(NamedTuple):
+    bars: list[Bar]
+    highest: int
+    ticks: list[str]
+
+
+class Row(NamedTuple):
+    span: Span
+    left: float
+    width: float
+
+
+def chart(overview: Overview) -> Chart:
+    periods = overview.periods
+    highest = max(period.ok + sum(period.failed.values()) for period in periods) or 1
+    width = 100 / len(periods)
+    bars = [
+        Bar(period, index * width, width, _stack(period, highest))
+        for index, period in enumerate(periods)
+    ]
+    span_s = len(periods) * overview.period_s
+    form = "%H:%M" if span_s <= 86_400 else "%b %d"
+    moments = (overview.since + span_s * tick / _TICKS for tick in range(_TICKS))
+    return Chart(bars, highest, [f"{datetime.fromtimestamp(at, UTC):{form}}" for at in moments])
+
+
+def waterfall(spans: Sequence[Span]) -> list[Row]:
+    shown = most_telling(spans, _MOST_SPANS)
+    start = min((span.time for span in shown), default=0.0)
+    whole = max((span.time + span.duration_s - start for span in shown), default=0.0) or 1
+    return [
+        Row(
+            span,
+            min((span.time - start) / whole * 100, 100 - _LEAST_SIZE),
+            max(span.duration_s / whole * 100, _LEAST_SIZE),
+        )
+        for span in shown
+    ]
+
+
+def _stack(period: Period, highest: int) -> list[Block]:
+    """Failures stand on the axis, where their heights can be compared."""
+    blocks, top = [], 100.0
+    for code, count in [*((code, period.failed.get(code)) for code in Code), ("ok", period.ok)]:
+        if count:
+            height = min(max(count / highest * 100, _LEAST_SIZE), top)
+            blocks.append(Block(code, top := top - height, height))
+    return blocks
