@@ -54,7 +54,7 @@ class StreamReader:
         """The good events that this chunk completes."""
         if self.done or self.failure:
             return []
-        good = []
+        good: list[StreamEvent] = []
         for event in self._splitter.feed(chunk):
             self._read(event)
             if self.failure:

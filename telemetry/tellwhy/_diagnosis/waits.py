@@ -23,8 +23,10 @@ _SAID = re.compile(
     re.ASCII,
 )
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "秒": 1, "分": 60, "小": 3600}
-_FIELDS = ("retryafter", "retryafterseconds", "retrydelay", "quotaresetdelay", "resetsinseconds")
-_FIELDS += ("estimatedtime", "resetsat", "resetat", "xratelimitreset")
+_FIELDS = (
+    *("retryafter", "retryafterseconds", "retrydelay", "quotaresetdelay", "resetsinseconds"),
+    *("estimatedtime", "resetsat", "resetat", "xratelimitreset"),
+)
 _RESET_HEADER = re.compile(r"rate-?limit.*reset")
 
 
@@ -37,10 +39,10 @@ def wait_in_headers(headers: Mapping[str, str]) -> float | None:
 def wait_in_body(report: Report, headers: Mapping[str, str]) -> float | None:
     if (milliseconds := _seconds(report.fields.get("retryafterms"), 0)) is not None:
         return milliseconds / 1000
+    now = _now(headers)
     for name in _FIELDS:
-        if name in report.fields:
-            if (wait := _seconds(report.fields[name], _now(headers))) is not None:
-                return wait
+        if (wait := _seconds(report.fields.get(name), now)) is not None:
+            return wait
     said = _SAID.search(report.text.lower())
     return _span(said[1]) if said else None
 

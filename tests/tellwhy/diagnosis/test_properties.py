@@ -9,8 +9,31 @@ from tellwhy._streams import StreamReader
 from tellwhy.testing import Reply
 
 NAMES = st.sampled_from(
-    "error message code type detail errors cause choices data loc param status retry_after "
-    "action url request_id base_resp status_code delta finish_reason usage n_ctx model".split()
+    [
+        "error",
+        "message",
+        "code",
+        "type",
+        "detail",
+        "errors",
+        "cause",
+        "choices",
+        "data",
+        "loc",
+        "param",
+        "status",
+        "retry_after",
+        "action",
+        "url",
+        "request_id",
+        "base_resp",
+        "status_code",
+        "delta",
+        "finish_reason",
+        "usage",
+        "n_ctx",
+        "model",
+    ]
 )
 WORDS = st.sampled_from(
     ["rate_limited", "quota", "Limit 1, Requested 2", "retry in 9s", "²", "429"]
@@ -23,8 +46,15 @@ DOCUMENTS = st.recursive(
 BODIES = st.binary() | DOCUMENTS.map(json.dumps) | DOCUMENTS.map(lambda d: f"data: {json.dumps(d)}")
 HEADERS = st.dictionaries(st.sampled_from(["retry-after", "date", "x-ratelimit-reset"]), st.text())
 EVENTS = st.sampled_from(
-    [Reply.chunk("é"), Reply.chunk("", "stop"), ": hi\n\n", "data: [DONE]\n\n", "data: {", "\n"]
-    + [f"event: error\ndata: {Reply.throttled().body}\n\n"]
+    [
+        Reply.chunk("é"),
+        Reply.chunk("", "stop"),
+        ": hi\n\n",
+        "data: [DONE]\n\n",
+        "data: {",
+        "\n",
+        f"event: error\ndata: {Reply.throttled().body}\n\n",
+    ]
 )
 
 

@@ -23,8 +23,10 @@ DAILY = (
     "每天",
 )
 WEEKLY = (r"\bweekly\b", r"(?:per|/|\ba)[ _-]?week", "[每本]周")
-_KEY_LIMITS = ("openrouter_key_limit", "openrouter_guardrail_budget", "token_limit_exceeded")
-_KEY_LIMITS += ("budget_exceeded", "allowance_exhausted")
+_KEY_LIMITS = (
+    *("openrouter_key_limit", "openrouter_guardrail_budget", "token_limit_exceeded"),
+    *("budget_exceeded", "allowance_exhausted"),
+)
 
 DECISIVE = (
     # Temporary, although the status or the code speaks of money.
