@@ -37,7 +37,7 @@ def configure(
     """Set up traces, logs and events. A later call replaces what an earlier one set up.
 
     Exporters are fed from a queue. Processors and sinks are called at once, inside the request, so
-    they must not wait. All of them get scrubbed data. Raises ValueError for a bad `OTEL_*` variable.
+    they must not wait. All of them get scrubbed data. A bad `OTEL_*` variable raises ValueError.
     """
     if not isinstance(service_name, str) or not service_name.strip():
         raise ValueError('configure needs a name for this service: configure("billing").')

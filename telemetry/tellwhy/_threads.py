@@ -29,4 +29,4 @@ def follow_threads() -> None:
         return Context().run(submit, self, partial(copy_context().run, job), *args, **kwargs)
 
     threading.Thread.start = start_in_request  # type: ignore[method-assign]
-    ThreadPoolExecutor.submit = submit_in_request  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_in_request  # type: ignore[assignment, method-assign]

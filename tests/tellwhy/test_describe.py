@@ -15,7 +15,10 @@ KEY = "sk-" + "a1B2c3D4" * 6
 @pytest.mark.parametrize(
     ("value", "line"),
     [
-        ({"message": "fetch failed", "code": "EIO", "cause": {"code": "ENOTFOUND"}}, "fetch failed (ENOTFOUND)"),
+        (
+            {"message": "fetch failed", "code": "EIO", "cause": {"code": "ENOTFOUND"}},
+            "fetch failed (ENOTFOUND)",
+        ),
         ({"message": "connect ETIMEDOUT db:443", "code": "ETIMEDOUT"}, "connect ETIMEDOUT db:443"),
         ({"error": {"message": "M"}, "name": "N"}, "M"),
         ({"error": "M"}, "M"),
@@ -29,7 +32,7 @@ KEY = "sk-" + "a1B2c3D4" * 6
         (None, "Provider error"),
         (42, "Provider error"),
     ],
-)  # fmt: skip
+)
 def test_only_message_shaped_fields_are_read(value, line):
     assert describe_failure(value) == line
 

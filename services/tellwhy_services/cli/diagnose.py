@@ -36,12 +36,14 @@ def command(words: tuple[str, ...], file: BinaryIO, as_json: bool) -> None:
     status, body, headers = _response(words, file)
     diagnosis = diagnose(status, body, headers, rules=settings.diagnosis.as_rules())
     if diagnosis is None:
-        return output.print_json(None) if as_json else click.echo("This is a success.")
+        click.echo("null" if as_json else "This is a success.")
+        return
     own, shared = (_told(diagnosis, settings, Payer(own_key=own)) for own in (True, False))
     advice = what_to_check(diagnosis.reason)
     if as_json:
         customer = {"own_key": own, "shared_key": shared}
-        return output.print_json(asdict(diagnosis) | {"check": advice, "customer": customer})
+        output.print_json(asdict(diagnosis) | {"what_to_check": advice, "customer": customer})
+        return
     wait = diagnosis.retry_after
     told = {"Customer": own} if own == shared else {"Own key": own, "Shared key": shared}
     output.print_fields(

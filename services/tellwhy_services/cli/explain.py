@@ -27,7 +27,7 @@ def command(words: tuple[str, ...], as_json: bool) -> None:
 
     Exits 1 unless exactly one request matches.
     """
-    stdin = click.get_text_stream("stdin", errors="replace")
+    stdin = click.open_file("-", errors="replace")
     pasted = stdin.read(LONGEST_TEXT + 1) if words == ("-",) else " ".join(words)
     with open_store(load_settings(config_path())) as store:
         found = explain(store, pasted)

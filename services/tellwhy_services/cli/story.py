@@ -74,10 +74,11 @@ def _facts(story: Story) -> list[tuple[str, object]]:
     took = f", took {phrases.duration(story.duration_s)}" if story.duration_s is not None else ""
     named = story.account_name and f"{story.account_name} ({story.account_id})"
     key = "the account's own key" if story.own_key else "the shared key"
+    ago = phrases.ago(story.time, time.time())
     recorded = story.verdict_from == "gateway"
     facts = {
         "Request": story.request_id,
-        "Time": f"{phrases.date_and_time(story.time)}, {phrases.ago(story.time, time.time())}{took}",
+        "Time": f"{phrases.date_and_time(story.time)}, {ago}{took}",
         "Account": named or story.account_id,
         "Model": story.model and f"{story.model}{', streamed' if story.stream else ''}",
         "Connection": story.connection and f"{story.connection}{f', on {key}' if recorded else ''}",

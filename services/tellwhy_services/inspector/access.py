@@ -59,9 +59,9 @@ class Access:
         name = _host_name(f"//{host}")
         if (self._on_loopback or self._hosts) and not (is_loopback(name) or name in self._hosts):
             return Denial(403, "This Host is not served. List it in inspector.allowed_hosts.")
-        if origin and origin.lower().partition("://")[2] != host:
-            if _host_name(origin) not in self._hosts:
-                return Denial(403, "Requests from another Origin are refused.")
+        is_ours = not origin or origin.lower().partition("://")[2] == host
+        if not is_ours and _host_name(origin or "") not in self._hosts:
+            return Denial(403, "Requests from another Origin are refused.")
         return None
 
     def check_right(self, request: HTTPConnection, right: Right, now: float) -> Denial | None:

@@ -19,7 +19,7 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, StoreUnavailable
 from tellwhy_services.store.accounts import NameTaken, NoSuchAccount
 
-_STATUS_OF_ERROR = {NoSuchAccount: 404, NameTaken: 409, StoreUnavailable: 503}
+_STATUS_OF_ERROR: dict[type, int] = {NoSuchAccount: 404, NameTaken: 409, StoreUnavailable: 503}
 _OPEN = ("/sign-in", "/static/")
 _HEADERS = {
     "content-security-policy": (

@@ -23,7 +23,8 @@ _UUID = re.compile(rf"[0-9a-f]{{8}}(?:{_HYPHEN}[0-9a-f]{{4}}){{3}}{_HYPHEN}[0-9a
 _TRACE_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])", re.I)
 _ID = r"[A-Za-z0-9][\w.:/+=-]{0,199}"
 _LABELLED = re.compile(
-    rf"(?:\(req\s{{1,8}}|(?:(?<![\w-])|\bx-)request[ _-]?id[\\\"']{{0,2}}\s?[:=][\s\\\"']{{0,8}})({_ID})",
+    r"(?:\(req\s{1,8}|(?:(?<![\w-])|\bx-)request[ _-]?id"
+    rf"[\\\"']{{0,2}}\s?[:=][\s\\\"']{{0,8}})({_ID})",
     re.I | re.ASCII,
 )
 _WORD = re.compile(r"[A-Za-z0-9][\w.-]{5,199}", re.ASCII)

@@ -10,11 +10,9 @@ from tellwhy_services.store.events import Selection, cursor_before_last, read_pa
 
 def events_after(store: Store, after: int, limit: int, name: str | None) -> EventPage:
     page = read_page(store, after, limit, _named(name))
-    events = [
-        Event(**wire | {"time": Moment(datetime.fromisoformat(wire["time"]).timestamp())})
-        for wire in page.events
-    ]
-    return EventPage(events, page.cursor, page.more)
+    for wire in page.events:
+        wire["time"] = Moment(datetime.fromisoformat(wire["time"]).timestamp())
+    return EventPage([Event(**wire) for wire in page.events], page.cursor, page.more)
 
 
 def latest_events(store: Store, limit: int, name: str | None) -> list[Event]:

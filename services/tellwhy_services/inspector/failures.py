@@ -49,8 +49,9 @@ def list_failures(store: Store, wanted: Filter, limit: int) -> FailurePage:
             query = query.where(columns.account_id == account_id_of(db, wanted.account))
         rows = db.execute(query.order_by(columns.time.desc(), columns.seq.desc()).limit(limit + 1))
         records = rows.all()
-    last = records[limit - 1] if len(records) > limit else None
-    return FailurePage(list(map(summary_of, records[:limit])), last and f"{last.time!r}_{last.seq}")
+    page = records[:limit]
+    older = f"{page[-1].time!r}_{page[-1].seq}" if len(records) > limit else None
+    return FailurePage(list(map(summary_of, page)), older)
 
 
 def account_id_of(db: Connection, who: str) -> str:

@@ -59,7 +59,8 @@ class Failures(Struct):
     def as_filter(self) -> Filter:
         wanted = msgspec.structs.asdict(self)
         del wanted["limit"]
-        return Filter(**wanted | {name: _moment(wanted[name]) for name in ("since", "until")})
+        wanted.update(since=_moment(self.since), until=_moment(self.until))
+        return Filter(**wanted)
 
 
 def read_query(kind: type[Query], parameters: Mapping[str, str]) -> Query:

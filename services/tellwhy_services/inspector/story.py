@@ -55,7 +55,7 @@ def story_of_trace(db: Connection, trace_id: str) -> Story:
 
 
 def event_of(row: Record) -> Event:
-    return Event(**_fields(Event, row) | {"time": Moment(row.time)})
+    return Event(**_fields(Event, row))
 
 
 def _with(story: Story, spans: list[Span], more_spans: bool, lines: list[LogLine]) -> Story:
@@ -113,13 +113,14 @@ def _span(values: dict[str, Any]) -> Span:
         SpanEvent(event["name"], Moment(event["time"]), event["attributes"])
         for event in values["events"] or ()
     ]
-    return Span(**values | {"time": Moment(values["time"]), "depth": 0})
+    values["time"] = Moment(values["time"])
+    return Span(**values, depth=0)
 
 
 def _read_logs(db: Connection, *alternatives: ColumnElement[bool]) -> list[LogLine]:
     query = select(logs).where(or_(*alternatives)).order_by(logs.c.own.desc(), logs.c.time)
     rows = db.execute(query.limit(MOST_LOGS + 1))
-    return [LogLine(**_fields(LogLine, row) | {"time": Moment(row.time)}) for row in rows]
+    return [LogLine(**_fields(LogLine, row)) for row in rows]
 
 
 def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
@@ -128,4 +129,6 @@ def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
 
 
 def _fields(view: type[LogLine | Event], row: Record) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in view.__struct_fields__}
+    return {name: getattr(row, name) for name in view.__struct_fields__} | {
+        "time": Moment(row.time)
+    }

@@ -67,7 +67,8 @@ class SentRequest:
         spans = [(first[0], last[1]) for first, last in runs]
         spans += [word.span() for word in _WORD.finditer(text) if len(word[0]) >= _LONG_WORD]
         spans += [quoted.span(2) for quoted in _QUOTED.finditer(text) if " " in quoted[2]]
-        pieces, kept_from = [], 0
+        pieces: list[str] = []
+        kept_from = 0
         for start, end in sorted(span for span in spans if self._quotes(text[slice(*span)])):
             if start > kept_from + 1 or not pieces:
                 pieces += [text[kept_from:start], MARK]

@@ -13,8 +13,9 @@ _LIMIT = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _NEEDED = re.compile(
-    r"(?:requested|resulted in|request has|prompt contains|current length is|too long:|count|got|given:"
-    rf"|(?:request|input|prompt)(?: length)?(?= \())(?: about| up to|:|~| |\(){{1,4}}{_COUNT}",
+    r"(?:requested|resulted in|request has|prompt contains|current length is|too long:|count"
+    r"|got|given:|(?:request|input|prompt)(?: length)?(?= \())"
+    rf"(?: about| up to|:|~| |\(){{1,4}}{_COUNT}",
     re.IGNORECASE | re.ASCII,
 )
 _NAMED = re.compile(

@@ -38,7 +38,7 @@ class Backlog(Generic[T]):
 
     def put_back(self, batch: list[Waiting[T]]) -> list[Waiting[T]]:
         """Keep the failures of a batch that was not accepted. Returns what is given up."""
-        given_up = []
+        given_up: list[Waiting[T]] = []
         for waiting in batch:
             waiting.tries += 1
             keep = waiting.is_failure and waiting.tries < MOST_TRIES

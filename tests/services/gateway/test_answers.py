@@ -120,8 +120,8 @@ def test_token_counts_reach_the_customer_and_the_upstreams_words_do_not(gateway,
 
 
 def test_the_wait_hint_is_passed_on_within_bounds(gateway, upstream):
-    def told(message="Rate limit exceeded", **headers):
-        upstream.script(Reply.error(429, message, {"retry-after": h for h in headers.values()}))
+    def told(message="Rate limit exceeded", header=None):
+        upstream.script(Reply.error(429, message, header and {"retry-after": header}))
         return int(gateway.chat(key).headers["retry-after"])
 
     _, key = gateway.add_account(upstream_key=OWN_KEY)

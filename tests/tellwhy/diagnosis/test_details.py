@@ -43,15 +43,23 @@ def test_the_wait_is_read_wherever_it_stands(headers, body, seconds):
 @pytest.mark.parametrize(
     ("body", "facts"),
     [
-        (error("prompt is too long: 201000 tokens > 200000 maximum"), {"tokens": 201_000, "limit": 200_000}),
-        (error("The input token count (9001) exceeds the maximum number of tokens allowed (9000)."), {"tokens": 9001, "limit": 9000}),
+        (
+            error("prompt is too long: 201000 tokens > 200000 maximum"),
+            {"tokens": 201_000, "limit": 200_000},
+        ),
+        (
+            error(
+                "The input token count (9001) exceeds the maximum number of tokens allowed (9000)."
+            ),
+            {"tokens": 9001, "limit": 9000},
+        ),
         (error("Request body too large. Max size: 4000000 bytes"), {}),
         (error("Unsupported parameter: 'top_k'."), {"parameter": "top_k"}),
         (error("It is required.", param="messages[0].role"), {"parameter": "messages[0].role"}),
         (error("Unknown parameter: 'internal_route'."), {}),
         (error("It is required.", param="see https://evil.example"), {}),
     ],
-)  # fmt: skip
+)
 def test_only_numbers_and_the_callers_own_names_are_facts(body, facts):
     request = b'{"model": "m", "top_k": 1, "messages": [{"role": ""}]}'
     assert diagnose(400, body, request=request).facts == facts

@@ -48,7 +48,7 @@ def hex_id(data: bytes) -> str:
     return data.hex()
 
 
-def _count_messages(data: bytes, root: Descriptor) -> int:
+def _count_messages(data: bytes, root: Any) -> int:
     """Up to the limit. The library cannot be told to stop, and would take gigabytes."""
     count = position = 0
     unfinished = [(len(data), root)]

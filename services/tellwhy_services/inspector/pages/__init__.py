@@ -99,7 +99,7 @@ class _Pages:
             raise
         except SetupError as mistake:
             return render("failures", 400, it=None, mistake=mistake.args[0], **shown)
-        return render("failures", it=page, **shown)
+        return render("failures", 200, it=page, **shown)
 
     def accounts(self, request: Request) -> Response:
         query = read_query(queries.Accounts, request.query_params)

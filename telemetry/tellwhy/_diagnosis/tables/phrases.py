@@ -36,7 +36,8 @@ KEY_CAP = (
     r"token quota (?:is |has been )?(?:exhausted|not enough)|令牌额度",
 )
 NO_BALANCE = (
-    rf"(?:insufficient|not enough|out of|negative|no remaining|no more|zero)[\w ]{{0,20}}? {_MONEY}",
+    r"(?:insufficient|not enough|out of|negative|no remaining|no more"
+    rf"|zero)[\w ]{{0,20}}? {_MONEY}",
     rf"{_MONEY}\b{_GAP}{_GONE}",
     rf"(?:{_OVER}|depleted){_GAP}\b{_MONEY}\b",
     rf"(?:not|n't) have (?:any|enough|sufficient) {_MONEY}|\bno {_MONEY}\b|positive balance",
@@ -47,10 +48,12 @@ NO_BALANCE = (
 )
 PAID_FEATURE = (
     r"(?:extra usage|usage credits|paid plan|payment method|credit card)[\w ]{0,12} required",
-    r"requires? (?:a )?(?:valid |paid |active )(?:credit card|plan|subscription)|out of extra usage",
+    r"requires? (?:a )?(?:valid |paid |active )(?:credit card|plan|subscription)",
+    r"out of extra usage",
 )
 TOO_LARGE = (
-    r"(?:request|payload|body|entity|image|file|input)(?: size| body)? (?:is |was )?too (?:large|big)",
+    r"(?:request|payload|body|entity|image|file|input)(?: size| body)? (?:is "
+    r"|was )?too (?:large|big)",
     r"exceeds the maximum (?:allowed )?(?:size|number of bytes)|payload size exceeds",
 )
 SHORT_WINDOW = (
@@ -64,7 +67,8 @@ HIT_SHORT_WINDOW = (
 )
 NO_CAPACITY = (
     r"overload|high (?:demand|traffic|load)|heavy (?:load|traffic)|(?:too|is|server|system) busy",
-    r"(?:no|at|over|insufficient|out of) capacity|capacity (?:is )?(?:temporarily )?(?:exceeded|full)",
+    r"(?:no|at|over|insufficient|out of) capacity",
+    r"capacity (?:is )?(?:temporarily )?(?:exceeded|full)",
     r"no (?:healthy )?deployments available|no (?:healthy upstream|instances available)",
     r"loading (?:the )?model|model.{0,80} is (?:currently |still )?loading|queue is full",
     r"requires more system memory|out of memory|负载已饱和|繁忙|访问量过大|过载",
@@ -73,7 +77,8 @@ NO_CAPACITY = (
 PLAN_CAP = (
     rf"{_OVER}{_GAP}(?:usage|spend(?:ing)?|monthly|session|plan|trial|free[ -]tier) (?:limit|cap)",
     rf"(?:usage|spend(?:ing)?|monthly)[\w ]{{0,12}} (?:limit|cap|allowance)s?{_GAP}{_OVER}",
-    r"(?:per|/|\ba)[ _-]?month|monthly (?:quota|spend)|call volume quota|spend(?:ing)? (?:limit|cap)",
+    r"(?:per|/|\ba)[ _-]?month|monthly (?:quota|spend)|call volume quota",
+    r"spend(?:ing)? (?:limit|cap)",
     rf"(?:free (?:tier|trial|quota|allocated)|trial|plan|subscription){_GAP}(?:{_GONE}|ended)",
     r"使用上限|(?:额度|配额|次数)(?:已用[尽完]|不足|已?耗尽|已达)|套餐已到期|每月",
 )
@@ -83,11 +88,13 @@ QUOTA = (
 )
 THROUGHPUT_QUOTA = (r"check quota|per_base_model|quota increase|rate quota|too (?:many|quickly)",)
 THROTTLED = (
-    r"rate[ -]?limit|too many (?:requests|tokens|connections)|throttl|slow down|too (?:fast|quickly)",
+    r"rate[ -]?limit|too many (?:requests|tokens|connections)|throttl|slow down",
+    r"too (?:fast|quickly)",
     r"request rate|resource (?:has been )?exhausted|error code: 1015|频率|速率|限流|频繁",
 )
 CONTEXT_TOO_LONG = (
-    r"context[ _](?:length|window|size|limit|overflow)|max(?:imum)?[ _](?:model|seq\w*|prompt)[ _]len",
+    r"context[ _](?:length|window|size|limit|overflow)",
+    r"max(?:imum)?[ _](?:model|seq\w*|prompt)[ _]len",
     r"(?:prompt|input|messages?|conversation|text)(?: length)? (?:is |are |was )?too long",
     r"reduce the length|input token count|range of input length|too many (?:input|total) tokens",
     rf"(?:input|prompt|total){_GAP}(?:tokens?|length){_GAP}(?:exceed|must be <|longer than)",
@@ -97,22 +104,26 @@ DEPENDENCY_DOWN = (
     r"(?:reach|connect to|connecting to|connected to) (?:the )?(?:database|db|query engine|redis)",
     r"all connection attempts failed|connection (?:refused|reset|error)|upstream connect error",
     r"(?:tunnel|endpoint).{0,80} (?:is offline)|internal (?:server )?error|degraded function",
-    r"(?:runner|process|engine)[\w ]{0,20} (?:terminated|crashed|stopped|dead)|temporarily unavailable",
+    r"(?:runner|process|engine)[\w ]{0,20} (?:terminated|crashed|stopped|dead)",
+    r"temporarily unavailable",
 )
 REGION_BLOCKED = (
-    rf"(?:country|countries|region|territory|location){_GAP}(?:not supported|unsupported|restricted)",
+    rf"(?:country|countries|region|territory|location){_GAP}(?:not supported"
+    r"|unsupported|restricted)",
     r"(?:not (?:available|supported|allowed)|unavailable) (?:in|from) (?:your|unsupported) "
     r"(?:country|countries|region|location)|地区不",
 )
 ACCOUNT_BLOCKED = (
     rf"{_ACCOUNT}[^|]{{0,80}}? (?:is|was|been) (?:\w+ )?"
     r"(?:suspended|disabled|deactivated|banned|blocked|locked|terminated|archived|inactive)",
-    r"account (?:suspended|disabled|is not active)|access was terminated|封禁|账[户号]已?被?(?:禁用|锁定|冻结)",
+    r"account (?:suspended|disabled|is not active)|access was terminated|封禁",
+    r"账[户号]已?被?(?:禁用|锁定|冻结)",
 )
 UNVERIFIED = (r"must be verified|verify (?:your )?organi[sz]ation|实名认证",)
 BAD_KEY = (
     rf"(?:invalid|incorrect|wrong|missing|expired|revoked|bad|no|malformed)[\w -]{{0,12}}?{_KEY}",
-    rf"{_KEY}{_GAP}(?:invalid|not valid|incorrect|expired|revoked|missing|not found|leaked|disabled)",
+    rf"{_KEY}{_GAP}(?:invalid|not valid|incorrect|expired|revoked|missing|not found"
+    r"|leaked|disabled)",
     # LiteLLM with no database knows its master key only.
     r"no connected db",
     r"user not found|authentication (?:failed|fails)|unauthenticated|^(?:401 )?unauthori[sz]ed\W*$",
@@ -140,7 +151,8 @@ UNPARSEABLE = (
 )
 # Local servers send these as 500.
 UNSUPPORTED = (
-    r"(?:does not|doesn't) support|(?:is|are) not supported|requires --|unsupported (?:param|content)",
+    r"(?:does not|doesn't) support|(?:is|are) not supported|requires --",
+    r"unsupported (?:param|content)",
     r"roles must alternate|invalid (?:param|argument|message|role|image|grammar|tool)|参数",
     r"UnsupportedParamsError|failed to parse (?:grammar|messages|tools)|validation errors? for",
 )
