@@ -69,7 +69,9 @@ def _exceptions_message(error: BaseException, depth: int) -> str:
     prints_its_arguments = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
     if prints_its_arguments and not all(isinstance(part, str | int) for part in error.args):
         return _joined(error.args, depth) or name
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(
+        Exception
+    ):  # tellwhy: ignore[TW009] with a broken __str__, its name will do
         if said := _text(str(error)):
             return said
     return _IN_PLAIN_WORDS.get(name, name)
@@ -99,5 +101,5 @@ def _text(value: object) -> str | None:
 def _field(value: object, name: str) -> object:
     try:
         return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
-    except Exception:  # tellwhy: ignore[TW009] a property that raises is a field that is absent
+    except Exception:  # tellwhy: ignore[TW009] a property that raises counts as absent
         return None

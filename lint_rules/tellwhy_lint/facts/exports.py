@@ -37,7 +37,7 @@ def imports(source: Source) -> Iterator[Import]:
         match source.reader.value(node):
             case Imported() as target:
                 yield Import(node, target)
-            case Call(_, [first, *_]) as call:
+            case (Call(_, [first, *_]) | Call(_, [], [(_, first), *_])) as call:
                 for name in source.flow.strings(first) or _built_name(source, first):
                     yield from (Import(node, each) for each in _loaded(source, call, name))
 

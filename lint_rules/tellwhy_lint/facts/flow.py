@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tellwhy_lint.facts.names import chain_of, name_of, root_of, snake, vocabulary
 from tellwhy_lint.facts.scopes import Scopes
+from tellwhy_lint.syntax.reader import fill
 from tellwhy_lint.syntax.values import (
     ANY,
     SPREAD,
@@ -60,6 +61,7 @@ class Flow:
             self._hops += 1
             if isinstance(value, Name):
                 found = [each.read() for each in self._scopes.lookup(value.name, value.node)]
+                found = found or self._starred(value.name)
             else:
                 found = [*(self._member(value) if isinstance(value, Member) else self._call(value))]
             self._hops -= 1
@@ -107,13 +109,22 @@ class Flow:
                 return [found.module, *(found.path or names[:1]), *names[1:]]
         return names
 
+    def _starred(self, name: str) -> list[Value]:
+        """A constant or class that nothing here binds may come from `import *`."""
+        stars = self._scopes.module.bindings.get(ANY, ()) if name[:1].isupper() else ()
+        modules = (each.read() for each in stars)
+        return [Imported(each.module, (name,)) for each in modules if isinstance(each, Imported)]
+
     def _member(self, member: Member) -> Iterator[Value]:
         owner, name = member.owner, member.name
-        if name == "value":  # An enum's member.
+        # An enum's member, a URL object, or a class that stands for its status.
+        if name in ("value", "href") or (name == "status_code" and name_of(owner)[:1].isupper()):
             yield owner
         if isinstance(owner, Name) and owner.name in ("self", "cls", "this"):
             if home := self._scopes.class_around(owner.node):
                 yield from (each.read() for each in home.bindings.get(name, ()))
+                if name not in home.bindings:
+                    yield from home.set_by_constructor.get(name, ())
         for found in self.reach([owner]):
             match found:
                 case Imported(module, path) if len(path) < _MOST_HOPS:
@@ -136,6 +147,12 @@ class Flow:
         receiver = call.callee.owner if isinstance(call.callee, Member) else None
         if name in _MERGES and (args or call.keywords):
             yield Record([*((SPREAD, arg) for arg in args), *call.keywords])
+        elif name == "format" and isinstance(receiver, Literal):
+            yield fill(receiver, [*args, *(value for _, value in call.keywords)], r"\{[\w!:.]*\}")
+        elif name in ("list", "sorted") and args and name_of(args[0]) in ("items", "values"):
+            yield args[0]
+        elif name == "catch" and receiver:
+            yield receiver
         elif name in ("format", "join", "concat"):
             yield Text([receiver or Value(), *args, *(value for _, value in call.keywords)])
         elif name == "getattr" and len(args) > 1:
@@ -181,7 +198,8 @@ def parts_of(value: Value) -> Sequence[Value]:
 
 
 def is_construction(call: Call) -> bool:
-    return not isinstance(call.callee, Call) and name_of(call.callee)[:1].isupper()
+    name = name_of(call.callee)
+    return not isinstance(call.callee, Call) and name[:1].isupper() and name != "Boolean"
 
 
 def arguments_of(call: Call) -> list[Value]:

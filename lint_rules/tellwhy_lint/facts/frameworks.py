@@ -20,6 +20,7 @@ from tellwhy_lint.syntax.values import (
     SPREAD,
     Call,
     Definition,
+    Items,
     Literal,
     Member,
     Name,
@@ -83,8 +84,14 @@ def could_respond(name: str) -> bool:
         or bool(_RESPONSE_CLASS.fullmatch(name))
         or name.startswith(("HTTP", "Http"))
         or name in ("from_catalogue", "super", "__init__", "assign")
-        or (mentions(name, _ANSWERING) and snake(name).split("_")[0] not in _NOT_ANSWERING)
+        or _is_named_for_answering(name)
     )
+
+
+def _is_named_for_answering(name: str) -> bool:
+    if last_word(name) in ("handler", "code") or snake(name).endswith("http_status"):
+        return False
+    return mentions(name, _ANSWERING) and snake(name).split("_")[0] not in _NOT_ANSWERING
 
 
 def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Response | None:
@@ -101,7 +108,9 @@ def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Respo
         # A helper such as `sendJson(res, 400, body)`.
         return Response(call.node, _statuses(call), _bodies(call)[1:])
     if is_raised or _carries_status(source, call, name):
-        return Response(call.node, [call.callee, *_statuses(call)])
+        # What a template is given is for the page, whatever its keys are called.
+        is_page = source.is_python and name.startswith("render")
+        return Response(call.node, [call.callee, *_statuses(call, len(call.args) * is_page)])
     return None
 
 
@@ -130,7 +139,9 @@ def _construction(source: Source, call: Call, name: str) -> Response:
         return Response(call.node, [], [*call.args, Record(call.keywords)])
     named = [value for key, value in call.keywords if snake(key) not in _NOT_BODY]
     is_error = bool(_ERROR_RESPONSE_CLASS.match(name))
-    return Response(call.node, _statuses(call, skip=1), [*call.args[:1], *named], is_error)
+    return Response(
+        call.node, _statuses(call, skip=1), [*call.args[:1], *named, *_own_headers(call)], is_error
+    )
 
 
 def is_http_error(source: Source, value: Value, depth: int = 0) -> bool:
@@ -234,7 +245,7 @@ def _carries_status(source: Source, call: Call, name: str) -> bool:
         return bool(call.args) and last_word(name_of(call.args[0])) in ("error", "err")
     if name == "start_response":
         return True
-    is_ours = not isinstance(call.callee, Member) or snake(name) not in (
+    is_ours = chain_of(call)[:-1] in ([], ["self"], ["this"]) or snake(name) not in (
         "error",
         "exception",
         "send",
@@ -273,4 +284,10 @@ def _is_prose(value: Value) -> bool:
 
 def _bodies(call: Call, unsent: frozenset[str] = frozenset()) -> list[Value]:
     named = [(key, value) for key, value in call.keywords if snake(key) not in _NOT_BODY | unsent]
-    return [*call.args, *(Record([each]) if each[0] == "error" else each[1] for each in named)]
+    bodies = [Record([each]) if each[0] == "error" else each[1] for each in named]
+    return [*call.args, *bodies, *_own_headers(call)]
+
+
+def _own_headers(call: Call) -> list[Value]:
+    """The caller reads these too. They are wrapped, so that their names are not a body's keys."""
+    return [Items([v]) for key, v in call.keywords if key == "headers" and isinstance(v, Record)]

@@ -34,6 +34,9 @@ _ROUTES = vocabulary("""
     get post put patch delete head options route api_route errorhandler app_errorhandler
     exception_handler before_request
 """)
+_BODY_NAMES = vocabulary("""
+    body payload data content result response resp reply error err message msg detail text json out
+""")
 _VIEW_CLASS = re.compile(r"(MethodView|Resource)$")
 
 
@@ -118,6 +121,11 @@ def _returns(source: Source) -> Iterator[Response]:
     for node in source.nodes["return"]:
         inner = node.named_child(0) if node.named_child_count else None
         is_route = bool(routes) and source.scopes.around(node) in routes
+        if inner and inner.type == "call" and source.reader.callee_name(inner)[:1].isupper():
+            # Whatever it is called, an object that is handed back with a status is an answer.
+            if isinstance(made := source.reader.value(inner), Call):
+                if statuses := [value for key, value in made.keywords if key == "status_code"]:
+                    yield Response(inner, statuses)
         if is_route or (
             inner and inner.type in ("expression_list", "tuple", "dictionary", "object")
         ):
@@ -130,7 +138,8 @@ def _returns(source: Source) -> Iterator[Response]:
 def _returned(source: Source, node: Node, result: Value, is_route: bool) -> Response | None:
     match result:
         case Items([body, status, *rest]) if source.is_python and len(rest) < 2:
-            if codes_of(source, [status]) and not codes_of(source, [body]):
+            could_be_body = is_route or not isinstance(body, Name) or _is_named_body(body.name)
+            if could_be_body and codes_of(source, [status]) and not codes_of(source, [body]):
                 return Response(node, [status], [body])
             if codes_of(source, [body]) and not codes_of(source, [status]):
                 return Response(node, [body], [status] if is_route else [])
@@ -139,6 +148,10 @@ def _returned(source: Source, node: Node, result: Value, is_route: bool) -> Resp
         case Record(fields) if "statusCode" in dict(fields) and "body" in dict(fields):
             return _described(node, result)
     return Response(node, [], [result]) if is_route else None
+
+
+def _is_named_body(name: str) -> bool:
+    return last_word(name) in _BODY_NAMES
 
 
 def _is_route(source: Source, scope: Scope) -> bool:
@@ -197,7 +210,8 @@ def _merge(source: Source, found: list[Response]) -> Iterator[Response]:
         for body in response.bodies if response.node.id in by_node else ():
             if isinstance(body, Call) and body.node != response.node:
                 if inner := by_node.pop(body.node.id, None):
-                    response.bodies[response.bodies.index(body)] = Value()
+                    if inner.bodies or inner.is_envelope:
+                        response.bodies[response.bodies.index(body)] = Value()
                     _absorb(response, inner)
     yield from by_node.values()
 

@@ -107,6 +107,17 @@ class Scope:
                     yield Binding(name, catch.node, fixed(Member(catch.error, name)), Role.INSIDE)
 
     @cached_property
+    def set_by_constructor(self) -> dict[str, list[Value]]:
+        """Of a class: what `self.name = ...` gives each field."""
+        fields = defaultdict(list)
+        for method in (each for each in self.children if each.name in ("__init__", "constructor")):
+            for binding in (*method.bindings.get("self", ()), *method.bindings.get("this", ())):
+                match binding.read():
+                    case Record([(name, value)]):
+                        fields[name].append(value)
+        return fields
+
+    @cached_property
     def results(self) -> list[tuple[Node, Value]]:
         """Each `return`, with what it returns."""
         body = self.node.child_by_field_name("body")

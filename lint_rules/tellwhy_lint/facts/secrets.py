@@ -34,7 +34,7 @@ _DESCRIBES = vocabulary("""
     present set exists configured status source path file url domain alias label 4 ok at
 """)
 _WRAPPERS = re.compile(
-    r"_(value|str|string|text|raw|plain|plaintext|header|bytes|address|dict|map)$"
+    r"_(value|str|string|text|raw|plain|plaintext|header|bytes|address)$|(?<=headers)_(dict|map)$"
 )
 
 

@@ -32,7 +32,7 @@ _ERROR_LEVELS = vocabulary("error exception critical fatal aerror aexception acr
 _SURE_LEVELS = vocabulary("debug info warning warn critical fatal adebug ainfo awarning aerror")
 _LOGGER_METHODS = _ERROR_LEVELS | vocabulary("""
     log alog msg trace success verbose silly http notice dir table bind new child contextualize
-    set_bindings
+    set_bindings print
 """)
 _LOG_FUNCTIONS = vocabulary("""
     log logger bind_contextvars bound_contextvars logger_adapter log_debug log_info log_warn
@@ -84,7 +84,8 @@ def _channel(source: Source, call: Call, name: str) -> Channel | None:
         is_element = mentions(
             "_".join(chain_of(call)), vocabulary("el element input node document")
         )
-        is_sure = name in _SURE_SPAN_METHODS and not is_element
+        is_named = name != "add_event" or any(isinstance(arg, Literal) for arg in call.args[:1])
+        is_sure = name in _SURE_SPAN_METHODS and is_named and not is_element
         return Channel.SPAN if is_sure or _belongs(source, call, _TRACERS) else None
     return Channel.LOG if _is_log(source, call, name) else None
 
@@ -95,7 +96,8 @@ def _is_log(source: Source, call: Call, name: str) -> bool:
         return (
             name in _LOG_FUNCTIONS
             or (is_level and _belongs(source, call, _LOGGERS))
-            or name in _SURE_LEVELS
+            or name in _SURE_LEVELS - {"fatal", "critical"}
+            or (name == "print" and any(name_of(v) == "stderr" for _, v in call.keywords))
         )
     receiver = call.callee.owner
     if snake(name_of(receiver)) in _USER_NOTICES:
@@ -140,7 +142,7 @@ def _names_a_person(call: Call) -> bool:
 
 
 def _is_error_level(call: Call, name: str) -> bool:
-    if name in ("log", "alog") and len(call.args) > 1:
+    if name in ("log", "alog") and len(call.args) > 1 and chain_of(call)[0] != "console":
         level = call.args[0]
         text = str(level.value) if isinstance(level, Literal) else name_of(level)
         return text.lower() in (*_ERROR_LEVELS, "40", "50")

@@ -50,17 +50,30 @@ def _sensitive(source: Source, payload: list[Value]) -> Iterator[tuple[str, str]
         elif isinstance(value, Member) and chain_of(value) in _ENVIRONMENT:
             yield name, "the whole environment"
         elif isinstance(value, Member) and chain_of(value.owner) in (*_ENVIRONMENT, ["os"]):
-            if sensitivity(name) == CREDENTIAL or re.search(r"(?<!PUBLIC)_(KEY|PASS|DSN)$", name):
+            if _is_secret_setting(name):
                 yield name, CREDENTIAL
-        elif (
-            (
-                isinstance(value, Name | Member)
-                or (isinstance(value, Call) and _GETTER.match(snake(name)))
-            )
-            and (kind := sensitivity(name))
-            and not _is_safe(source, value, kind)
-        ):
+        elif isinstance(value, Member) and chain_of(value)[-4:] == ["headers", "items", ANY, "1"]:
+            yield "headers", HEADERS
+        elif (kind := _kind_by_name(value)) and not _is_safe(source, value, kind):
             yield name, kind
+
+
+def _kind_by_name(value: Value) -> str | None:
+    if isinstance(value, Name | Member):
+        return sensitivity(value.name)
+    if not isinstance(value, Call) or not _GETTER.match(name := snake(name_of(value))):
+        return None
+    match value.args:
+        # `get_secret("REDIS_PORT")` reads a setting like any other.
+        case [Literal(str(setting)), *_] if re.fullmatch(r"[A-Z0-9]+(_[A-Z0-9]+)+", setting):
+            return CREDENTIAL if _is_secret_setting(setting) else None
+    return sensitivity(re.split("_(?:from|for|by|of)_", name)[0])
+
+
+def _is_secret_setting(name: str) -> bool:
+    if re.search("(PUBLIC|PUBLISHABLE|OBJECT|CACHE|PARTITION|SORT|ROUTING)_KEY$", name):
+        return False
+    return sensitivity(name) == CREDENTIAL or name.endswith(("_KEY", "_PASS", "_DSN"))
 
 
 def _says_it_is_harmless(value: Value) -> bool:
@@ -72,11 +85,10 @@ def _is_safe(source: Source, value: Value, kind: str) -> bool:
     if isinstance(value, Literal):
         return True
     for found in source.flow.reach([value], stop=lambda each: _is_clean(source, each, kind)):
-        is_end = not source.flow.step(found)
-        if is_end and not _is_clean(source, found, kind):
-            return False
         if found is not value and isinstance(found, Member) and found.name == ANY:
             return _is_text_token(value, found)
+        if not source.flow.step(found) and not _is_clean(source, found, kind):
+            return False
     return True
 
 

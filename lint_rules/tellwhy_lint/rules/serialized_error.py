@@ -6,7 +6,7 @@ from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Hit, Rule
-from tellwhy_lint.syntax.values import Call, Member, Text, Value
+from tellwhy_lint.syntax.values import Call, Items, Member, Text, Value
 
 _SERIALISERS = vocabulary("""
     dumps dump safe_dump stringify safe_stringify json_stringify safe_json_stringify inspect pformat
@@ -37,7 +37,11 @@ def _serialised(source: Source, call: Call) -> list[Value]:
         return [call.callee.owner]
     if name in _OF_MODULE and _OF_MODULE[name] not in source.flow.qualified(call):
         return []
-    return call.args[1:] if name == "assign" else call.args[:1]
+    if name == "stringify" and any(isinstance(arg, Items) for arg in call.args[1:2]):
+        return []  # It lists the fields to keep.
+    if name == "assign":
+        return call.args[1:]
+    return call.args[:1] or [value for _, value in call.keywords[:1]]
 
 
 def _holds_whole_error(source: Source, values: list[Value]) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tellwhy_lint.facts.errors import handlers
-from tellwhy_lint.facts.names import chain_of, mentions, vocabulary
+from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.statuses import codes_of
@@ -17,7 +17,7 @@ from tellwhy_lint.syntax.values import Catch, Value
 _RECORDING = vocabulary("""
     log logger logging print echo warn warning stderr traceback exc exception error errors fail
     failed failure failures record report capture notify alert metric metrics counter inc incr
-    increment statsd reject exit abort toast
+    increment statsd span reject exit abort toast
 """)
 _DISCARDS = re.compile(r"(void|del|_ =) \w+;?")
 _MESSAGE = "This handler catches every error and drops it without a trace."
@@ -34,6 +34,9 @@ def check(source: Source) -> Iterator[Hit]:
         if _catches_all(source, handler.error.types) and not within(traces, handler.body):
             if not _uses_the_error(source, handler) and not _records(source, handler):
                 yield Hit(handler.node, _MESSAGE)
+    for call in source.calls("catch".__eq__):
+        if any(name_of(arg).lower() in ("noop", "ignore") for arg in call.args):
+            yield Hit(call.node, _MESSAGE)
     for call in source.calls("suppress".__eq__):
         if call.args and _catches_all(source, call.args):
             yield Hit(call.node, _MESSAGE)
@@ -59,10 +62,12 @@ def _records(source: Source, handler: Catch) -> bool:
     for node in within(source.nodes["call"], handler.body):
         if mentions("_".join(chain_of(source.reader.value(node))), _RECORDING):
             return True
-    targets = (
-        site.child_by_field_name("left") for site in within(source.nodes["site"], handler.body)
-    )
-    return any(mentions(source.reader.text(target), _RECORDING) for target in targets)
+    for site in within(source.nodes["site"], handler.body):
+        target = source.reader.text(site.child_by_field_name("left"))
+        is_state = last_word(target) in ("status", "state", "outcome")
+        if mentions(source.reader.text(site) if is_state else target, _RECORDING):
+            return True
+    return False
 
 
 RULE = Rule(

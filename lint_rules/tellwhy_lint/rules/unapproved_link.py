@@ -10,7 +10,8 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Rule, Suspect
 from tellwhy_lint.settings import Settings
 
-_LINK = re.compile(rf"""(?:https?://[\w-]+\.\w|mailto:\w)[^\s"'`<>()\[\]{{}}\\{UNKNOWN}]*""", re.I)
+_START = r"(?:https?://(?:[\w-]+\.\w|localhost)|mailto:\w)"
+_LINK = re.compile(rf"""{_START}[^\s"'`<>()\[\]{{}}\\{UNKNOWN}]*""", re.I)
 
 
 def check(source: Source) -> Iterator[Suspect]:

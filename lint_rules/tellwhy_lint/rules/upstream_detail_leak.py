@@ -1,5 +1,6 @@
 """TW005: an upstream's body, an exception's text or a traceback in a response."""
 
+import re
 from collections.abc import Iterator
 
 from tellwhy_lint.facts.errors import holds_exception, is_exception
@@ -12,12 +13,14 @@ from tellwhy_lint.rules.rule import Hit, Rule
 from tellwhy_lint.syntax.values import Call, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
-_DESCRIBERS = vocabulary("describe_failure get_error_message error_message to_error_message vars")
-_ERROR_TEXT = vocabulary("message msg args stack strerror reason body stderr output orig dict")
+_DESCRIBING = vocabulary("describe format message stringify serialize vars")
+_VETTED = vocabulary("safe public friendly user customer client generic")
+_ERROR_TEXT = vocabulary("message msg args stack strerror reason body stderr output orig dict read")
 _BODIES = vocabulary("text content body data json read aread array_buffer aiter_bytes iter_content")
 _REQUESTS = vocabulary("fetch post put patch request urlopen send axios got")
 _CLIENTS = vocabulary("requests httpx client session http axios got upstream")
 _UPSTREAMS = vocabulary("upstream provider response resp reply res")
+_NAMED_BODY = re.compile(r"(raw_)?(upstream|provider)_(error_|response_)?(body|text)")
 # Fields of a body that say what kind it is, not what the upstream wrote.
 _LABELS = vocabulary("id code status type name length count")
 
@@ -46,8 +49,10 @@ def _leaks(source: Source, response: Response) -> Iterator[str]:
 
 
 def _is_error_text(source: Source, value: Value) -> bool:
-    if isinstance(value, Call) and snake(source.name(value)) in _DESCRIBERS:
-        return any(holds_exception(source, arg) for arg in value.args)
+    if isinstance(value, Call):
+        if mentions(source.name(value), _DESCRIBING) and not mentions(source.name(value), _VETTED):
+            return not source.redacts(value) and any(holds_exception(source, a) for a in value.args)
+        value = value.callee
     while isinstance(value, Member) and not value.name.isidentifier():  # `error.args[0]`
         value = value.owner
     is_text = isinstance(value, Member) and snake(value.name) in _ERROR_TEXT
@@ -56,6 +61,8 @@ def _is_error_text(source: Source, value: Value) -> bool:
 
 def _is_upstream_body(source: Source, value: Value, depth: int = 0) -> bool:
     """`upstream.text`, `await reply.json()`, or a field of one."""
+    if isinstance(value, Parameter):
+        return _NAMED_BODY.fullmatch(snake(value.name)) is not None
     member = value.callee if isinstance(value, Call) else value
     if not isinstance(member, Member) or last_word(member.name) in _LABELS or depth > 4:
         return False

@@ -11,6 +11,7 @@ from tellwhy_lint.syntax.reader import children
 _BLOCKS = {"block", "statement_block", "module", "program", "switch_case", "switch_default"}
 _EXITS = {"return_statement", "raise_statement", "throw_statement"}
 _CATCHES = {"except_clause", "catch_clause"}
+_BROKEN_OUT_OF = {"for_statement", "for_in_statement", "while_statement", "switch_statement"}
 _BRANCHES = {"if_statement", "elif_clause", "else_clause", "case_clause", *_CATCHES}
 
 
@@ -59,6 +60,9 @@ def _leaves(block: Node, target: Node) -> bool:
         return False
     if last.type == "continue_statement":
         return True
+    if last.type == "break_statement":
+        left = next((each for each in ancestors(block) if each.type in _BROKEN_OUT_OF), block)
+        return contains(left, target)
     # What is raised in a `try` lands in its handlers.
     parent = block.parent
     is_tried = parent is not None and parent.type == "try_statement" and contains(parent, target)

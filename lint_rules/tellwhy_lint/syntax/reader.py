@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 from tree_sitter import Node
@@ -124,6 +125,9 @@ class Reader(ABC):
             left = left.child_by_field_name("left") or left.children[0]
         operands = [self.value(left), *reversed(operands)]
         match operator:
+            case "%" if isinstance(template := operands[0], Literal):
+                given = operands[1].items if isinstance(operands[1], Items) else operands[1:]
+                return fill(template, given, r"%[sdr]")
             case "+" | "%":
                 return Text(operands)
             case "or" | "||" | "??" | "|":
@@ -154,6 +158,12 @@ def unescape(text: str) -> str:
 def join(parts: list[Value]) -> Value:
     texts = [part.value for part in parts if isinstance(part, Literal)]
     return Literal("".join(map(str, texts))) if len(texts) == len(parts) else Text(parts)
+
+
+def fill(template: Literal, given: list[Value], hole: str) -> Value:
+    """A format string with its values in place, in the order in which they are given."""
+    texts = map(Literal, re.split(hole, str(template.value)))
+    return Text([part for pair in zip_longest(texts, given) for part in pair if part is not None])
 
 
 def cut(whole: Value, bounds: str) -> Value:

@@ -1,0 +1,42 @@
+"""Small projects on disk, and the lint command run on them in this process."""
+
+import json
+from textwrap import dedent
+
+from click.testing import CliRunner
+
+from tellwhy_services.cli import main
+
+A_502 = "abort(502)\n"
+BOUNDARY = '[[lint.boundaries]]\nfrom = ["app/server"]\nforbid = ["app/worker"]\n'
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, files):
+        for name, content in files.items():
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else dedent(content).encode())
+        return self
+
+    def run(self, *args):
+        return CliRunner().invoke(main, ["lint", *map(str, args)], catch_exceptions=False)
+
+    def findings(self, *args):
+        result = self.run("--json", *args)
+        assert result.exit_code in (0, 1), result.stderr
+        findings = json.loads(result.stdout)
+        assert result.exit_code == bool(findings)
+        return findings
+
+    def found(self, *args):
+        """Each finding as `file:row code`."""
+        return [f"{f['filename']}:{f['location']['row']} {f['code']}" for f in self.findings(*args)]
+
+    def refusal(self, *args):
+        result = self.run(*args)
+        assert (result.exit_code, result.stdout) == (2, "")
+        return result.stderr

@@ -1,0 +1,141 @@
+"""What people expect of any linter."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tellwhy_lint.rules import RULES
+from tests.lint.projects import A_502, BOUNDARY
+
+REPOSITORY = Path(__file__).parents[2]
+SWALLOWED = "try:\n    work()\nexcept Exception:\n    pass\n"
+
+
+@pytest.mark.parametrize("code", [code for code, rule in RULES.items() if rule.bad])
+def test_the_bad_example_is_reported_and_the_good_one_is_not(project, code):
+    rule = RULES[code]
+    config = f'[lint]\napproved_links = ["https://acme.example/dashboard"]\n{BOUNDARY}'
+    project.write({"tellwhy.toml": config, "app/worker/retries.py": "", "app/worker/jobs.py": ""})
+    assert rule.bad.split("\n")[-2] in project.run("--explain", code).stdout
+    project.write({"app/server/routes.py": rule.bad})
+    assert code in {finding["code"] for finding in project.findings()}
+    assert project.write({"app/server/routes.py": rule.good}).found() == []
+
+
+def test_a_finding_shows_the_line_the_reason_and_the_fix(project):
+    report = project.write({"a.py": A_502}).run().stdout
+    for part in ("a.py:1:1: TW001", "abort(502)", RULES["TW001"].why, RULES["TW001"].instead):
+        assert part in report
+
+
+def test_rules_and_files_are_chosen_as_in_ruff(project):
+    names = ("a.py", "old/b.py", "tests/c.py", "ignored.py", "node_modules/d.py")
+    project.write(dict.fromkeys(names, A_502 + SWALLOWED) | {".gitignore": "ignored.py\n"})
+    (project.folder / ".git").mkdir()
+    config = """
+        [tool.tellwhy.lint]
+        select = ["TW00"]
+        ignore = ["TW009"]
+        extend-exclude = ["old"]
+        per-file-ignores = { "tests/*" = ["TW001"] }
+    """
+    assert project.write({"pyproject.toml": config}).found() == ["a.py:1 TW001"]
+    assert project.found("--select", "TW009", "old/b.py") == ["old/b.py:4 TW009"]
+    assert project.found("--force-exclude", "old/b.py") == []
+
+
+@pytest.mark.parametrize(("name", "mark"), [("a.py", "#"), ("a.ts", "//")])
+def test_an_ignore_needs_a_reason_and_something_to_ignore(project, name, mark):
+    lines = [
+        f"res.status(502) {mark} tellwhy: ignore[TW001] the balancer needs it",
+        f"res.status(502) {mark} tellwhy: ignore[TW001]",
+        f"res.status(503) {mark} tellwhy: ignore[TW001] it used to be",
+        f'res.status(502, "{mark} tellwhy: ignore[TW001] in a string")',
+    ]
+    found = project.write({name: "\n".join(lines)}).found()
+    assert {f"{name}:2 TW101", f"{name}:3 TW102", f"{name}:4 TW001"} <= set(found)
+    assert not any(place.startswith(f"{name}:1 ") for place in found)
+
+
+def test_a_custom_rule_counts_and_a_guard_over_no_file_is_a_finding(project):
+    rule = '[[lint.custom]]\ncode = "ID1"\npattern = "mint"\npaths = ["{}"]\nmessage = "Once."\n'
+    project.write({"tellwhy.toml": rule.format("ids.go") + "count = 1", "ids.go": "mint\n"})
+    assert project.found() == []
+    assert project.write({"ids.go": "mint\nmint\n"}).found() == ["ids.go:2 ID1"]
+    assert project.write({"ids.go": "none\n"}).found() == ["ids.go:1 ID1"]
+    project.write({"tellwhy.toml": rule.format("gone.go") + BOUNDARY})
+    assert [finding["code"] for finding in project.findings()] == ["TW103"] * 3
+
+
+def test_a_baseline_survives_moved_lines_and_hides_nothing_new(project):
+    assert project.write({"a.py": A_502}).run("--write-baseline").exit_code == 0
+    assert project.write({"a.py": f"\n\nif x:\n    {A_502}"}).found() == []
+    assert len(project.write({"a.py": A_502 * 2}).found()) == 1
+    assert project.write({"a.py": "", "b.py": A_502}).found() == ["b.py:1 TW001"]
+    assert "tellwhy-baseline.json" in project.write({"tellwhy-baseline.json": "{"}).refusal()
+
+
+def test_the_cache_notices_a_change_in_another_file(project):
+    route = "from app.shared import DOWN\nabort(DOWN)\n"
+    project.write({"tellwhy.toml": BOUNDARY, "app/server/a.py": route, "app/worker/jobs.py": ""})
+    assert project.write({"app/shared.py": "DOWN = 503\n"}).found() == []
+    project.write({"app/shared.py": "import app.worker.jobs\nDOWN = 502\n"})
+    crossing, status = project.findings("app/server/a.py")
+    assert (crossing["code"], status["code"]) == ("TW003", "TW001")
+    assert "app/shared.py" in crossing["message"]
+
+
+def test_sarif_and_github_name_the_place(project):
+    project.write({"a b,c.py": f"\n{A_502}"})
+    (run,) = json.loads(project.run("--output-format", "sarif").stdout)["runs"]
+    (result,) = run["results"]
+    place = result["locations"][0]["physicalLocation"]
+    assert (place["artifactLocation"]["uri"], place["region"]["startLine"]) == ("a%20b%2Cc.py", 2)
+    assert result["ruleId"] in {rule["id"] for rule in run["tool"]["driver"]["rules"]}
+    (line,) = project.run("--output-format", "github").stdout.splitlines()
+    assert line.startswith("::error file=a b%2Cc.py,line=2,")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        b"\xef\xbb\xbf# one\r\n# two\r\nabort(502)\r\n",
+        b"# one\r# two\rabort(502)\r",
+        b"# coding: latin-1\nname = '\xe9\x0c'\nabort(502)\n",
+        b"def broken(:\n    pass\nabort(502)\n",
+        b"type Pair[T = int] = tuple[T, T]\nlazy import json\nabort(502)\n",
+    ],
+    ids=["mark and CRLF", "CR", "declared encoding", "syntax error", "new syntax"],
+)
+def test_odd_files_keep_their_line_numbers(project, source):
+    (project.folder / "loop").symlink_to(project.folder)
+    assert project.write({"a.py": source}).found() == ["a.py:3 TW001"]
+
+
+def test_what_cannot_be_checked_is_named(project):
+    project.write({"binary.py": b"\xff\xfe\xfd\x80x", "huge.py": "x = 1\n" * 2_000_000})
+    project.write({"deep.py": f"x = {'[' * 5000}{']' * 5000}\n{A_502}"})
+    unchecked = [f"{name}.py:1 TW104" for name in ("binary", "deep", "huge")]
+    assert set(project.found()) == {*unchecked, "deep.py:2 TW001"}
+    assert "missing.py does not exist" in project.refusal("missing.py")
+    assert "selct" in project.write({"tellwhy.toml": "[lint]\nselct = []"}).refusal()
+
+
+def test_our_own_gate_fails_on_each_planted_fault(project):
+    for folder in ("telemetry", "services", "lint_rules"):
+        skip = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(REPOSITORY / folder, project.folder / folder, ignore=skip)
+    shutil.copy(REPOSITORY / "pyproject.toml", project.folder)
+    assert project.found() == []
+
+    app = project.folder / "services/tellwhy_services/gateway/app.py"
+    clean = app.read_text(encoding="utf-8")
+    for code, planted in {
+        "TW001": "answer = JSONResponse({}, status_code=502)",
+        "TW002": 'answer = JSONResponse({"error": "no"}, status_code=400)',
+        "TW003": "from tellwhy_services.worker import Client",
+    }.items():
+        app.write_text(f"{clean}{planted}\n", encoding="utf-8")
+        assert {finding["code"] for finding in project.findings()} == {code}
