@@ -6,12 +6,19 @@ from tellwhy_services.settings import load_settings
 
 @click.command()
 @click.option("--only", type=click.Choice(["gateway", "inspector"]), help="Run one of the two.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    default=1,
+    show_default=True,
+    help="How many processes run the gateway.",
+)
 @config_option
-def command(only: str | None) -> None:
+def command(only: str | None, workers: int) -> None:
     """Run the gateway and the inspector until SIGTERM or Ctrl-C.
 
     Requests in flight then get gateway.grace_s to finish, and all that is waiting is stored.
     """
     from tellwhy_services.serving.process import serve
 
-    serve(load_settings(config_path()), only)
+    serve(load_settings(config_path()), only, workers)

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.doctor.connections import check_connections
-from tellwhy_services.doctor.setup import check_config, check_sinks, check_store
+from tellwhy_services.doctor.setup import (
+    check_config,
+    check_inspector,
+    check_redis,
+    check_sinks,
+    check_store,
+)
 from tellwhy_services.settings import Settings
 
 __all__ = ["Check", "State", "examine"]
@@ -14,5 +20,7 @@ def examine(settings: Settings) -> Iterator[Check]:
     """It sends no prompt and no event, so it costs nothing."""
     yield from check_config(settings)
     yield from check_store(settings)
+    yield from check_redis(settings)
+    yield from check_inspector(settings)
     yield from check_connections(settings)
     yield from check_sinks(settings)

@@ -1,12 +1,16 @@
-"""The checks of the config, the store and the sinks."""
+"""The checks of the config, the store, Redis, the inspector and the sinks."""
 
+import asyncio
 from collections.abc import Iterator
 
+from tellwhy import describe_failure
 from tellwhy_services.delivery.opening import open_sink
 from tellwhy_services.delivery.sink import SinkFault
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.own_keys import unusable_keys
+from tellwhy_services.gateway.rate_limit import redis_limit
+from tellwhy_services.inspector.access import Access
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import open_store
 from tellwhy_services.store.accounts import Accounts
@@ -41,6 +45,28 @@ def check_store(settings: Settings) -> Iterator[Check]:
         yield Check("accounts", State.OK, f"{len(accounts)} in all")
     else:
         yield Check("accounts", State.WARNING, "there are none", "Run: tellwhy accounts add NAME")
+
+
+def check_redis(settings: Settings) -> Iterator[Check]:
+    async def count_one() -> None:
+        if limit := redis_limit(settings):
+            await limit.wait_for("doctor")
+
+    if settings.redis_url or settings.redis_url_env:
+        try:
+            asyncio.run(count_one())
+        except Exception as error:
+            advice = None if isinstance(error, SetupError) else "Check redis_url, and the server."
+            yield Check("redis", State.FAULT, describe_failure(error, max_length=300), advice)
+        else:
+            yield Check("redis", State.OK, "it counts requests")
+
+
+def check_inspector(settings: Settings) -> Iterator[Check]:
+    try:
+        Access(settings.inspector)
+    except SetupError as error:
+        yield Check("inspector", State.FAULT, str(error))
 
 
 def check_sinks(settings: Settings) -> Iterator[Check]:

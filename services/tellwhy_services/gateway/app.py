@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from loguru import logger
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from tellwhy import Code, Failure, Middleware
+from tellwhy import Cause, Code, Failure, Middleware
 from tellwhy._context import RequestContext
 from tellwhy._server_span import callers_text
 from tellwhy_services.gateway.admission import check_rate, check_subscription, presented_key
@@ -18,9 +19,10 @@ from tellwhy_services.gateway.caller import KEEP_ALIVE_S, Caller
 from tellwhy_services.gateway.capacity import Capacity
 from tellwhy_services.gateway.directory import AccountDirectory
 from tellwhy_services.gateway.dispatch import Dispatcher
-from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit
+from tellwhy_services.gateway.own_keys import unusable_keys
+from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
 from tellwhy_services.gateway.recording import close_record, open_record
-from tellwhy_services.gateway.refusal import Refusal, bad_request
+from tellwhy_services.gateway.refusal import Refusal, bad_request, refusal
 from tellwhy_services.gateway.upstream import open_session
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
@@ -59,6 +61,7 @@ class Gateway:
         store: Store,
         recorder: Recorder,
         *,
+        shared_limit: SharedLimit | None = None,
         clock: Callable[[], float] = time.time,
         keep_alive_s: float = KEEP_ALIVE_S,
     ) -> None:
@@ -68,7 +71,8 @@ class Gateway:
         self._keep_alive_s = keep_alive_s
         self._dispatcher = Dispatcher(settings, store, clock)
         self._directory = AccountDirectory(Accounts(store, settings), clock)
-        self._rate_limit = RateLimit(settings)
+        self._settings = settings
+        self._rate_limit = RateLimit(settings, shared_limit)
         self._stored_refusals = LocalLimit(_STORED_REFUSALS)
         self._requests = Capacity("requests at once", settings.gateway.max_requests)
         self._body_bytes = Capacity("bytes of requests at once", _MOST_BODY_BYTES)
@@ -83,14 +87,20 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         board = self._dispatcher.board
         async with open_session() as self._dispatcher.session:
-            upkeep = asyncio.gather(self._directory.keep_fresh(), board.keep_in_sync())
+            upkeep = asyncio.gather(
+                self._directory.keep_fresh(), board.keep_in_sync(), self._warn_of_unusable_keys()
+            )
             try:
                 yield
             finally:
                 upkeep.cancel()
                 await asyncio.gather(upkeep, return_exceptions=True)
                 await board.sync()
-                await self._rate_limit.close()
+
+    async def _warn_of_unusable_keys(self) -> None:
+        accounts = self._directory.known()
+        for problem in await asyncio.to_thread(unusable_keys, accounts, self._settings):
+            logger.warning("{}", problem)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in _PROBES and scope["method"] in ("GET", "HEAD"):
@@ -104,6 +114,12 @@ class Gateway:
             await self._serve_account(account, scope["route"], headers, receive, send, record)
         except BaseException as raised:
             error = raised
+            if self.draining and isinstance(raised, asyncio.CancelledError):
+                detail = "the gateway stopped before this request ended"
+                error = refusal(
+                    "upstream_unavailable", detail, reason="shutdown", cause=Cause.OUTAGE
+                )
+                raise error from None
             raise
         finally:
             close_record(record, error)

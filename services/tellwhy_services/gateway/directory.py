@@ -34,6 +34,9 @@ class AccountDirectory:
         """False once the store has been unreadable for so long that a key may be revoked."""
         return self._clock() - self._read_at <= MEMORY_LASTS_S
 
+    def known(self) -> list[Account]:
+        return list(self._by_hash.values())
+
     async def find(self, key: bytes) -> Account:
         """Raises a `Refusal`, which calls the key invalid only if the store has just said so."""
         key_hash = hash_key(key)

@@ -129,6 +129,5 @@ def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
 
 
 def _fields(view: type[LogLine | Event], row: Record) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in view.__struct_fields__} | {
-        "time": Moment(row.time)
-    }
+    fields = {name: getattr(row, name) for name in view.__struct_fields__}
+    return fields | {"time": Moment(row.time)}

@@ -11,7 +11,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tellwhy_services.errors import SetupError
+from tellwhy_services.serving.slow_clients import impatient_protocol
 from tellwhy_services.settings.base import Address
+from tellwhy_services.settings.gateway import GatewaySection
 
 _BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
@@ -44,12 +46,18 @@ def listen(section: str, address: Address, client_timeout_s: float) -> socket.so
     return listener
 
 
+def url_of(listener: socket.socket) -> str:
+    return f"http://{Address(*listener.getsockname()[:2])}"
+
+
 class HttpServer(uvicorn.Server):
-    def __init__(self, name: str, app: ASGIApp, listener: socket.socket, grace_s: float) -> None:
+    def __init__(
+        self, name: str, app: ASGIApp, listener: socket.socket, limits: GatewaySection
+    ) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http="httptools",
+            http=impatient_protocol(limits.client_timeout_s),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -59,15 +67,18 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=round(grace_s),
+            timeout_graceful_shutdown=round(limits.grace_s),
         )
         super().__init__(config)
         self.name = name
-        self.url = f"http://{Address(*listener.getsockname()[:2])}"
+        self.url = url_of(listener)
         self._listener = listener
 
     async def run_until_stopped(self) -> None:
         await self.serve([self._listener])
+        # uvicorn cancels what outlasts the grace period, and does not wait for its last words.
+        if late := self.server_state.tasks:
+            await asyncio.wait(late, timeout=1)
 
     def stop(self) -> None:
         """Let requests in flight finish. A second call does not wait for them."""

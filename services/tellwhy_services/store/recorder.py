@@ -2,13 +2,13 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loguru import logger
 from msgspec.structs import asdict
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection
 
 from tellwhy._context import current_request
 from tellwhy._drops import count_drop, dropped
@@ -17,15 +17,10 @@ from tellwhy_services.store import rows, schema
 from tellwhy_services.store.database import Store, StoreUnavailable
 from tellwhy_services.store.records import RequestRecord
 from tellwhy_services.store.tally import DROPPED, Tally
-from tellwhy_services.store.writes import append_events, insert_new
+from tellwhy_services.store.writes import append_events, insert_new, insert_own_spans
 
 INTERVAL_S = 0.25
 _BATCH_SIZE = 4000
-_ROWS: dict[str, tuple[Table, Callable[[Any], rows.Row]]] = {
-    "requests": (schema.requests, asdict),
-    "spans": (schema.spans, rows.span_row),
-    "logs": (schema.logs, rows.log_row),
-}
 
 
 class _Item(NamedTuple):
@@ -146,5 +141,6 @@ def _insert(db: Connection, items: list[_Item]) -> None:
     for signal, value in items:
         values[signal].append(value)
     append_events(db, values["events"])
-    for signal, (table, to_row) in _ROWS.items():
-        insert_new(db, table, [to_row(value) for value in values[signal]])
+    insert_new(db, schema.requests, list(map(asdict, values["requests"])))
+    insert_own_spans(db, list(map(rows.span_row, values["spans"])))
+    insert_new(db, schema.logs, list(map(rows.log_row, values["logs"])))

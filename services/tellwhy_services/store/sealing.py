@@ -30,8 +30,11 @@ def seal(key: str) -> str:
     return _cipher(newest).encrypt(key.encode()).decode()
 
 
-def unseal(sealed: str) -> str:
-    """Raises `SetupError` if none of the known secrets opens it."""
+def unseal(sealed: str, *, register: bool = True) -> str:
+    """Raises `SetupError` if none of the known secrets opens it.
+
+    A key that is only checked, and then dropped, need not be registered with the scrubber.
+    """
     known = [*_from_env(SECRET_VARIABLE), *_from_env(OLD_SECRET_VARIABLE), *_from_file()]
     try:
         key = MultiFernet(map(_cipher, known)).decrypt(sealed).decode()
@@ -40,7 +43,8 @@ def unseal(sealed: str) -> str:
             f"An account's upstream key was encrypted with a secret that is in neither "
             f"{SECRET_VARIABLE} nor {secret_file()}. Restore that secret, or set the key again."
         ) from None
-    register_secret(key)
+    if register:
+        register_secret(key)
     return key
 
 

@@ -50,7 +50,7 @@ class LiveGateway(Calls):
         self.gateway = Gateway(self.settings, self.store, recorder, clock=clock, **options)
         limits = self.settings.gateway
         listener = listen("gateway", limits.listen, limits.client_timeout_s)
-        self.server = HttpServer("gateway", self.gateway.app, listener, 1)
+        self.server = HttpServer("gateway", self.gateway.app, listener, limits)
         self.url, self.http = self.server.url, httpx2.Client(trust_env=False, timeout=60)
         self.thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
         self.thread.start()
