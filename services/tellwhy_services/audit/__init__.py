@@ -1,0 +1,1 @@
+"""The linter's promises, checked on what was really recorded."""

@@ -1,0 +1,144 @@
+import gzip
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tellwhy_services.audit.files import LONGEST_LINE
+from tellwhy_services.cli import main
+
+KEY = "sk-" + "a1B2c3D4" * 6
+SENTENCE = "It is spent. — Wait. (req r-0001)"
+FAILED = {"tellwhy.request_id": "r-0001", "tellwhy.error.code": "allowance_exhausted"}
+
+
+def line(level="ERROR", message=SENTENCE, **fields):
+    known = {"request_id": "r-0001", "code": "allowance_exhausted"} | fields
+    return json.dumps({"level": level, "message": message, **known})
+
+
+def event(**properties):
+    return json.dumps({"event": "signed_up", "properties": properties})
+
+
+def span(kind, status, attributes=FAILED, indent=None, **more):
+    values = {"http.response.status_code": status, **attributes, **more}
+    typed = [
+        {"key": key, "value": {"stringValue" if isinstance(value, str) else "intValue": value}}
+        for key, value in values.items()
+    ]
+    ids = {"traceId": "ab" * 16, "spanId": "cd" * 8, "parentSpanId": "ef" * 8}
+    one = {**ids, "name": "POST", "kind": f"SPAN_KIND_{kind}", "attributes": typed}
+    return json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [one]}]}]}, indent=indent)
+
+
+REPEAT = {"http.request.resend_count": 1}
+OUTAGE = FAILED | {"tellwhy.error.code": "upstream_unavailable"}
+BROKEN_AND_KEPT = [
+    ("TW201", [f"calling with {KEY}"], ["calling with [redacted], max_tokens: 200000"]),
+    ("TW201", [span("CLIENT", 200, url=f"/?key={KEY}", indent=2)], [span("CLIENT", 200, indent=2)]),
+    ("TW202", [event(who="ann@example.com")], [event(who="acct_1")]),
+    ("TW203", [span("SERVER", 502, {})], [span("CLIENT", 502, {})]),
+    (
+        "TW203",
+        ['"POST /v1 HTTP/1.1" 502 Bad Gateway'],
+        ['POST http://a "HTTP/1.1 502 Bad Gateway"'],
+    ),
+    ("TW203", ['{"res": {"statusCode": 502}}'], ['{"msg": "upstream said no", "status": 502}']),
+    ("TW204", [line(request_id=None, message="No.")], [line()]),
+    ("TW204", [line(code=None)], [line(code=None, kind="transient")]),
+    ("TW204", [span("SERVER", 500, {})], [span("SERVER", 404, {})]),
+    (
+        "TW205",
+        [span("SERVER", 429)],
+        [span("SERVER", 402), span("SERVER", 200), span("CLIENT", 403)],
+    ),
+    ("TW206", [line("WARNING", attempt=1)], [line("WARNING", attempt=1, code="rate_limited")]),
+    (
+        "TW206",
+        [span("CLIENT", 402, **REPEAT), span("CLIENT", 402)],
+        [span("CLIENT", 503, OUTAGE), span("CLIENT", 402, **REPEAT)],
+    ),
+    ("TW207", [line(), line()], [line(), line(kind="quota_exhausted"), line("WARNING")]),
+    ("TW207", [f"ERROR {SENTENCE}"] * 2, [f"ERROR {SENTENCE}", f"WARNING {SENTENCE}"]),
+    (
+        "TW208",
+        [span("SERVER", 402, **{"tellwhy.error.sentence": SENTENCE}), line(message="Try later.")],
+        [span("SERVER", 402, **{"tellwhy.error.sentence": SENTENCE}), f"12:00 job: {SENTENCE}"],
+    ),
+    ("TW209", [line(detail="Provider error")], [line(detail="Provider error (ECONNREFUSED)")]),
+]
+
+
+@pytest.fixture
+def audit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(data, *options):
+        data = data if isinstance(data, bytes) else "\n".join(data).encode()
+        (tmp_path / "app.log").write_bytes(data)
+        return CliRunner().invoke(main, ["audit", "app.log", *options], catch_exceptions=False)
+
+    return run
+
+
+def found(result):
+    return [(one["code"], one["location"]["row"]) for one in json.loads(result.stdout)]
+
+
+@pytest.mark.parametrize(("code", "broken", "kept"), BROKEN_AND_KEPT)
+def test_each_check_can_fail_and_can_pass(audit, code, broken, kept):
+    failed, passed = audit(broken, "--json"), audit(kept, "--json")
+    assert (failed.exit_code, code in dict(found(failed))) == (1, True)
+    assert (passed.exit_code, found(passed)) == (0, [])
+
+
+@pytest.mark.parametrize("output_format", ["text", "json", "sarif", "github"])
+def test_the_secret_is_never_shown(audit, output_format):
+    result = audit([line(request_id=KEY)] * 2, "--output-format", output_format)
+    assert "TW201" in result.output
+    assert "TW207" in result.output
+    assert KEY[3:15] not in result.output
+
+
+def test_it_reads_on_past_broken_and_enormous_lines(audit):
+    across_the_edge = "x " * (LONGEST_LINE // 2 - 5) + KEY + " y" * LONGEST_LINE
+    lines = [
+        '\ufeff{"half": ',
+        '{"resourceSpans": 7}',
+        "[" * 99_999,
+        across_the_edge,
+        f"\x1b[1m{KEY}",
+    ]
+    result = audit(gzip.compress("\r\n".join(lines).encode() + b"\xff"), "--json")
+    assert set(found(result)) == {("TW201", 4), ("TW201", 5)}
+    assert "app.log:2: it is not valid OTLP" in result.stderr
+    assert "app.log:4: it is too long" in result.stderr
+
+
+def test_it_says_what_it_read_and_what_it_could_not_check(audit):
+    said = audit(["one", "", "two"]).stderr
+    assert "No findings in 2 records." in said
+    assert ("Not checked: TW202" in said, "Not checked: TW201" in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("data", "why"),
+    [
+        (b"\n", "no records"),
+        (KEY.encode("utf-16"), "not UTF-8"),
+        (gzip.compress(b"fine\n" * 9999)[:-20], "cannot be read to its end"),
+    ],
+    ids=["empty", "UTF-16", "cut short"],
+)
+def test_what_was_not_read_is_no_pass(audit, data, why):
+    result = audit(data)
+    assert (result.exit_code, why in result.stderr) == (2, True)
+
+
+def test_a_configured_key_with_no_shape_is_found_on_standard_input(cli):
+    connection = '[[connections]]\nname = "a"\nbase_url = "http://127.0.0.1:1"\napi_key_env = "KEY"'
+    (cli.folder / "tellwhy.toml").write_text(connection)
+    said = "the upstream did not like correcthorsebattery"
+    assert cli("audit", "-", input=said).returncode == 0
+    assert cli("audit", "-", input=said, env={"KEY": "correcthorsebattery"}).returncode == 1
