@@ -8,12 +8,13 @@ demo: .venv/.base  ## Replay the incident through the real services
 	@$(BIN)/tellwhy demo
 
 test: .venv/.dev  ## Run every test
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal
 
 check: .venv/.dev  ## Style, types and our own guardrails
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/tellwhy lint
 
 pins:  ## Pin the newest versions that resolve; needs uv
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \

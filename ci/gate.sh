@@ -1,7 +1,21 @@
 #!/usr/bin/env bash
-# Everything that must hold before a change lands.
+# Everything that must hold before a change lands. On Debian, as root, it installs what it needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-make test
+if ! { command -v chromium && command -v redis-server && ls /usr/lib/postgresql/*/bin/initdb; } >/dev/null 2>&1; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+    chromium postgresql redis-server >/dev/null
+fi
+
+recordings=$(mktemp -d)
+trap 'rm -rf "$recordings"' EXIT
+TELLWHY_TEST_NO_SKIPS=1 TELLWHY_TEST_RECORDINGS=$recordings make test
 make check
+
+# The same promises, on what the end-to-end tests recorded.
+.venv/bin/tellwhy audit "$recordings"/*.log
+for config in "$recordings"/*/tellwhy.toml; do
+  .venv/bin/tellwhy audit --config "$config"
+done

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -25,3 +27,12 @@ def cli(tmp_path):
 def upstream():
     with ScriptedUpstream() as server:
         yield server
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """The gate installs every server and the browser, so there a skip hides a fault."""
+    report = yield
+    if report.skipped and os.environ.get("TELLWHY_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"This test may not skip: {report.longrepr}"
+    return report

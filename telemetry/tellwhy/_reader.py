@@ -34,15 +34,16 @@ class _Envelope(msgspec.Struct):
 
 
 def failure_from_response(
-    status: int, body: bytes | str, headers: Headers | None = None
+    status: int, body: bytes | str, headers: Headers | None = None, *, request: bytes | None = None
 ) -> Failure | None:
     """None for a real success. It never raises.
 
     An envelope with one of the six codes is carried word for word. Anything else is diagnosed,
-    has no `code`, and keeps the provider's own message, scrubbed.
+    has no `code`, and keeps the provider's own message, scrubbed, and without what it quotes from
+    the `request`, if that is given.
     """
     body = body.encode(errors="replace") if isinstance(body, str) else bytes(body)
-    if (diagnosis := diagnose(status, body, headers)) is None:
+    if (diagnosis := diagnose(status, body, headers, request=request)) is None:
         return None
     retry = lower_names(headers).get("x-should-retry", "").lower()
     common: dict[str, Any] = {

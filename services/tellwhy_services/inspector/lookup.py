@@ -36,7 +36,10 @@ def explain(store: Store, pasted: str) -> Story | Matches:
 
 def oldest(db: Connection) -> Moment | None:
     """How far back the store reaches."""
-    times = [db.scalar(select(func.min(table.c.time))) for table in (requests, spans, logs)]
+    queries = [select(func.min(table.c.time)) for table in (requests, spans)]
+    # The server's own start-up lines belong to no request.
+    queries.append(select(logs.c.time).where(~logs.c.own).order_by(logs.c.time).limit(1))
+    times = list(map(db.scalar, queries))
     return Moment.of(min((time for time in times if time is not None), default=None))
 
 

@@ -37,7 +37,7 @@ class Reader:
     def __init__(self, request: Request, status: int, headers: Mapping[str, str]) -> None:
         self.request_id = upstream_request_id(headers)
         self.is_refusal = not 200 <= status < 300
-        self._route = request.route
+        self._request = request
         self._status = status
         self._headers = headers
         self._body = bytearray()
@@ -71,7 +71,9 @@ class Reader:
         return self._failure_in(bytes(self._body))
 
     def _failure_in(self, body: bytes) -> Failure | None:
-        return failure_from_response(self._status, body, self._headers)
+        return failure_from_response(
+            self._status, body, self._headers, request=self._request.content
+        )
 
     def _chunks(self, events: Iterable[StreamEvent]) -> Iterator[Answer]:
         for event in events:
@@ -84,7 +86,7 @@ class Reader:
         if failure := self.failure_so_far():
             raise failure
         answer = self._answer(self._body)
-        if not _holds_result(answer.body, self._route):
+        if not _holds_result(answer.body, self._request.route):
             raise self._unusable("it holds no result")
         return answer
 

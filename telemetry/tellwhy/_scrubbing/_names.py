@@ -58,7 +58,8 @@ def _value_at(text: str, position: int) -> re.Match[str] | None:
 def _is_secret(name: re.Match[str], value: re.Match[str], secret: str) -> bool:
     """Syntax marks a value as one; in prose, as in `API key: see the dashboard`, its look must."""
     if name["pair"]:
-        return looks_random(secret)
+        # In `"cause": "credential", "next.field": ...` the name is a value, and then comes a key.
+        return looks_random(secret) and not value.string.startswith(":", value.end() + 1)
     is_field = value.re is _QUOTED or name["sign"] == "="
     if not is_field and name["sign"].startswith(":") and (name["password"] or name["header"]):
         is_field = _END_OF_FIELD.match(value.string, value.end()) is not None

@@ -1,0 +1,119 @@
+"""The upstreams and the load of the gateway benchmark."""
+
+import asyncio
+import json
+import re
+import statistics
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+from aiohttp import web
+
+from tellwhy.testing import Reply
+
+_NGINX = """
+daemon off; pid nginx.pid; error_log error.log; events {{ worker_connections 8192; }}
+http {{
+  access_log off; default_type application/json; keepalive_requests 10000000;
+  client_body_buffer_size 1m; client_body_temp_path body; proxy_temp_path proxy;
+  fastcgi_temp_path fastcgi; uwsgi_temp_path uwsgi; scgi_temp_path scgi;
+  server {{ listen 127.0.0.1:{good}; return 200 '{completion}'; }}
+  server {{ listen 127.0.0.1:{capped}; return 403 '{cap}'; }}
+}}
+"""
+_SCRIPT = """
+wrk.method = "POST"
+wrk.body = [==[{body}]==]
+wrk.headers["Content-Type"] = "application/json"
+wrk.headers["Authorization"] = "Bearer {key}"
+function done(s, latency)
+  io.write(string.format("RESULT %d %d %d %d", s.requests, s.errors.status,
+    latency:percentile(50), latency:percentile(99)))
+end
+"""
+STREAM_EVENTS, STREAM_GAP_S = 20, 0.5
+_STREAMS_END_WITHIN_S = 60
+
+
+class Load(NamedTuple):
+    requests: int
+    refused: int
+    median_ms: float
+    p99_ms: float
+
+
+def chat(size: int = 1000, **more: object) -> dict:
+    content = ("The quick brown fox jumps over the lazy dog. " * size)[:size]
+    return {"model": "bench", "messages": [{"role": "user", "content": content}], **more}
+
+
+def nginx_command(folder: Path, good: int, capped: int) -> list[str]:
+    completion = Reply.completion("word " * 160).body
+    config = _NGINX.format(
+        good=good, capped=capped, completion=completion, cap=Reply.capped_key().body
+    )
+    (folder / "nginx.conf").write_text(config)
+    return ["nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "error.log"]
+
+
+def wrk(folder: Path, url: str, key: str, connections: int, seconds: int, size: int = 1000) -> Load:
+    script = folder / "load.lua"
+    script.write_text(_SCRIPT.format(body=json.dumps(chat(size)), key=key))
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=30", "-s", script, url]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    requests, refused, median_us, p99_us = map(int, re.findall(r"\d+", said.partition("RESULT")[2]))
+    return Load(requests, refused, median_us / 1000, p99_us / 1000)
+
+
+def serve_slow_streams(port: int) -> None:
+    async def answer(request: web.Request) -> web.StreamResponse:
+        order = await request.json()
+        if not order.get("stream"):
+            return web.json_response(text=Reply.completion().body)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for _ in range(STREAM_EVENTS):
+            await response.write(Reply.chunk("word ").encode())
+            await asyncio.sleep(STREAM_GAP_S)
+        await response.write(f"{Reply.chunk('', 'stop')}data: [DONE]\n\n".encode())
+        return response
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", answer)
+    web.run_app(
+        app, host="127.0.0.1", port=port, backlog=4096, print=None, handler_cancellation=True
+    )
+
+
+async def finished_streams(url: str, key: str, count: int) -> int:
+    async def finishes() -> bool:
+        async with session.post(url, json=chat(stream=True)) as response:
+            body = await response.read()
+        return body.count(b"word ") == STREAM_EVENTS and b"[DONE]" in body
+
+    async with _session(key) as session:
+        ends = await asyncio.gather(*(finishes() for _ in range(count)), return_exceptions=True)
+    return ends.count(True)
+
+
+async def first_token_ms(url: str, key: str) -> float:
+    waits = []
+    async with _session(key) as session:
+        for _ in range(30):
+            started = time.perf_counter()
+            async with session.post(url, json=chat(stream=True)) as response:
+                await response.content.readuntil(b"word")
+                waits.append(time.perf_counter() - started)
+            await asyncio.sleep(0.05)
+    return statistics.median(waits) * 1000
+
+
+def _session(key: str) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"authorization": f"Bearer {key}"},
+        timeout=aiohttp.ClientTimeout(total=_STREAMS_END_WITHIN_S),
+    )

@@ -1,0 +1,94 @@
+"""The manual's examples, run as its reader would run them."""
+
+import re
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from tests.support.processes import eventually
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def uvicorn(cli):
+    with ExitStack() as stack:
+
+        def start(app, **env):
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            command = [sys.executable, "-B", "-m", "uvicorn", app, "--fd", str(listener.fileno())]
+            process = subprocess.Popen(
+                command,
+                cwd=DOCS / "examples",
+                env=cli.env | env,
+                pass_fds=[listener.fileno()],
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            return f"http://127.0.0.1:{listener.getsockname()[1]}", process
+
+        yield start
+
+
+def test_two_services_give_one_trace_with_one_request_id(serve, uvicorn):
+    inspector = serve(None, "--only", "inspector")
+    export = {"OTEL_EXPORTER_OTLP_ENDPOINT": inspector.inspector_url}
+    stock_url, stock = uvicorn("two_services:stock", OTEL_SERVICE_NAME="stock", **export)
+    shop_url, shop = uvicorn("two_services:shop", STOCK_URL=stock_url, **export)
+
+    response = httpx2.get(f"{shop_url}/order?count=9", trust_env=False, timeout=60)
+    for process in (shop, stock):
+        process.terminate()
+        process.wait()
+
+    request_id = response.headers["x-request-id"]
+    assert response.json()["error"] == {
+        "code": "bad_request",
+        "message": "Only 3 are left.",
+        "action": "Order fewer.",
+        "request_id": request_id,
+    }
+    story = inspector.explain(request_id)
+    assert (story["verdict_from"], story["code"]) == ("spans", "bad_request")
+    assert [(span["service"], span["depth"]) for span in story["spans"]] == [
+        ("shop", 0),
+        ("shop", 1),
+        ("stock", 2),
+    ]
+    assert {(span["trace_id"], span["request_id"]) for span in story["spans"]} == {
+        (story["trace_id"], request_id)
+    }
+
+
+def test_the_webhook_consumer_takes_our_signature_only(cli, uvicorn):
+    secret = {"TELLWHY_WEBHOOK_SECRET": "whsec_" + "QUJD" * 8}
+    url, consumer = uvicorn("webhook_consumer:app", **secret)
+    sink = f'type = "webhook"\nurl = "{url}/hooks/tellwhy"\nsecret_env = "TELLWHY_WEBHOOK_SECRET"'
+    (cli.folder / "tellwhy.toml").write_text(f"[[analytics.sinks]]\n{sink}")
+    eventually(lambda: cli("sinks", "test", env=secret).returncode == 0)
+    assert consumer.stdout.readline().startswith("sink_test")
+    assert (
+        cli("sinks", "test", env={"TELLWHY_WEBHOOK_SECRET": "whsec_" + "WFla" * 8}).returncode == 1
+    )
+
+
+def test_the_library_guides_code_runs(cli):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (DOCS / "library.md").read_text(encoding="utf-8"), re.S
+    )
+    (cli.folder / "test_guide.py").write_text("\n".join(blocks))
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"],
+        cwd=cli.folder,
+        env=cli.env,
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stdout

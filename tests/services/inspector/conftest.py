@@ -1,0 +1,19 @@
+import pytest
+from starlette.testclient import TestClient
+
+from tellwhy_services.inspector.app import create_app
+from tellwhy_services.settings import Settings
+from tests.support.gateway import SECRET
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    monkeypatch.setenv("TELLWHY_SECRET_KEY", SECRET)
+    for right in ("READ", "INGEST", "ADMIN"):
+        monkeypatch.delenv(f"TELLWHY_{right}_TOKEN", raising=False)
+    return Settings(connections=[{"name": "provider", "base_url": "http://127.0.0.1:1/v1"}])
+
+
+@pytest.fixture
+def client(settings, store):
+    return TestClient(create_app(settings, store), base_url="http://localhost")

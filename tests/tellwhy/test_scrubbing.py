@@ -1,0 +1,135 @@
+import base64
+import json
+import subprocess
+import sys
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tellwhy import Failure, register_pattern, register_secret, scrub
+from tellwhy._wording import ENTRIES
+
+RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *(
+            "sk-{}",
+            "sk-ant-api03-{}",
+            "sk-or-v1-{}",
+            "gsk_{}",
+            "xai-{}",
+            "hf_{}",
+            "AIza{}",
+            "tw_{}",
+        ),
+        *("ghp_{}", "xoxb-{}", "whsec_{}", "Bearer {}", "Basic {}", "eyJhbGciOiJI.{}.c2ln"),
+        *("password={}", '{{"api_key": "{}"}}', "{{'x-api-key': '{}'}}", "('authorization', '{}')"),
+        *("https://ann:{}@db.example/x", "https://a.example/?key={}&page=2"),
+        "https://hooks.slack.com/services/T01/B01/{}",
+        "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
+        '{{\\"client_secret\\": \\"{}\\"}}',
+        "{{'loc': ['body'], 'input': 'a prompt with {}'}}",
+    ],
+)
+def test_a_credential_is_removed_by_its_shape_and_leaves_a_mark(shape):
+    scrubbed = scrub(f"before {shape.format(RANDOM)} after")
+    assert RANDOM[:8] not in scrubbed
+    assert ("[redacted]" in scrubbed, scrubbed[:7], scrubbed[-6:]) == (True, "before ", " after")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "max_tokens: 200000, prompt_tokens=9000, token: 12",
+        "model meta-llama/Llama-3.3-70B-Instruct-Turbo on task-runner-12345678",
+        "(req 3e9f1f38-e113-4a6e-a9a8-02b717cbcc16) req_011CSHoEeqs5C35K2UUqR7Fy",
+        "Invalid API key: see https://provider.example/account/api-keys?page=2",
+        "Send it as Authorization: Bearer YOUR_KEY",
+        '{"cause": "credential", "tellwhy.error.code": "key_invalid"}',
+        *(Failure.from_catalogue(entry).sentence for entry in ENTRIES),
+    ],
+)
+def test_what_a_diagnosis_needs_is_kept(text):
+    assert scrub(text) == text
+
+
+def test_a_registered_secret_is_removed_in_any_spelling():
+    secret = 'horse/battery+"staple"/é-0042-plinth'
+    assert scrub(secret) == secret
+    register_secret(secret)
+    encoded = [base64.b64encode(f"{lead}{secret}".encode()).decode() for lead in ("", "a", "ab")]
+    for spelling in (
+        secret,
+        quote(secret, safe=""),
+        json.dumps(secret),
+        f"{secret[:16]}...",
+        *encoded,
+    ):
+        assert spelling not in scrub(f"said {spelling} then")
+        assert "battery" not in scrub(spelling)
+
+
+def test_a_users_pattern_is_added():
+    register_pattern(r"ticket-(?P<secret>\d{9})")
+    assert scrub("see ticket-123456789.") == "see ticket-[redacted]."
+    with pytest.raises(ValueError, match="empty"):
+        register_pattern("x*")
+
+
+@given(st.text(), st.text())
+def test_no_surroundings_hide_a_key(before, after):
+    assert RANDOM not in scrub(f"{before} sk-{RANDOM} {after}")
+
+
+@pytest.mark.parametrize(
+    "unit", ["sk-", "eyJ", "://a:", "key=", "Bearer ", "%41", "\\", '"token":"', "a@"]
+)
+def test_a_megabyte_of_near_misses_is_survived(unit):
+    """Anything quadratic would outlast the test's timeout."""
+    assert scrub(unit * (1_000_000 // len(unit)) + f'" sk-{RANDOM}').count(RANDOM) == 0
+
+
+HOST = f"""
+import logging, sys
+from loguru import logger
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+import tellwhy
+
+theirs = TracerProvider()
+theirs.add_span_processor(SimpleSpanProcessor(InMemorySpanExporter()))
+trace.set_tracer_provider(theirs)
+logger.add(sys.stdout, serialize=True)
+logging.basicConfig(stream=sys.stdout)
+tellwhy.configure("host", span_exporters=[ConsoleSpanExporter()])
+
+key = "sk-" + "{RANDOM}"[::-1]
+link = trace.Link(trace.SpanContext(1, 1, False), {{"linked": key}})
+try:
+    with trace.get_tracer("t").start_as_current_span(key, attributes={{"a": key}}, links=[link]):
+        raise RuntimeError("outer") from ValueError(key)
+except RuntimeError:
+    logger.exception(key + " {{}}", key, extra_field=key)
+    logging.exception("standard %s", key)
+"""
+
+
+def test_every_exit_of_a_host_app_is_scrubbed_and_the_rest_is_named(cli):
+    ran = subprocess.run([sys.executable, "-c", HOST], env=cli.env, capture_output=True, text=True)
+    said = ran.stdout + ran.stderr
+    assert ran.returncode == 0, said
+    for part in (
+        "extra_field",
+        "standard [redacted]",
+        '"linked": "[redacted]"',
+        "InMemorySpanExporter",
+    ):
+        assert part in said
+    assert RANDOM[::-1][:10] not in said
