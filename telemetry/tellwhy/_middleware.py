@@ -62,7 +62,7 @@ class Middleware:
         try:
             traced = scope["path"] not in self._untraced
             with server_span(scope, headers, request.id, traced=traced) as span:
-                await self._serve(scope, receive, Responder(send, request), request, span)
+                await self._serve(scope, receive, send, request, span)
         finally:
             current_request.reset(token)
 
@@ -82,11 +82,22 @@ class Middleware:
         self,
         scope: Scope,
         receive: Receive,
-        responder: Responder,
+        send: Send,
         request: RequestContext,
         span: Span,
     ) -> None:
-        crash = None
+        crash: Exception | None = None
+        marked = False
+
+        def mark_span() -> None:
+            nonlocal marked
+            marked = True
+            if span.is_recording():
+                name_after_route(span, scope)
+                _mark(span, request, responder.status, crash)
+
+        # Before the last byte, because that is when a framework ends a server span of its own.
+        responder = Responder(send, request, before_end=mark_span)
         try:
             await self.app(scope, receive, responder.send)
             await responder.release()
@@ -97,15 +108,16 @@ class Middleware:
             error = _only_member(raised)
             if isinstance(error, ClientDisconnect):
                 span.set_attribute(attributes.CANCELLED, True)
-            elif isinstance(error, Failure):
-                await responder.fail(error)
             else:
-                crash = error
-                await responder.fail(failure_of_crash(error))
+                crash, marked = None if isinstance(error, Failure) else error, False
+                await responder.fail(
+                    error if isinstance(error, Failure) else failure_of_crash(error)
+                )
         finally:
-            name_after_route(span, scope)
-            if crash or scope["path"] not in self._untraced:
-                _report(span, request, responder.status, crash)
+            if not marked:
+                mark_span()
+            if request.failure and (crash or scope["path"] not in self._untraced):
+                _log(request.failure, crash)
 
 
 def failure_of_crash(error: BaseException) -> Failure:
@@ -120,9 +132,7 @@ def _only_member(error: Exception) -> Exception:
     return error
 
 
-def _report(
-    span: Span, request: RequestContext, status: int | None, crash: Exception | None
-) -> None:
+def _mark(span: Span, request: RequestContext, status: int | None, crash: Exception | None) -> None:
     if status:
         span.set_attribute("http.response.status_code", status)
     if request.account_id:
@@ -139,8 +149,11 @@ def _report(
     # A 4xx is the caller's state, unless a 200 had already promised more.
     if not status or not 400 <= status < 500:
         span.set_status(StatusCode.ERROR, failure.code)
+
+
+def _log(failure: Failure, crash: Exception | None) -> None:
     level = "ERROR" if failure.code is Code.UPSTREAM_UNAVAILABLE else "WARNING"
-    known = {"code": failure.code, "detail": failure.detail, "account_id": request.account_id}
+    known = {"code": failure.code, "detail": failure.detail}
     fields = {name: str(value) for name, value in known.items() if value}
     logger.bind(**fields).opt(exception=crash).log(level, "{}", failure.sentence)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 
 from starlette.types import Message, Send
 
@@ -16,7 +17,8 @@ _PARAMETER = re.compile(r"[\w.-]{1,64}", re.ASCII)
 class Responder:
     """`status` is the one that went out, if any has."""
 
-    def __init__(self, send: Send, request: RequestContext) -> None:
+    def __init__(self, send: Send, request: RequestContext, before_end: Callable[[], None]) -> None:
+        self._before_end = before_end
         self.status: int | None = None
         self._send = send
         self._request = request
@@ -66,6 +68,8 @@ class Responder:
             message = self._started(message)
         else:
             self._complete = not message.get("more_body")
+            if self._complete:
+                self._before_end()
         await self._send(message)
 
     def _started(self, start: Message) -> Message:

@@ -35,6 +35,8 @@ def server_span(
         outer.set_attributes(ids)
         yield outer
         return
+    # Without this, a FastAPI app inside us starts a second server span in a trace of its own.
+    scope.setdefault("fastapi.telemetry", None)
     parent = None
     if b"traceparent" in headers or b"baggage" in headers:
         carrier = {name.decode("latin-1"): text.decode("latin-1") for name, text in headers.items()}

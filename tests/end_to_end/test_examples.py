@@ -57,11 +57,11 @@ def test_two_services_give_one_trace_with_one_request_id(serve, uvicorn):
     }
     story = inspector.explain(request_id)
     assert (story["verdict_from"], story["code"]) == ("spans", "bad_request")
-    assert [(span["service"], span["depth"]) for span in story["spans"]] == [
-        ("shop", 0),
-        ("shop", 1),
-        ("stock", 2),
+    assert [span["service"] for span in story["spans"] if span["kind"] == "server"] == [
+        "shop",
+        "stock",
     ]
+    assert [span["depth"] for span in story["spans"]].count(0) == 1
     assert {(span["trace_id"], span["request_id"]) for span in story["spans"]} == {
         (story["trace_id"], request_id)
     }

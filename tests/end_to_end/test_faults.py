@@ -149,10 +149,13 @@ def test_workers_share_one_limit_and_are_replaced(serve, upstream):
     key = gateway.add_account()[1]
     first, second = eventually(lambda: len(found := workers()) == 2 and found)
     counts = []
+    gateway.http.get(f"{gateway.url}/healthz", headers={"connection": "close"})
     for resting in (first, second):
         resting.suspend()
-        counts.append(served(key))
-        resting.resume()
+        try:
+            counts.append(served(key))
+        finally:
+            resting.resume()
     assert counts == [8, 2]
 
     first.kill()
