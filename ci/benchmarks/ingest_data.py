@@ -22,8 +22,8 @@ _DAY_S = 86_400
 _ACCOUNTS = 1000
 _FAILING = 0.05
 _FAILURES = (
-    ("allowance_exhausted", 402, "quota", "key_limit"),
-    ("rate_limited", 429, "rate", "rate_limit"),
+    ("allowance_exhausted", 402, "quota", "key_cap"),
+    ("rate_limited", 429, "rate", "throttled"),
     ("upstream_unavailable", 503, "outage", "overloaded"),
     ("bad_request", 400, "request", "context_too_long"),
 )

@@ -41,7 +41,7 @@ def _children_cpu_s() -> float:
 def main(folder: str) -> None:
     lines = sum(path.read_bytes().count(b"\n") for path in Path(folder).rglob("*.py"))
     print(f"{lines:,} lines of Python. Medians of {RUNS} runs; ruff has its default rules.\n")
-    ruff = [str(Path(TELLWHY).with_name("ruff")), "check", "--isolated", "--no-cache", "."]
+    ruff = [str(Path(TELLWHY).with_name("ruff")), "check", "--isolated", "--no-cache", "-s", "."]
     runs: dict[str, list] = {"ruff": [], "tellwhy, cold": [], "tellwhy, cached": []}
     for _ in range(RUNS):
         with tempfile.TemporaryDirectory() as cache:

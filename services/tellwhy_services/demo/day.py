@@ -28,7 +28,7 @@ from tellwhy_services.times import iso
 
 _HOUR = 3600
 _REFUSED = Diagnosis(
-    Cause.OUTAGE, Reason.UNREACHABLE, Scope.UNKNOWN, None, "Cannot connect (ECONNREFUSED)", ""
+    Cause.OUTAGE, Reason.UNREACHABLE, Scope.UNKNOWN, None, "cannot connect (ECONNREFUSED)", ""
 )
 
 

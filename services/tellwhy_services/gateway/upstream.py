@@ -86,6 +86,11 @@ def diagnose_transport(error: BaseException, timeout_s: float) -> tuple[Diagnosi
     code = transport_code(error)
     if type(error) is TimeoutError:
         detail = f"the upstream did not answer within {timeout_s:g} s (ETIMEDOUT)"
+    elif isinstance(error, aiohttp.ClientPayloadError) and code:
+        # aiohttp's own words for this speak of a status 400 that nobody sent.
+        detail = f"the connection closed in the middle of the answer ({code})"
+    elif type(error) is aiohttp.ClientConnectorError and code:
+        detail = f"cannot connect to {error.host}:{error.port} ({code})"
     else:
         detail = describe_failure(error, type(error).__name__, 300)
     reason = Reason.TIMEOUT if code == "ETIMEDOUT" else Reason.UNREACHABLE
