@@ -19,7 +19,7 @@ class Unreadable(Exception):
 
 
 def language_of(path: str) -> str | None:
-    return LANGUAGE_OF.get(path[path.rfind(".") :])
+    return LANGUAGE_OF.get(path[path.rfind(".") :].lower())
 
 
 def read_bytes(path: str) -> bytes:

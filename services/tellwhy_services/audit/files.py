@@ -19,6 +19,7 @@ LONGEST_LINE = 1 << 20
 # So that a secret across the edge of two pieces is whole in one of them.
 _OVERLAP = 4096
 _OTLP = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{(\s*)"resource(?:Spans|Logs|Metrics)"')
+_JSON = re.compile(r'\[?\s*\{\s*"')
 _COLOURS = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
@@ -39,7 +40,7 @@ def read_file(stream: IO[bytes], start: bytes, warn: Warn) -> Iterator[tuple[int
             warn(number, "it is too long to be parsed, and was searched as text")
             records = _in_pieces(line, stream)
         else:
-            records = _from_otlp(line, number, warn) if is_otlp else _from_line(line)
+            records = _from_otlp(line, number, warn) if is_otlp else _from_line(line, number, warn)
         yield from ((number, record) for record in records)
 
 
@@ -47,12 +48,15 @@ def as_text(value: object) -> str:
     return msgspec.json.encode(value, enc_hook=str).decode()
 
 
-def _from_line(line: bytes) -> Iterator[Record]:
-    if text := _COLOURS.sub("", line.decode("utf-8-sig", "replace")).strip():
-        try:
-            fields = msgspec.json.decode(text, type=dict) if text.startswith("{") else None
-        except (ValueError, RecursionError):
-            fields = None
+def _from_line(line: bytes, number: int, warn: Warn) -> Iterator[Record]:
+    parts = _COLOURS.sub("", line.decode("utf-8-sig", "replace")).split("\r")
+    for text in filter(None, map(str.strip, parts)):
+        fields = None
+        if _JSON.match(text):
+            try:
+                fields = msgspec.json.decode(text, type=dict)
+            except (ValueError, RecursionError):
+                warn(number, "it is not one JSON object, and was read as text")
         yield of_text(text) if fields is None else of_log(text, fields)
 
 

@@ -133,5 +133,5 @@ def _first(fields: Mapping[str, Any], *wanted: str) -> str | None:
 
 
 def _status(fields: Mapping[str, Any]) -> int | None:
-    values = (str(fields[name]) for name in _STATUS_FIELDS if name in fields)
+    values = (str(fields[name]).removesuffix(".0") for name in _STATUS_FIELDS if name in fields)
     return next((int(value) for value in values if re.fullmatch("[1-5][0-9][0-9]", value)), None)

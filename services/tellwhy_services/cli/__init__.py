@@ -1,5 +1,7 @@
 """The `tellwhy` command. Each subcommand's module loads only when it runs."""
 
+import io
+import sys
 from importlib import import_module
 
 import click
@@ -80,3 +82,6 @@ def main() -> None:
     Commands exit 0 when all is fine, 1 for a finding or a failed job, and 2 for bad usage or
     config.
     """
+    # A terminal that cannot show a character gets an escape, and no traceback.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -39,7 +39,7 @@ def print_story(story: Story) -> None:
 
 def print_span_tree(spans: Sequence[Span]) -> None:
     """Only the tree of `story.spans`."""
-    output.console().print(Padding.indent(_grid(list(_span_rows(spans))), 3))
+    output.console().print(_grid(list(_span_rows(spans))))
 
 
 def print_requests(requests: Sequence[RequestSummary]) -> None:
@@ -150,11 +150,11 @@ def _section(title: str, rows: Iterator[list[Text]], cut: bool = False) -> None:
         out = output.console()
         out.print()
         out.print(text(f"{title} (the store holds more)" if cut else title, "bold"))
-        out.print(Padding.indent(_grid(listed), 2))
+        out.print(_grid(listed))
 
 
 def _grid(rows: list[list[Text]]) -> Table:
-    grid = Table.grid(padding=(0, 2))
+    grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True, collapse_padding=False)
     for _ in range(max(map(len, rows), default=0)):
         grid.add_column(overflow="fold")
     for row in rows:

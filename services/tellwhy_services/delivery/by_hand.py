@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 from tellwhy._events import Event, to_wire
 from tellwhy_services.delivery.courier import backoff_s
-from tellwhy_services.delivery.opening import open_sink
 from tellwhy_services.delivery.places import Lease
 from tellwhy_services.delivery.sink import Sink, SinkFault, send
 from tellwhy_services.errors import SetupError
-from tellwhy_services.settings import Settings
 from tellwhy_services.settings.analytics import SinkSection
 from tellwhy_services.store import Store
 from tellwhy_services.store.events import PAGE_SIZE, Selection, WireEvent, read_page, read_pages
@@ -32,17 +30,6 @@ class Outcome(NamedTuple):
     ok: bool
     detail: str
     advice: str | None = None
-
-
-def check_sink(settings: Settings, section: SinkSection) -> Outcome:
-    """Try a sink's secrets and the way to it, without sending an event."""
-    try:
-        with open_sink(settings, section) as sink:
-            return Outcome(section.id, True, sink.probe())
-    except SetupError as error:
-        return Outcome(section.id, False, "It cannot be set up.", str(error))
-    except SinkFault as fault:
-        return Outcome(section.id, False, fault.problem, fault.advice)
 
 
 def send_test_event(section: SinkSection, sink: Sink) -> Outcome:

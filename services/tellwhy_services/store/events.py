@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, func, select
 
 from tellwhy_services.store.database import Store
-from tellwhy_services.store.schema import events, sinks
+from tellwhy_services.store.schema import events
 from tellwhy_services.times import iso
 
 WireEvent = dict[str, Any]
@@ -112,12 +112,6 @@ def backlog(store: Store, after: int, selection: Selection = EVERYTHING) -> Back
         return Backlog(
             *db.execute(query.where(events.c.seq > after, *selection.conditions())).one()
         )
-
-
-def delivered_up_to(db: Connection, sink_names: Collection[str]) -> int:
-    """Every one of these sinks has had the events up to this number, so they may be deleted."""
-    cursors = db.scalars(select(sinks.c.cursor).where(sinks.c.name.in_(sink_names))).all()
-    return 0 if len(cursors) < len(sink_names) else min(cursors, default=_last_number(db))
 
 
 def _last_number(db: Connection) -> int:

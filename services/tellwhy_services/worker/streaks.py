@@ -26,13 +26,18 @@ def fingerprint(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
 
 
+def _count(value: object) -> int | None:
+    digits = str(value).removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 20 else None
+
+
 def complete(stored: Record) -> Record:
     """The record with every field of ours. One that is missing or of the wrong type is null."""
     count, error = stored.get("consecutive_failures"), stored.get("last_error")
     if isinstance(error, str):
         error = {"message": error}
     return _with_texts(stored, _TEXT_FIELDS) | {
-        "consecutive_failures": count if type(count) is int and count >= 0 else None,
+        "consecutive_failures": _count(count),
         "last_error": _with_texts(error, _ERROR_FIELDS) if isinstance(error, dict) else None,
     }
 
