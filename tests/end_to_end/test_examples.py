@@ -80,9 +80,7 @@ def test_the_webhook_consumer_takes_our_signature_only(cli, uvicorn):
 
 
 def test_the_library_guides_code_runs(cli):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (DOCS / "library.md").read_text(encoding="utf-8"), re.S
-    )
+    blocks = blocks_of("library.md", "python")
     (cli.folder / "test_guide.py").write_text("\n".join(blocks))
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"],
@@ -92,3 +90,32 @@ def test_the_library_guides_code_runs(cli):
         text=True,
     )
     assert ran.returncode == 0, ran.stdout
+
+
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
+
+
+def test_the_tutorial_and_the_workers_example_run(serve, cli, upstream):
+    def run(*command):
+        env = cli.env | {"PATH": f"{Path(sys.executable).parent}:{cli.env['PATH']}"}
+        return subprocess.run(command, cwd=cli.folder, env=env, capture_output=True, text=True)
+
+    set_up, call, break_it = blocks_of("tutorial.md", "sh")
+    set_up = set_up.replace("http://127.0.0.1:8080/v1", upstream.url).removesuffix(
+        "tellwhy serve\n"
+    )
+    made = run("sh", "-ec", set_up)
+    assert made.returncode == 0, made.stdout + made.stderr
+    config = cli.folder / "tellwhy.toml"
+    gateway = serve(
+        re.sub(":(8787|4318)", ":0", config.read_text()), env={"UPSTREAM_API_KEY": "a-key-0001"}
+    )
+    key = re.search(r"tw_\S+", made.stdout)[0]
+    call = call.replace("http://127.0.0.1:8787", gateway.url).replace("the-key", key)
+    (cli.folder / "example.py").write_text(*blocks_of("worker.md", "python"))
+
+    said = run("sh", "-c", f"{call}\npython example.py\n{break_it}").stdout
+    assert said.startswith("Hello there.\nStarting.\nHello there.\n")
+    assert "Latest error: Your subscription is past due" in said
+    assert "subscription_inactive" in said

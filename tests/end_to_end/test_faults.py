@@ -168,3 +168,14 @@ def test_workers_share_one_limit_and_are_replaced(serve, upstream):
 def _is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_spans_can_go_to_a_backend_instead_of_the_store(serve, upstream):
+    with ScriptedUpstream() as backend:
+        backend.script(Reply(200))
+        toml = config(connection("main", upstream.url), gateway="store_spans = false")
+        gateway = serve(toml, env={"OTEL_EXPORTER_OTLP_ENDPOINT": backend.url})
+        story = gateway.explain(gateway.chat("tw_not_one_of_ours").headers["x-request-id"])
+        gateway.stop()
+    assert (story["code"], story["spans"]) == ("key_invalid", [])
+    assert story["request_id"].encode() in backend.requests[0].body

@@ -68,7 +68,7 @@ def _recording(settings: Settings) -> Iterator[tuple[Store, Recorder]]:
         try:
             tellwhy.configure(
                 SERVICE,
-                span_processors=[recorder],
+                span_processors=[recorder] if settings.gateway.store_spans else [],
                 log_sinks=[recorder.add_log],
                 event_sinks=[recorder.add_event],
             )

@@ -48,6 +48,7 @@ class GatewaySection(Section):
     max_requests: int = Field(4096, gt=0)
     client_timeout_s: float = Field(60, gt=0)
     grace_s: float = Field(30, ge=0)
+    store_spans: bool = True
 
 
 class ConnectionSection(Section):

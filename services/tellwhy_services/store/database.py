@@ -1,16 +1,30 @@
 """An open database, and the few things in which SQLite and PostgreSQL differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from sqlalchemy import Connection, Engine, Table, exc
+import msgspec
+from sqlalchemy import (
+    JSON,
+    Connection,
+    Engine,
+    Table,
+    Text,
+    bindparam,
+    cast,
+    exc,
+    func,
+    literal_column,
+    select,
+    true,
+)
 from sqlalchemy.dialects import sqlite
 
 from tellwhy import describe_failure
 from tellwhy_services.errors import SetupError
-from tellwhy_services.store.schema import sequences
+from tellwhy_services.store.schema import JsonText, json_text, sequences
 
 
 class StoreUnavailable(SetupError):
@@ -66,6 +80,26 @@ def upsert(connection: Connection, table: Table) -> sqlite.Insert:
     from sqlalchemy.dialects import postgresql
 
     return postgresql.insert(table)  # type: ignore[return-value]
+
+
+def upsert_rows(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> sqlite.Insert:
+    """`upsert` with these rows, which all have the same keys, in one parameter.
+
+    A driver gives up the GIL for each statement. Under load it waits so long to get it back that,
+    row by row, writing would fall behind the requests.
+    """
+    names = list(rows[0])
+    if nested := [name for name in names if isinstance(table.c[name].type, JsonText)]:
+        rows = [{**row, **{name: json_text(row[name]) for name in nested}} for row in rows]
+    given = bindparam("rows", msgspec.json.encode(rows).decode(), Text)
+    if db.dialect.name == "sqlite":
+        each = func.json_each(given).table_valued("value")
+        source = select(*(func.json_extract(each.c.value, f"$.{name}") for name in names))
+    else:
+        shape = literal_column(f"NULL::{table.name}", Text)
+        source = select(func.json_populate_recordset(shape, cast(given, JSON)).table_valued(*names))
+    # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
+    return upsert(db, table).from_select(names, source.where(true()))
 
 
 def take_numbers(connection: Connection, sequence: str, count: int = 1) -> range:

@@ -21,6 +21,10 @@ from sqlalchemy import (
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
+def json_text(value: object) -> str | None:
+    return None if value is None else _encode(value)
+
+
 class JsonText(TypeDecorator[Any]):
     """JSON as ASCII text, because PostgreSQL's own types refuse values that spans can hold."""
 
@@ -28,7 +32,7 @@ class JsonText(TypeDecorator[Any]):
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
-        return None if value is None else _encode(value)
+        return json_text(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
         return None if value is None else json.loads(value)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, func
 
-from tellwhy_services.store.database import upsert
+from tellwhy_services.store.database import upsert_rows
 from tellwhy_services.store.records import RequestRecord
 from tellwhy_services.store.schema import account_activity, request_counts, totals
 
@@ -78,27 +78,27 @@ class Tally:
 def _add_to(db: Connection, table: Table, rows: list[tuple[Any, ...]]) -> None:
     if rows:
         *keys, amount = names = table.columns.keys()
-        insert = upsert(db, table)
+        insert = upsert_rows(db, table, [dict(zip(names, row, strict=True)) for row in rows])
         summed = {amount: table.c[amount] + insert.excluded[amount]}
         statement = insert.on_conflict_do_update(index_elements=keys, set_=summed)
-        db.execute(statement, [dict(zip(names, row, strict=True)) for row in rows])
+        db.execute(statement)
 
 
 def _restart_streaks(db: Connection, rows: list[dict[str, Any]]) -> None:
     if rows:
-        insert = upsert(db, account_activity)
+        insert = upsert_rows(db, account_activity, rows)
         stored, new = account_activity.c, insert.excluded
         statement = insert.on_conflict_do_update(
             index_elements=["account_id"],
             set_={name: new[name] for name in rows[0] if name != "account_id"},
             where=new.last_success_at > func.coalesce(stored.last_success_at, 0),
         )
-        db.execute(statement, rows)
+        db.execute(statement)
 
 
 def _extend_streaks(db: Connection, rows: list[dict[str, Any]]) -> None:
     if rows:
-        insert = upsert(db, account_activity)
+        insert = upsert_rows(db, account_activity, rows)
         stored, new = account_activity.c, insert.excluded
         statement = insert.on_conflict_do_update(
             index_elements=["account_id"],
@@ -110,4 +110,4 @@ def _extend_streaks(db: Connection, rows: list[dict[str, Any]]) -> None:
             # Another replica may have seen a later success.
             where=new.last_failure_at > func.coalesce(stored.last_success_at, 0),
         )
-        db.execute(statement, rows)
+        db.execute(statement)

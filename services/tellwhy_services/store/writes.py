@@ -6,25 +6,24 @@ from typing import Any
 
 from sqlalchemy import Connection, Table
 
-from tellwhy_services.store.database import take_numbers, upsert
+from tellwhy_services.store.database import take_numbers, upsert_rows
 from tellwhy_services.store.schema import events, spans
 
 
 def insert_new(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
     """The rows all have the same keys."""
     if rows:
-        db.execute(upsert(db, table).on_conflict_do_nothing(), rows)
+        db.execute(upsert_rows(db, table, rows).on_conflict_do_nothing())
 
 
 def insert_own_spans(db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
     """A span from outside that came first, under the same ids, gives way."""
     if rows:
-        insert = upsert(db, spans)
+        insert = upsert_rows(db, spans, rows)
         ours = {name: insert.excluded[name] for name in (*rows[0], "received_at")}
         identity = ["trace_id", "span_id"]
         db.execute(
-            insert.on_conflict_do_update(index_elements=identity, set_=ours, where=~spans.c.own),
-            rows,
+            insert.on_conflict_do_update(index_elements=identity, set_=ours, where=~spans.c.own)
         )
 
 

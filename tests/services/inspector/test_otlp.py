@@ -5,7 +5,9 @@ import time
 
 import pytest
 from google.rpc.status_pb2 import Status
+from opentelemetry import trace
 
+from tellwhy_services.store.recorder import Recorder
 from tests.support.otlp import span, traces
 from tests.support.records import record_request
 
@@ -124,3 +126,17 @@ def test_import_loads_what_is_whole_and_names_what_is_not(cli):
         True,
     )
     assert len(cli.json("explain", "r-0001")["spans"]) == 2
+
+
+def test_a_span_that_takes_the_ids_of_ours_gives_way(client, store, recorded):
+    with trace.get_tracer("t").start_as_current_span("ours") as ours:
+        ids = {
+            "trace_id": f"{ours.context.trace_id:032x}",
+            "span_id": f"{ours.context.span_id:016x}",
+        }
+    recorder = Recorder(store)
+    recorder.on_end(*recorded.spans)
+    client.post("/v1/traces", json=traces(span("early", **ids)))
+    recorder.write_waiting()
+    client.post("/v1/traces", json=traces(span("late", **ids)))
+    assert [one["name"] for one in story(client, ids["trace_id"])["spans"]] == ["ours"]

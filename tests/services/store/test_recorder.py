@@ -40,7 +40,7 @@ def test_while_the_store_is_away_successes_push_out_no_failure_and_all_are_count
 
 def test_a_record_that_the_database_refuses_costs_no_other(store):
     recorder = Recorder(store)
-    for request in (record("a"), record("refused", input_tokens=2**70), record("b")):
+    for request in (record("a"), record("refused", model="\ud800"), record("b")):
         recorder.add_request(request)
 
     assert recorder.write_waiting()
