@@ -27,6 +27,8 @@ _GETTER = re.compile(
     r"(get|read|load|fetch|resolve|decrypt|extract|create|generate|issue|mint)_|headers$|cookies$"
 )
 _ADDRESS = re.compile(r"[\w.+-]{1,64}@[\w-]+\.[a-z]{2,}")
+# A mask, prose, or the name of a field.
+_NO_SECRET = re.compile(r"[*<\[ ]|(?i:redacted)|^[a-z]+(?:_[a-z]+)+$")
 _ENVIRONMENT = (["os", "environ"], ["process", "env"], ["environ"])
 
 
@@ -52,10 +54,14 @@ def _sensitive(source: Source, payload: list[Value]) -> Iterator[tuple[str, str]
         elif isinstance(value, Member) and chain_of(value.owner) in (*_ENVIRONMENT, ["os"]):
             if _is_secret_setting(name):
                 yield name, CREDENTIAL
-        elif isinstance(value, Member) and chain_of(value)[-4:] == ["headers", "items", ANY, "1"]:
+        elif value in payload and any(map(_is_each_header, source.flow.step(value))):
             yield "headers", HEADERS
         elif (kind := _kind_by_name(value)) and not _is_safe(source, value, kind):
             yield name, kind
+
+
+def _is_each_header(value: Value) -> bool:
+    return chain_of(value)[-4:] == ["headers", "items", ANY, "1"]
 
 
 def _kind_by_name(value: Value) -> str | None:
@@ -97,9 +103,7 @@ def _is_clean(source: Source, value: Value, kind: str) -> bool:
         case Derived() | Record() | Items() | Text():  # What they hold is judged by itself.
             return True
         case Literal(str(text)):
-            return (
-                kind == HEADERS or len(text) < 8 or bool(re.search(r"[*<\[ ]|(?i:redacted)", text))
-            )
+            return kind == HEADERS or len(text) < 8 or _NO_SECRET.search(text) is not None
         case Literal():
             return True
         case Call():

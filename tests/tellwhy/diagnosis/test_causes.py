@@ -85,6 +85,7 @@ MEANINGS = {
     "bad_key": [
         (401, error("User not found.")),
         (401, ""),
+        (500, error("relay.AuthenticationError: the upstream said no")),
         (400, error("API key expired. Please renew the API key.")),
         (403, '{"message": "The security token included in the request is invalid."}'),
         (200, error("No.", type="authentication_error")),
@@ -120,6 +121,9 @@ MEANINGS = {
     "invalid_parameter": [
         (400, error("Unknown parameter: 'insufficient credits'.")),
         (400, error("temperature must be at most 2")),
+        (400, error("max_tokens must be greater than the thinking budget, which it exceeds")),
+        (400, error("Error while downloading the image: 403 access denied")),
+        (400, error("This model does not support concurrent tool calls")),
         (501, error("This server does not support embeddings.")),
     ],
     "unparseable": [(500, error("[json.exception.parse_error.101] parse error at line 1"))],
@@ -135,6 +139,7 @@ MEANINGS = {
     "server_error": [
         (500, ""),
         (418, "I am a teapot"),
+        (401, error("Error querying the database: too many clients")),
         (401, error("Authentication Error, All connection attempts failed")),
         (200, '{"choices": [{"message": {"content": "no credits"}, "finish_reason": "error"}]}'),
     ],

@@ -31,7 +31,11 @@ _KEY_LIMITS = (
 DECISIVE = (
     # Temporary, although the status or the code speaks of money.
     Rule("in-flight-budget", Reason.THROTTLED, codes=["openrouter_in_flight_budget"]),
-    Rule("token-rate-link", Reason.THROTTLED, says=["error-code#token-limit"]),
+    Rule(
+        "token-rate-link",
+        Reason.THROTTLED,
+        says=["error-code#token-limit", "^allocated quota exceeded"],
+    ),
     Rule(
         "throttling-code",
         Reason.THROTTLED,

@@ -11,13 +11,16 @@ _ACCOUNT = r"\b(?:account|organi[sz]ation|org|project|workspace|team|user|consum
 
 UNKNOWN_FIELD = (
     r"^(?:unknown|unrecogni[sz]ed|unsupported|unexpected|extra) (?:request )?(?:param|field|argu)",
-    r"^invalid (?:value|type|schema)\b",
+    r"^invalid (?:value|type|schema|image|file|url)\b",
+    # What follows is some other server's answer.
+    r"(?:download|fetch)(?:ing)? (?:the )?(?:image|file|url|https?:)",
 )
 CONTENT_REFUSED = (
     r"content (?:management |usage )?(?:polic|filter|moderation|exists risk|violat)",
     rf"(?:input|prompt|content|request|output){_GAP}(?:flagged|considered high risk)",
     r"(?:inappropriate|unsafe|sensitive|prohibited|harmful) (?:content|words|information)",
     r"(?:blocked|rejected|refused|filtered)[^.]{0,20} (?:safety|guardrail|moderation)",
+    rf"(?:content|prompt){_GAP} (?:is|was) blocked|censorship",
     r"violated guardrail|requires moderation|new_sensitive|敏感|不安全|内容(?:违规|审核|安全)",
 )
 MODEL_NOT_ALLOWED = (
@@ -44,6 +47,7 @@ NO_BALANCE = (
     r"in arrears|overdue|good standing|unpaid|(?:pay|outstanding) (?:past )?invoice|past due",
     r"please (?:recharge|top[ -]?up)|payment (?:is )?required|invalid.payment.instrument",
     r"billing (?:hard )?limit|billing (?:is not|to be|must be) (?:enabled|active)|credit limit",
+    r"(?:please|to) enable billing|no payment method|delinquent",
     r"余额(?:不足|已用)|欠费|请充值|无可用资源包|用户额度不足",
 )
 PAID_FEATURE = (
@@ -58,7 +62,8 @@ TOO_LARGE = (
 )
 SHORT_WINDOW = (
     r"(?:per|/|\ba|every|by)[ _-]?(?:\d{1,3} ?)?(?:min(?:ute)?|sec(?:ond)?)s?(?![a-z])",
-    r"\b(?:[rtq]pm|[rq]ps)\b|per 60 ?s|concurren|parallel request|并发|每分钟|每秒",
+    r"\b(?:[rtq]pm|[rq]ps)\b|per 60 ?s|并发|每分钟|每秒",
+    r"concurrency|(?:concurrent|parallel) (?:requests?|connections?|sessions?)",
 )
 # A message may list every window. These say which one was hit.
 HIT_SHORT_WINDOW = (
@@ -75,6 +80,7 @@ NO_CAPACITY = (
     r"no available (?:channel|account|provider|server|worker)|无可用渠道",
 )
 PLAN_CAP = (
+    rf"spend (?:alert|threshold)|{_OVER} your [\w ]{{0,30}}usage\b",
     rf"{_OVER}{_GAP}(?:usage|spend(?:ing)?|monthly|session|plan|trial|free[ -]tier) (?:limit|cap)",
     rf"(?:usage|spend(?:ing)?|monthly)[\w ]{{0,12}} (?:limit|cap|allowance)s?{_GAP}{_OVER}",
     r"(?:per|/|\ba)[ _-]?month|monthly (?:quota|spend)|call volume quota",
@@ -83,7 +89,7 @@ PLAN_CAP = (
     r"使用上限|(?:额度|配额|次数)(?:已用[尽完]|不足|已?耗尽|已达)|套餐已到期|每月",
 )
 QUOTA = (
-    rf"(?:{_OVER}|insufficient|\bno\b){_GAP}(?:quota|allowance|allocation|budget)",
+    rf"(?:{_OVER}|insufficient|\bno\b){_GAP}(?:quota|allowance|allocation)",
     rf"(?:quota|allowance){_GAP}(?:{_OVER}|{_GONE})",
 )
 THROUGHPUT_QUOTA = (r"check quota|per_base_model|quota increase|rate quota|too (?:many|quickly)",)
@@ -93,7 +99,7 @@ THROTTLED = (
     r"request rate|resource (?:has been )?exhausted|error code: 1015|频率|速率|限流|频繁",
 )
 CONTEXT_TOO_LONG = (
-    r"context[ _](?:length|window|size|limit|overflow)",
+    r"context[ _]?(?:length|window|size|limit|overflow)",
     r"max(?:imum)?[ _](?:model|seq\w*|prompt)[ _]len",
     r"(?:prompt|input|messages?|conversation|text)(?: length)? (?:is |are |was )?too long",
     r"reduce the length|input token count|range of input length|too many (?:input|total) tokens",
@@ -102,6 +108,7 @@ CONTEXT_TOO_LONG = (
 )
 DEPENDENCY_DOWN = (
     r"(?:reach|connect to|connecting to|connected to) (?:the )?(?:database|db|query engine|redis)",
+    r"querying the database|database (?:error|is locked)|too many clients|connection pool",
     r"all connection attempts failed|connection (?:refused|reset|error)|upstream connect error",
     r"(?:tunnel|endpoint).{0,80} (?:is offline)|internal (?:server )?error|degraded function",
     r"(?:runner|process|engine)[\w ]{0,20} (?:terminated|crashed|stopped|dead)",
@@ -115,7 +122,7 @@ REGION_BLOCKED = (
 )
 ACCOUNT_BLOCKED = (
     rf"{_ACCOUNT}[^|]{{0,80}}? (?:is|was|been) (?:\w+ )?"
-    r"(?:suspended|disabled|deactivated|banned|blocked|locked|terminated|archived|inactive)",
+    r"(?:suspended|disabled|deactivated|banned|blocked|locked|terminated|archived|inactive|restricted)",
     r"account (?:suspended|disabled|is not active)|access was terminated|封禁",
     r"账[户号]已?被?(?:禁用|锁定|冻结)",
 )
@@ -126,6 +133,7 @@ BAD_KEY = (
     r"|leaked|disabled)",
     # LiteLLM with no database knows its master key only.
     r"no connected db",
+    r"\bAuthenticationError\b|(?:token|key) (?:has |is )?expired",
     r"user not found|authentication (?:failed|fails)|unauthenticated|^(?:401 )?unauthori[sz]ed\W*$",
     r"无效的?(?:令牌|密钥)|(?:令牌|密钥)(?:已过期|无效|验证失败|不正确)|身份验证失败|鉴权失败",
 )
@@ -153,6 +161,7 @@ UNPARSEABLE = (
 UNSUPPORTED = (
     r"(?:does not|doesn't) support|(?:is|are) not supported|requires --",
     r"unsupported (?:param|content)",
+    r"failed to deserialize the json body|unknown variant",
     r"roles must alternate|invalid (?:param|argument|message|role|image|grammar|tool)|参数",
     r"UnsupportedParamsError|failed to parse (?:grammar|messages|tools)|validation errors? for",
 )

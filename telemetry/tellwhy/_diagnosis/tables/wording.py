@@ -67,5 +67,7 @@ RULES = (
         says=says.UNSUPPORTED,
     ),
     Rule("parameter", Reason.INVALID_PARAMETER, statuses=[400, 422], says=says.BAD_PARAMETER),
-    Rule("timed-out", Reason.TIMEOUT, statuses=[200, 400, *range(500, 600)], says=says.TIMED_OUT),
+    Rule(
+        "timed-out", Reason.TIMEOUT, statuses=[200, 400, 403, *range(500, 600)], says=says.TIMED_OUT
+    ),
 )

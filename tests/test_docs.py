@@ -1,0 +1,92 @@
+"""The manual, checked against the code."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+
+import tellwhy
+from tellwhy import _attributes
+from tellwhy._events import declared_events
+from tellwhy._wording import ENTRIES
+from tellwhy_lint.config.load import load_settings as load_lint_settings
+from tellwhy_lint.rules import RULES
+from tellwhy_services.audit.checks import CHECKS
+from tellwhy_services.cli import main
+from tellwhy_services.settings import Settings, load_settings
+from tellwhy_services.settings.base import Section
+from tellwhy_services.settings.gateway import ConnectionSection
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+every_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+
+
+def page(name):
+    return PAGES[ROOT / "docs" / f"{name}.md"]
+
+
+def config_keys():
+    for name, field in Settings.model_fields.items():
+        section = ConnectionSection if name == "connections" else field.annotation
+        is_table = isinstance(section, type) and issubclass(section, Section)
+        yield from (f"{name}.{key}" for key in section.model_fields) if is_table else [name]
+
+
+def test_every_public_name_is_documented():
+    wanted = {
+        "reference": [
+            *config_keys(),
+            *ENTRIES,
+            *main.list_commands(None),
+            *(value for name, value in vars(_attributes).items() if name.isupper() and value),
+        ],
+        "library": tellwhy.__all__,
+        "diagnosis": [*tellwhy.Reason, *tellwhy.Scope],
+    }
+    assert [
+        name for where, names in wanted.items() for name in names if f"`{name}`" not in page(where)
+    ] == []
+
+
+def test_the_tables_say_what_the_code_does():
+    for code in tellwhy.Code:
+        assert f"| `{code}` | {code.status} | `{code.kind}` |" in page("reference")
+    for rule in (*RULES.values(), *CHECKS):
+        assert f"| {rule.code} | {rule.name} |" in page("lint")
+    for name, event in declared_events().items():
+        if event.__module__.startswith("tellwhy."):
+            properties = ", ".join(f"`{field}`" for field in event.__annotations__)
+            assert f"| `{name}` | {properties} |" in page("events")
+
+
+@every_page
+def test_links_commands_and_configs_are_real(path, tmp_path):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[path]):
+        target = (path.parent / file).resolve() if file else path
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", PAGES[target], re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings
+            ]
+
+    for line in re.findall(r"(?:^|`)tellwhy ([a-z][^`\n]*)(?:`|(?<![.,:])$)", PAGES[path], re.M):
+        command, words = main, shlex.split(line)
+        while (
+            isinstance(command, click.Group) and words and words[0].islower() and words[0][0] != "-"
+        ):
+            command = command.get_command(None, words.pop(0))
+            assert command, line
+        flags = {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
+        assert {word for word in words if word.startswith("--")} <= flags, line
+
+    for toml in re.findall(r"```toml\n(.*?)```", PAGES[path], re.S):
+        (tmp_path / "tellwhy.toml").write_text(toml, encoding="utf-8")
+        load_settings(tmp_path / "tellwhy.toml")
+        load_lint_settings([tmp_path])
