@@ -179,3 +179,13 @@ def test_spans_can_go_to_a_backend_instead_of_the_store(serve, upstream):
         gateway.stop()
     assert (story["code"], story["spans"]) == ("key_invalid", [])
     assert story["request_id"].encode() in backend.requests[0].body
+
+
+def test_a_client_that_stops_reading_is_dropped(serve, upstream):
+    gateway = serve(config(connection("main", upstream.url), gateway="client_timeout_s = 1"))
+    upstream.script(Reply.stream(*[Reply.chunk("x" * 2**20)] * 100, ending="stall"))
+    headers = {"authorization": f"Bearer {gateway.add_account()[1]}"}
+    url, body = f"{gateway.url}/v1/chat/completions", CHAT | {"stream": True}
+    with gateway.http.stream("POST", url, headers=headers, json=body) as response:
+        eventually(lambda: upstream.abandoned)
+        assert gateway.explain(response.headers["x-request-id"])["outcome"] == "cancelled"

@@ -18,7 +18,7 @@ _HOPELESS = {
     *(kind for kind in Kind if not kind.retryable),
     *(c for c in Code if not c.kind.retryable),
 }
-_BARE = re.compile(r"""provider error\.?(?:\\?["']| \(req [^)]{1,128}\)|\s*$)""", re.IGNORECASE)
+_BARE = re.compile(r"""provider error\.?(?:\\?["']| \(req [^)]{1,128}\)|\s*$)""")
 
 
 class Memory:
@@ -109,7 +109,8 @@ def _disagreement(record: Record, memory: Memory) -> str | None:
 
 
 def _bare(record: Record, _: Memory) -> str | None:
-    return 'This says "Provider error" and no cause.' if _BARE.search(record.text) else None
+    is_bare = _BARE.search(record.text.lower())
+    return 'This says "Provider error" and no cause.' if is_bare else None
 
 
 CHECKS = (

@@ -4,10 +4,14 @@ import re
 from collections.abc import Collection, Iterator, Set
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import islice
 
 from tellwhy._codes import Scope
 from tellwhy._diagnosis.report import code_key
 from tellwhy._diagnosis.verdict import Reason
+
+# Each may be searched for in the whole request.
+_MOST_PHRASES = 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Rule:
         if self.unless and self._unless.search(text):
             return
         if self.says:
-            yield from (phrase[0] for phrase in self._says.finditer(text))
+            yield from (phrase[0] for phrase in islice(self._says.finditer(text), _MOST_PHRASES))
         else:
             yield from self._code_keys & code_keys or [""]
 

@@ -18,6 +18,10 @@ _NAMED = re.compile(
     rf"(?i){_NAME}(?: provided)?"
     r"(?:(?P<pair>['\"], ?(?=b?['\"]))|['\"]?\]?(?P<sign>[ \t]{0,8}(?:=>|[:=])[ \t]{0,8}))"
 )
+# Far quicker than `_NAMED`, and matches wherever that does.
+_MAY_BE_NAMED = re.compile(
+    rf"(?:{'|'.join(_HINTS)})[a-z]{{0,6}}(?: provided)?[\] \t]{{0,9}}['\":=]"
+)
 _KEY_NAME = re.compile(rf"(?i){_NAME}\Z")
 _QUOTED = re.compile(r"""\[?b?(?:"((?:[^"\\\n]|\\.)*+)|'((?:[^'\\\n]|\\.)*+))""")
 _BARE = re.compile(r"""([^\s"'&,;)}\\]++)""")
@@ -28,7 +32,7 @@ _NUMBER = re.compile(r"[\d.e+-]{1,11}")
 
 
 def find_named(text: str, lowered: str) -> Iterator[Found]:
-    if not any(map(lowered.__contains__, _HINTS)):
+    if not any(map(lowered.__contains__, _HINTS)) or not _MAY_BE_NAMED.search(lowered):
         return
     position = 0
     while name := _NAMED.search(text, position):
