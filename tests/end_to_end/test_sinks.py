@@ -114,3 +114,10 @@ def test_slack_hears_once_of_the_dark_and_once_of_the_recovery(capped, upstream)
     assert gateway.account.id in dark
     assert gateway.account.id in recovered
     assert "<!channel>" not in dark + recovered
+
+
+def test_a_sink_elsewhere_needs_tls(cli):
+    sink = '[[analytics.sinks]]\ntype = "slack"\nurl = "http://chat.example/hook"'
+    (cli.folder / "tellwhy.toml").write_text(sink)
+    refused = cli("sinks")
+    assert (refused.returncode, "needs https://" in refused.stderr) == (2, True)

@@ -117,3 +117,7 @@ def test_what_cannot_be_scrubbed_is_dropped_and_counted(recorded):
     logger.bind(value=Unprintable()).info("the record")
     assert dropped()["logs", "scrub_failed"] == before + 1
     assert "the record" not in [line["message"] for line in recorded.logs]
+
+
+def test_a_key_in_an_apps_own_words_does_not_leave():
+    assert KEY.encode() not in tellwhy.error_response("key_invalid", f"{KEY} is refused.").body

@@ -114,7 +114,7 @@ key = "sk-" + "{RANDOM}"[::-1]
 link = trace.Link(trace.SpanContext(1, 1, False), {{"linked": key}})
 try:
     with trace.get_tracer("t").start_as_current_span(key, attributes={{"a": key}}, links=[link]):
-        raise RuntimeError("outer") from ValueError(key)
+        raise RuntimeError(key) from ValueError(key)
 except RuntimeError:
     logger.exception(key + " {{}}", key, extra_field=key)
     logging.exception("standard %s", key)

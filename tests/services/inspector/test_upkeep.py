@@ -90,3 +90,11 @@ def test_size_takes_successes_before_older_failures(sqlite_store):
     Sweeper(sqlite_store, RetentionSection(max_size="1MB"), [], threading.Event()).remove_excess()
     assert failure in kept(sqlite_store)
     assert len(successes & kept(sqlite_store)) < 110
+
+
+def test_a_stray_failure_is_not_announced_and_the_third_is(settings, store):
+    account_id = add_account(settings, store)[0].id
+    for count in (1, 2, 3):
+        record_request(store, count, "rate_limited", account_id=account_id)
+        alerts.check(settings, store, DAY)
+        assert len(announced(store)) == (count == 3)

@@ -97,3 +97,9 @@ def test_installing_the_hook_twice_keeps_the_users_settings(cli):
         2,
         "{ // mine",
     )
+
+
+def test_what_another_program_wrote_is_scrubbed_on_the_way_out(ledger, cli):
+    ledger.record_failure(URL, KEY, Failure("key_invalid", "PLACE"))
+    ledger.path.write_text(ledger.path.read_text().replace("PLACE", "sk-" + "a1B2c3D4" * 6))
+    assert "Latest error: [redacted]" in cli("health").stdout
