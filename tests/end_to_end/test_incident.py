@@ -143,6 +143,13 @@ def test_the_demo_agrees_with_itself_and_leaves_nothing(cli):
     assert set(cli.folder.rglob("*")) == {temporary, cli.home}
 
 
+def test_the_demo_fails_if_a_surface_disagrees(cli):
+    cut_short = "from tellwhy_services.worker import warning\nwarning._MAX_PART_LENGTH = 20"
+    (cli.folder / "sitecustomize.py").write_text(cut_short)
+    played = cli("demo", env={"PYTHONPATH": str(cli.folder)})
+    assert (played.returncode, "not true that the warning" in played.stdout) == (1, True)
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["health"], ["hook", "session-start"]])
 def test_short_commands_load_nothing_heavy(cli, arguments):
     command = [sys.executable, "-X", "importtime", "-m", "tellwhy_services", *arguments]

@@ -83,6 +83,8 @@ def test_without_redis_requests_flow_on_local_limits(replicas, redis):
     assert [line["level"] for line in gateway.log() if "Redis" in line["message"]] == ["WARNING"]
     redis.start()
     eventually(lambda: gateway.chat(key).status_code == 200)
+    assert "it counts requests" in gateway.cli("doctor").stdout
+    assert (gateway.stop(), "Traceback" in gateway.log_path.read_text()) == (0, False)
 
 
 def test_without_the_database_known_keys_are_served(replicas, cli, upstream, postgres):
