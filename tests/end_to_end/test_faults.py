@@ -159,6 +159,7 @@ def test_workers_share_one_limit_and_are_replaced(serve, upstream):
     assert counts == [8, 2]
 
     first.kill()
+    eventually(lambda: not first.is_running())
     eventually(lambda: len(workers()) == 2 and first not in workers())
     family = parent.children(recursive=True)
     gateway.stop(signal.SIGKILL)
