@@ -25,6 +25,12 @@ def iso(timestamp: float) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def from_iso(text: str) -> float:
+    """Unix seconds. A time without a zone is in UTC. Raises `ValueError`."""
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def in_words(seconds: float) -> str:
     """A span in its largest whole unit: `3 hours`."""
     for name, size in _UNIT_SECONDS.items():

@@ -45,15 +45,15 @@ def describe_failure(value: object, fallback: str = "Provider error", max_length
 
 def _message(value: object, depth: int) -> str | None:
     if isinstance(value, str):
-        return value if value.strip() else None
+        return _text(value)
     if depth == 0:
         return None
     if isinstance(value, BaseException):
         return _exceptions_message(value, depth)
     error = _field(value, "error")
     for candidate in (_field(error, "message"), _field(value, "message"), error):
-        if isinstance(candidate, str) and candidate.strip():
-            return candidate
+        if said := _text(candidate):
+            return said
     for name in ("detail", "errors"):
         found = _field(value, name)
         if said := _joined(found, depth) if isinstance(found, list | tuple) else _text(found):

@@ -27,6 +27,7 @@ from tellwhy_services.demo.stage import (
 from tellwhy_services.errors import SetupError
 from tellwhy_services.inspector.lookup import explain
 from tellwhy_services.inspector.views import Story
+from tellwhy_services.store.rows import SERVICE
 
 _WORKER = "tellwhy-worker"
 
@@ -129,7 +130,7 @@ class _Incident:
         )
         self._expect("ECONNREFUSED" in (story.detail or ""), "a wrong port shows as ECONNREFUSED")
 
-    def _explain(self, pasted: str, with_spans_of: str = "tellwhy-gateway") -> Story:
+    def _explain(self, pasted: str, with_spans_of: str = SERVICE) -> Story:
         def stored() -> Story | None:
             found = explain(self._stage.store, pasted)
             if isinstance(found, Story) and found.verdict_from == "gateway":

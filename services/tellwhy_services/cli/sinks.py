@@ -1,6 +1,5 @@
 import time
 from contextlib import ExitStack
-from datetime import UTC, datetime
 
 import click
 from rich.progress import Progress
@@ -17,7 +16,7 @@ from tellwhy_services.settings import Settings, load_settings
 from tellwhy_services.settings.analytics import SinkSection
 from tellwhy_services.store import open_store
 from tellwhy_services.store.events import Selection, backlog
-from tellwhy_services.times import in_words, parse_duration
+from tellwhy_services.times import from_iso, in_words, parse_duration
 
 _NO_SINKS = "The config has no sinks. Add an [[analytics.sinks]] table."
 _STYLES = {"up_to_date": output.GOOD, "behind": output.WARN}
@@ -35,10 +34,9 @@ class _Moment(click.ParamType[float]):
         try:
             if "-" not in text:
                 return time.time() - parse_duration(text).total_seconds()
-            moment = datetime.fromisoformat(text.upper())
+            return from_iso(text.upper())
         except ValueError:
             self.fail(f"{text!r} is no time. Write it like 2h or 2026-03-01T09:30Z.", param, ctx)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 @click.group(invoke_without_command=True)

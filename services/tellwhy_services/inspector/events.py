@@ -1,17 +1,16 @@
 """The event stream, by cursor."""
 
-from datetime import datetime
-
 from tellwhy._text import printable
 from tellwhy_services.inspector.views import Event, EventPage, Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.events import Selection, cursor_before_last, read_page
+from tellwhy_services.times import from_iso
 
 
 def events_after(store: Store, after: int, limit: int, name: str | None) -> EventPage:
     page = read_page(store, after, limit, _named(name))
     for wire in page.events:
-        wire["time"] = Moment(datetime.fromisoformat(wire["time"]).timestamp())
+        wire["time"] = Moment(from_iso(wire["time"]))
     return EventPage([Event(**wire) for wire in page.events], page.cursor, page.more)
 
 

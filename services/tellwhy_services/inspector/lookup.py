@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
 
 from tellwhy_services.inspector.clues import Clues, read_clues
-from tellwhy_services.inspector.records import RECORDS, summary_of
+from tellwhy_services.inspector.records import RECORDS, summary_of, summary_of_story
 from tellwhy_services.inspector.story import story_of_request, story_of_trace
 from tellwhy_services.inspector.views import Matches, Moment, RequestSummary, Story
 from tellwhy_services.store import Store
@@ -102,8 +102,7 @@ def _summaries(db: Connection, ids: list[str]) -> list[RequestSummary]:
     known = {row.id: summary_of(row) for row in db.execute(RECORDS.where(requests.c.id.in_(ids)))}
     for request_id in set(ids) - known.keys():
         if story := story_of_request(db, request_id):
-            fields = {name: getattr(story, name) for name in RequestSummary.__struct_fields__}
-            known[request_id] = RequestSummary(**fields)
+            known[request_id] = summary_of_story(story)
     return sorted(known.values(), key=lambda summary: summary.time, reverse=True)
 
 

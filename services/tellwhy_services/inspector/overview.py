@@ -1,7 +1,6 @@
 """How the gateway is doing. It reads counts by the minute, so it costs the same at any load."""
 
 from collections import Counter
-from datetime import timedelta
 
 from sqlalchemy import func, select
 
@@ -19,10 +18,10 @@ _MOST_CAUSES = 8
 _ROUND_MINUTES = (1, 2, 5, 10, 15, 30, 60, 180, 360, 720, 1440)
 
 
-def overview(settings: Settings, store: Store, span: timedelta, now: float) -> Overview:
-    period_s = _period_s(span)
+def overview(settings: Settings, store: Store, span_s: float, now: float) -> Overview:
+    period_s = _period_s(span_s)
     last = int(now // period_s)
-    first = last - max(round(span.total_seconds() / period_s), 1) + 1
+    first = last - max(round(span_s / period_s), 1) + 1
     counts = request_counts.c
     labels = (counts.code, counts.cause, counts.reason, counts.connection)
     index = (counts.minute // period_s).label("period")
@@ -55,8 +54,8 @@ def overview(settings: Settings, store: Store, span: timedelta, now: float) -> O
     )
 
 
-def _period_s(span: timedelta) -> int:
-    least = span.total_seconds() / 60 / _MOST_PERIODS
+def _period_s(span_s: float) -> int:
+    least = span_s / 60 / _MOST_PERIODS
     whole_days = (int(least // 1440) + 1) * 1440
     return 60 * next((minutes for minutes in _ROUND_MINUTES if minutes >= least), whole_days)
 

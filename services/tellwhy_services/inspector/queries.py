@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -10,7 +9,7 @@ from msgspec import Meta, Struct
 
 from tellwhy_services.errors import SetupError
 from tellwhy_services.inspector.failures import Filter
-from tellwhy_services.times import parse_duration
+from tellwhy_services.times import from_iso, parse_duration
 
 Limit = Annotated[int, Meta(ge=1, le=1000)]
 TimeSpan = Annotated[str, Meta(description="A time span, such as 15m, 2h or 7d.")]
@@ -83,7 +82,6 @@ def _moment(text: str | None) -> float | None:
     if text is None:
         return None
     try:
-        moment = datetime.fromisoformat(text)
+        return from_iso(text)
     except ValueError:
         return time.time() - seconds_in(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

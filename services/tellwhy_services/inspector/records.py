@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import Row, select
 
 from tellwhy_services.inspector.verdict import summarise
-from tellwhy_services.inspector.views import Moment, RequestSummary
+from tellwhy_services.inspector.views import Moment, RequestSummary, Story
 from tellwhy_services.store.schema import accounts, requests
 
 Record = Row[*tuple[Any, ...]]
@@ -33,6 +33,13 @@ def summary_of(record: Record) -> RequestSummary:
         model=record.model,
         trace_id=record.trace_id,
     )
+
+
+def summary_of_story(story: Story) -> RequestSummary:
+    """A trace with no request id goes by its own id."""
+    fields = {name: getattr(story, name) for name in RequestSummary.__struct_fields__}
+    fields["request_id"] = story.request_id or story.trace_id
+    return RequestSummary(**fields)
 
 
 def in_one_line(record: Record) -> str:

@@ -12,7 +12,7 @@ from tellwhy_services.store import schema
 from tellwhy_services.store.database import Store
 
 _BATCH_ROWS = 2000
-# A server that has only started has written to the others, and lost nothing if they are replaced.
+# A row in one of these means that the target is in use. The other tables are replaced.
 _USERS_DATA = (schema.accounts, schema.requests, schema.spans, schema.logs, schema.events)
 
 

@@ -36,7 +36,7 @@ _decode = msgspec.json.Decoder(_Fields).decode
 
 
 class SentRequest:
-    """Each part of the work is done only if an error calls for it."""
+    """The body is made searchable only if an error calls for it."""
 
     def __init__(self, body: bytes | None) -> None:
         self._body = body or b""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
+from functools import cached_property
 from typing import Any, cast, get_type_hints
 
 from msgspec import UNSET, Struct, UnsetType
@@ -18,6 +18,7 @@ from tellwhy_services.inspector.failures import list_failures
 from tellwhy_services.inspector.lookup import explain
 from tellwhy_services.inspector.overview import overview
 from tellwhy_services.inspector.queries import Nothing, seconds_in
+from tellwhy_services.inspector.records import summary_of_story
 from tellwhy_services.keys import clean_key
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
@@ -52,17 +53,14 @@ class Api:
 
     def overview(self, given: queries.Recent) -> views.Overview:
         """Requests and failures over time, dark accounts, unhealthy connections and causes."""
-        span = timedelta(seconds=seconds_in(given.since))
-        return overview(self._settings, self._store, span, time.time())
+        return overview(self._settings, self._store, seconds_in(given.since), time.time())
 
     def search(self, given: queries.Pasted) -> views.Matches:
         """The requests that a pasted id, sentence or log line could mean."""
         found = explain(self._store, given.q)
         if isinstance(found, views.Matches):
             return found
-        fields = {name: getattr(found, name) for name in views.RequestSummary.__struct_fields__}
-        fields["request_id"] = found.request_id or found.trace_id
-        return views.Matches(matches=[views.RequestSummary(**fields)], more=False, oldest=None)
+        return views.Matches(matches=[summary_of_story(found)], more=False, oldest=None)
 
     def request(self, given: Nothing, id: str) -> views.Story:
         """One request's whole story."""
@@ -126,7 +124,7 @@ class Operation:
     def name(self) -> str:
         return self.run.__name__
 
-    @property
+    @cached_property
     def given(self) -> Any:
         return get_type_hints(self.run)["given"]
 

@@ -2,7 +2,6 @@
 
 import re
 import time
-from datetime import timedelta
 from pathlib import Path
 from urllib.parse import parse_qsl, quote
 
@@ -64,8 +63,7 @@ class _Pages:
 
     def overview(self, request: Request) -> Response:
         since = read_query(queries.Recent, request.query_params).since
-        span = timedelta(seconds=seconds_in(since))
-        found = overview(self._settings, self._store, span, time.time())
+        found = overview(self._settings, self._store, seconds_in(since), time.time())
         with self._store.read() as db:
             is_empty = not found.requests and oldest(db) is None
         gateway = self._settings.gateway.listen

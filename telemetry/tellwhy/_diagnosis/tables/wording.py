@@ -28,7 +28,6 @@ RULES = (
     Rule("no-balance", Reason.NO_BALANCE, says=says.NO_BALANCE, unless=says.SHORT_WINDOW),
     Rule("paid-feature", Reason.QUOTA_SPENT, says=says.PAID_FEATURE, scope=Scope.REQUEST),
     Rule("too-large", Reason.TOO_LARGE, says=says.TOO_LARGE, unless=says.CONTEXT_TOO_LONG),
-    # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
     Rule(
         "daily-cap", Reason.DAILY_CAP, statuses=_LIMITED, says=DAILY, unless=says.HIT_SHORT_WINDOW
     ),
@@ -43,6 +42,7 @@ RULES = (
     Rule("long-wait", Reason.QUOTA_SPENT, statuses=[429], codes=[LONG_WAIT], scope=Scope.MODEL),
     Rule("short-window", Reason.THROTTLED, says=says.SHORT_WINDOW, unless=says.CONTEXT_TOO_LONG),
     Rule("plan-cap", Reason.QUOTA_SPENT, says=says.PLAN_CAP, scope=Scope.KEY),
+    # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
     Rule("short-wait", Reason.THROTTLED, statuses=[402, 429], codes=[SHORT_WAIT]),
     Rule("passing-402", Reason.THROTTLED, statuses=[402], says=says.PASSING, unless=says.QUOTA),
     Rule("context", Reason.CONTEXT_TOO_LONG, statuses=_NOT_THROTTLED, says=says.CONTEXT_TOO_LONG),
