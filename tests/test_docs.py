@@ -9,8 +9,8 @@ import pytest
 
 import tellwhy
 from tellwhy import _attributes
-from tellwhy._events import declared_events
-from tellwhy._wording import ENTRIES
+from tellwhy._errors.wording import ENTRIES
+from tellwhy._runtime.events import declared_events
 from tellwhy_lint.config.load import load_settings as load_lint_settings
 from tellwhy_lint.rules import RULES
 from tellwhy_services.audit.checks import CHECKS

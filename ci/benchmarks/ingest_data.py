@@ -11,8 +11,8 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
+from tellwhy._asgi.record import RequestRecord
 from tellwhy_services.store import Store, schema
-from tellwhy_services.store.records import RequestRecord
 from tellwhy_services.store.rows import span_row
 from tellwhy_services.store.tally import Tally
 from tellwhy_services.store.writes import insert_new

@@ -8,48 +8,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tellwhy._catalogue import Catalogue as Catalogue
-    from tellwhy._codes import Cause as Cause
-    from tellwhy._codes import Code as Code
-    from tellwhy._codes import Kind as Kind
-    from tellwhy._codes import Scope as Scope
-    from tellwhy._configure import configure as configure
-    from tellwhy._configure import flush as flush
+    from tellwhy._asgi.middleware import Middleware as Middleware
+    from tellwhy._asgi.response import error_response as error_response
     from tellwhy._context import request_id as request_id
-    from tellwhy._describe import describe_failure as describe_failure
     from tellwhy._diagnosis import Diagnosis as Diagnosis
     from tellwhy._diagnosis import Reason as Reason
     from tellwhy._diagnosis import Rule as Rule
     from tellwhy._diagnosis import diagnose as diagnose
-    from tellwhy._events import Event as Event
-    from tellwhy._events import emit as emit
-    from tellwhy._failure import Failure as Failure
-    from tellwhy._middleware import Middleware as Middleware
-    from tellwhy._reader import failure_from_response as failure_from_response
-    from tellwhy._response import error_response as error_response
+    from tellwhy._diagnosis.reader import failure_from_response as failure_from_response
+    from tellwhy._errors.catalogue import Catalogue as Catalogue
+    from tellwhy._errors.codes import Cause as Cause
+    from tellwhy._errors.codes import Code as Code
+    from tellwhy._errors.codes import Kind as Kind
+    from tellwhy._errors.codes import Scope as Scope
+    from tellwhy._errors.describe import describe_failure as describe_failure
+    from tellwhy._errors.failure import Failure as Failure
+    from tellwhy._runtime.configure import configure as configure
+    from tellwhy._runtime.configure import flush as flush
+    from tellwhy._runtime.events import Event as Event
+    from tellwhy._runtime.events import emit as emit
     from tellwhy._scrubbing import register_pattern as register_pattern
     from tellwhy._scrubbing import register_secret as register_secret
     from tellwhy._scrubbing import scrub as scrub
 
 _MODULE_OF = {
-    "Catalogue": "_catalogue",
-    "Cause": "_codes",
-    "Code": "_codes",
+    "Catalogue": "_errors.catalogue",
+    "Cause": "_errors.codes",
+    "Code": "_errors.codes",
     "Diagnosis": "_diagnosis",
-    "Event": "_events",
-    "Failure": "_failure",
-    "Kind": "_codes",
-    "Middleware": "_middleware",
+    "Event": "_runtime.events",
+    "Failure": "_errors.failure",
+    "Kind": "_errors.codes",
+    "Middleware": "_asgi.middleware",
     "Reason": "_diagnosis",
     "Rule": "_diagnosis",
-    "Scope": "_codes",
-    "configure": "_configure",
-    "describe_failure": "_describe",
+    "Scope": "_errors.codes",
+    "configure": "_runtime.configure",
+    "describe_failure": "_errors.describe",
     "diagnose": "_diagnosis",
-    "emit": "_events",
-    "error_response": "_response",
-    "failure_from_response": "_reader",
-    "flush": "_configure",
+    "emit": "_runtime.events",
+    "error_response": "_asgi.response",
+    "failure_from_response": "_diagnosis.reader",
+    "flush": "_runtime.configure",
     "register_pattern": "_scrubbing",
     "register_secret": "_scrubbing",
     "request_id": "_context",

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tellwhy._failure import Failure
+from tellwhy._errors.failure import Failure
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span

@@ -4,10 +4,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tellwhy._catalogue import DEFAULT_CATALOGUE, Catalogue
+from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Catalogue
 
 if TYPE_CHECKING:
-    from tellwhy._failure import Failure
+    from tellwhy._errors.failure import Failure
 
 
 @dataclass(slots=True)

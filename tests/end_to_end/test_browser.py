@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tellwhy._failure import render_sentence
+from tellwhy._errors.failure import render_sentence
 from tellwhy.testing import Reply
 
 MARKUP = '<img src=x onerror="document.title=1">'

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tellwhy import Code, Failure
-from tellwhy._failure import render_sentence
+from tellwhy._errors.failure import render_sentence
 from tellwhy.testing import Reply
 from tellwhy_services.worker import Client
 from tests.support.gateway import CHAT, keep_for_audit

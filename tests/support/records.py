@@ -2,8 +2,8 @@
 
 import uuid
 
+from tellwhy._asgi.record import RequestRecord
 from tellwhy_services.store.recorder import Recorder
-from tellwhy_services.store.records import RequestRecord
 
 
 def record_request(store, at, code=None, **fields):

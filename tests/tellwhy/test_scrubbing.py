@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tellwhy import Failure, register_pattern, register_secret, scrub
-from tellwhy._wording import ENTRIES
+from tellwhy._errors.wording import ENTRIES
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
 

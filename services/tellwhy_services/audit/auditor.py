@@ -7,7 +7,7 @@ from tellwhy_lint.findings import Finding, Span
 from tellwhy_services.audit.checks import CHECKS, Check, Memory
 from tellwhy_services.audit.records import Record
 
-MOST_FINDINGS_A_CHECK = 1000
+MAX_FINDINGS_A_CHECK = 1000
 
 
 class Auditor:
@@ -35,6 +35,6 @@ class Auditor:
 
     def _note(self, code: str, message: str, place: str, row: int) -> None:
         self.found[code] += 1
-        if self.found[code] <= MOST_FINDINGS_A_CHECK:
+        if self.found[code] <= MAX_FINDINGS_A_CHECK:
             # Never with the record itself, which may hold a secret.
             self.findings.append(Finding(scrub(place), Span(row, 1, row, 1), code, scrub(message)))

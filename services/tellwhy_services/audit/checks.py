@@ -11,7 +11,7 @@ from tellwhy._scrubbing import find_secrets, scrub_emails
 from tellwhy_lint.findings import Description
 from tellwhy_services.audit.records import Record
 
-MOST_REMEMBERED = 200_000
+MAX_REMEMBERED = 200_000
 _LONGEST_SENTENCE = 2000
 _STATUS_OF = {code.value: code.status for code in Code}
 _HOPELESS = {
@@ -33,7 +33,7 @@ class Memory:
 
     def keep(self, value: object, *key: Hashable) -> None:
         self._known[hash(key)] = value
-        if len(self._known) > MOST_REMEMBERED:
+        if len(self._known) > MAX_REMEMBERED:
             self._known.popitem(last=False)
             self.forgot = True
 

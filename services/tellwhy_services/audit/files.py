@@ -8,10 +8,10 @@ import msgspec
 
 from tellwhy_services.audit.records import Record, of_log, of_span, of_text
 from tellwhy_services.errors import SetupError
-from tellwhy_services.inspector.otlp import records as otlp
-from tellwhy_services.inspector.otlp.files import documents
-from tellwhy_services.inspector.otlp.limits import MOST_BYTES
-from tellwhy_services.inspector.otlp.reader import read_json
+from tellwhy_services.ingest import records as otlp
+from tellwhy_services.ingest.files import documents
+from tellwhy_services.ingest.limits import MAX_BYTES
+from tellwhy_services.ingest.reader import read_json
 
 Warn = Callable[[int, str], object]
 
@@ -35,8 +35,8 @@ def read_file(stream: IO[bytes], start: bytes, warn: Warn) -> Iterator[tuple[int
     while line := stream.readline(LONGEST_LINE):
         number += 1
         if is_otlp := _OTLP.match(line):
-            line += b"" if line.endswith(b"\n") else stream.readline(MOST_BYTES)
-        if len(line) >= (MOST_BYTES if is_otlp else LONGEST_LINE):
+            line += b"" if line.endswith(b"\n") else stream.readline(MAX_BYTES)
+        if len(line) >= (MAX_BYTES if is_otlp else LONGEST_LINE):
             warn(number, "it is too long to be parsed, and was searched as text")
             records = _in_pieces(line, stream)
         else:

@@ -9,18 +9,18 @@ from rich.progress import Progress
 from tellwhy import register_secret, scrub
 from tellwhy._text import one_line
 from tellwhy_lint.formats import FORMATS, render
-from tellwhy_services.audit.auditor import MOST_FINDINGS_A_CHECK, Auditor
+from tellwhy_services.audit.auditor import MAX_FINDINGS_A_CHECK, Auditor
 from tellwhy_services.audit.checks import CHECKS
 from tellwhy_services.audit.files import read_file
 from tellwhy_services.audit.stored import read_store
 from tellwhy_services.cli import inputs
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import SetupError
-from tellwhy_services.inspector.phrases import counted
+from tellwhy_services.queries.phrases import counted
 from tellwhy_services.settings import Settings, load_settings
 from tellwhy_services.store import open_store
 
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
 @click.command()
@@ -68,7 +68,7 @@ def _register_configured_keys(settings: Settings) -> None:
 
 def _audit_file(auditor: Auditor, path: Path, progress: Progress) -> str | None:
     """Gives the reason if it cannot be read to its end."""
-    warnings = iter(range(_MOST_WARNINGS))
+    warnings = iter(range(_MAX_WARNINGS))
 
     def warn(row: int, problem: str) -> None:
         if next(warnings, None) is not None:
@@ -85,10 +85,8 @@ def _audit_file(auditor: Auditor, path: Path, progress: Progress) -> str | None:
 
 def _sum_up(auditor: Auditor) -> None:
     for code, count in auditor.found.items():
-        if count > MOST_FINDINGS_A_CHECK:
-            _note(
-                f"Of {count:,} findings of {code}, the first {MOST_FINDINGS_A_CHECK:,} are shown."
-            )
+        if count > MAX_FINDINGS_A_CHECK:
+            _note(f"Of {count:,} findings of {code}, the first {MAX_FINDINGS_A_CHECK:,} are shown.")
     if auditor.memory.forgot:
         _note("The input is large: records of one request that lie far apart were not compared.")
     for check in auditor.unsupported():

@@ -5,8 +5,8 @@ import click
 
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.inspector import phrases, views
-from tellwhy_services.inspector.dark import failing_accounts
+from tellwhy_services.queries import phrases, views
+from tellwhy_services.queries.dark import failing_accounts
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
 from tellwhy_services.times import in_words

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import click
 
 from tellwhy import Diagnosis, diagnose
-from tellwhy._failure import render_sentence, wait_in_words
+from tellwhy._errors.failure import render_sentence, wait_in_words
 from tellwhy_services.advice import what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
@@ -14,7 +14,7 @@ from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.verdict import Payer, entry_for
 from tellwhy_services.settings import Settings, load_settings
 
-_MOST_BYTES = 32 << 20
+_MAX_BYTES = 32 << 20
 _HEAD = re.compile(rb"(?:\xef\xbb\xbf)?\s*HTTP/[\d.]+ (\d{3}).*\n((?:[^\r\n].*\n?)*)(?:\r?\n)?")
 
 
@@ -67,8 +67,8 @@ def _response(words: tuple[str, ...], file: BinaryIO) -> tuple[int, bytes, dict[
         body = " ".join(words).encode(errors="replace")
     elif status and file.isatty():
         body = b""
-    elif len(body := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-        raise SetupError(f"The response is over {_MOST_BYTES >> 20} MiB.")
+    elif len(body := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+        raise SetupError(f"The response is over {_MAX_BYTES >> 20} MiB.")
     headers = {}
     # curl also prints the heads of a proxy's tunnel, of `100 Continue` and of redirects.
     while head := _HEAD.match(body):

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import click
 
-from tellwhy._events import declared_events, json_schema
+from tellwhy._runtime.events import declared_events, json_schema
 from tellwhy._text import one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option

@@ -6,10 +6,10 @@ import click
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.cli.story import print_requests, print_story
-from tellwhy_services.inspector import phrases
-from tellwhy_services.inspector.clues import LONGEST_TEXT
-from tellwhy_services.inspector.lookup import explain
-from tellwhy_services.inspector.views import Matches, Story, as_json
+from tellwhy_services.queries import phrases
+from tellwhy_services.queries.clues import LONGEST_TEXT
+from tellwhy_services.queries.lookup import explain
+from tellwhy_services.queries.views import Matches, Story, as_json
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
 

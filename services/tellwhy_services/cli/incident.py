@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx2
 
-from tellwhy._failure import render_sentence
+from tellwhy._errors.failure import render_sentence
 from tellwhy.testing import Reply
 from tellwhy_services.cli import output
 from tellwhy_services.cli.output import BAD, GOOD, text
@@ -25,8 +25,8 @@ from tellwhy_services.demo.stage import (
     wait_for,
 )
 from tellwhy_services.errors import SetupError
-from tellwhy_services.inspector.lookup import explain
-from tellwhy_services.inspector.views import Story
+from tellwhy_services.queries.lookup import explain
+from tellwhy_services.queries.views import Story
 from tellwhy_services.store.rows import SERVICE
 
 _WORKER = "tellwhy-worker"

@@ -8,7 +8,7 @@ from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import SetupError
 from tellwhy_services.keys import value_from_env
 from tellwhy_services.settings import Settings, load_settings
-from tellwhy_services.store import open_store, sealing
+from tellwhy_services.store import encryption, open_store
 from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.copying import back_up, copy_store
 from tellwhy_services.store.opening import SQLITE_FILE, open_postgres, open_sqlite
@@ -73,9 +73,9 @@ def rotate_secret(as_json: bool) -> None:
     """
     settings = load_settings(config_path())
     with open_store(settings) as store:
-        file = sealing.renew_secret_file()
+        file = encryption.renew_secret_file()
         count = Accounts(store, settings).reseal()
-    where = f"the first line of {file}" if file else sealing.SECRET_VARIABLE
+    where = f"the first line of {file}" if file else encryption.SECRET_VARIABLE
     words = f"Sealed {count} again with {where}. Only backups still need older secrets."
     _report({"resealed": count}, words, as_json)
 

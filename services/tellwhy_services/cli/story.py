@@ -11,13 +11,13 @@ from rich.text import Text
 from tellwhy._text import one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.output import BAD, GOOD, QUIET, WARN, text
-from tellwhy_services.inspector import phrases
-from tellwhy_services.inspector.span_tree import most_telling
-from tellwhy_services.inspector.verdict import FAULT_IN_WORDS
-from tellwhy_services.inspector.views import RequestSummary, Span, Story
+from tellwhy_services.queries import phrases
+from tellwhy_services.queries.span_tree import most_telling
+from tellwhy_services.queries.verdict import FAULT_IN_WORDS
+from tellwhy_services.queries.views import RequestSummary, Span, Story
 
-_MOST_SPANS = 60
-_MOST_LINES = 20
+_MAX_SPANS = 60
+_MAX_LINES = 20
 _DEEPEST = 10
 _STYLE_OF_OUTCOME = {"failed": BAD, "succeeded": GOOD, "cancelled": WARN}
 
@@ -104,7 +104,7 @@ def _attempt_rows(story: Story) -> Iterator[list[Text]]:
 
 
 def _span_rows(spans: Sequence[Span]) -> Iterator[list[Text]]:
-    shown = most_telling(spans, _MOST_SPANS)
+    shown = most_telling(spans, _MAX_SPANS)
     for span, branch in zip(shown, _branches(shown), strict=True):
         yield [
             Text.assemble(text(branch, QUIET), _line(span.name, 60)),
@@ -129,13 +129,13 @@ def _branches(spans: Sequence[Span]) -> list[str]:
 
 
 def _log_rows(story: Story) -> Iterator[list[Text]]:
-    for line in story.logs[:_MOST_LINES]:
+    for line in story.logs[:_MAX_LINES]:
         style = {"ERROR": BAD, "WARNING": WARN}.get(line.level, QUIET)
         when = text(phrases.time_of_day(line.time), QUIET)
         service = _line(f"{line.service}: " if line.service else "", 32, QUIET)
         said = Text(" " if line.service else "").join([service, _line(line.message, 1000)])
         yield [when, _line(line.level, 10, style), said]
-    if (left_out := len(story.logs) - _MOST_LINES) > 0:
+    if (left_out := len(story.logs) - _MAX_LINES) > 0:
         yield [Text(), Text(), text(f"and {left_out:,} more, which --json gives", QUIET)]
 
 

@@ -9,7 +9,7 @@ from tellwhy._text import one_line
 from tellwhy_services.store.events import WireEvent
 from tellwhy_services.times import in_words
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 _LONGEST_VALUE = 64
 # What needs someone comes first, and a connection before the accounts that it darkens.
 _SUMMARIES = {
@@ -25,8 +25,8 @@ def message(events: Sequence[WireEvent]) -> dict[str, object]:
     latest = {_subject(event): event for event in events}
     order = {name: rank for rank, name in enumerate(_SUMMARIES)}
     ranked = sorted(latest.values(), key=lambda event: order.get(event["event"], len(order)))
-    lines = [html.escape(_line(event), quote=False) for event in ranked[:_MOST_LINES]]
-    if rest := Counter(event["event"] for event in ranked[_MOST_LINES:]):
+    lines = [html.escape(_line(event), quote=False) for event in ranked[:_MAX_LINES]]
+    if rest := Counter(event["event"] for event in ranked[_MAX_LINES:]):
         counts = (f"{_SUMMARIES.get(name, 'others')}: {count}" for name, count in rest.items())
         lines.append(f"Not listed: {', '.join(counts)}. To see all: tellwhy dark")
     # Slack finds no markup, mention or link in plain_text. `text` is what notifications show.

@@ -11,16 +11,16 @@ from msgspec.structs import asdict
 
 from tellwhy import Cause, Code, Diagnosis, Reason, Scope, diagnose
 from tellwhy import _attributes as names
-from tellwhy._declared_events import CapExhausted
-from tellwhy._events import to_wire
-from tellwhy._failure import render_sentence, wait_in_words
+from tellwhy._asgi.record import RequestRecord
+from tellwhy._errors.failure import render_sentence, wait_in_words
+from tellwhy._runtime.declared_events import CapExhausted
+from tellwhy._runtime.events import to_wire
 from tellwhy.testing import Reply
 from tellwhy_services.demo.stage import MISROUTED_MODEL, MODEL
 from tellwhy_services.gateway.verdict import Payer, entry_for
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.accounts import Accounts, Status
-from tellwhy_services.store.records import RequestRecord
 from tellwhy_services.store.rows import SERVICE
 from tellwhy_services.store.tally import Tally
 from tellwhy_services.store.writes import append_events, insert_new

@@ -11,8 +11,9 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from tellwhy import Cause, Code, Failure, Middleware
+from tellwhy._asgi.record import RequestRecord
+from tellwhy._asgi.server_span import callers_text
 from tellwhy._context import RequestContext
-from tellwhy._server_span import callers_text
 from tellwhy_services.gateway.admission import check_rate, check_subscription, presented_key
 from tellwhy_services.gateway.body import Order, parse_order, read_body
 from tellwhy_services.gateway.caller import KEEP_ALIVE_S, Caller
@@ -29,9 +30,8 @@ from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Account, Accounts
 from tellwhy_services.store.recorder import Recorder
-from tellwhy_services.store.records import RequestRecord
 
-_MOST_BODY_BYTES = 512 << 20
+_MAX_BODY_BYTES = 512 << 20
 # Refusals ahead of the rate limit cost their sender nothing. Past this rate they are only counted.
 _STORED_REFUSALS = Rate(1000, 100)
 _PROBES = ("/healthz", "/readyz")
@@ -75,7 +75,7 @@ class Gateway:
         self._rate_limit = RateLimit(settings, shared_limit)
         self._stored_refusals = LocalLimit(_STORED_REFUSALS)
         self._requests = Capacity("requests at once", settings.gateway.max_requests)
-        self._body_bytes = Capacity("bytes of requests at once", _MOST_BODY_BYTES)
+        self._body_bytes = Capacity("bytes of requests at once", _MAX_BODY_BYTES)
         self.app = Middleware(
             self._serve,
             catalogue=settings.wording(),

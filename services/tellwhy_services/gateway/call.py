@@ -12,6 +12,7 @@ from opentelemetry.trace import Span, SpanKind
 
 from tellwhy import Diagnosis, Reason, Rule, diagnose, scrub
 from tellwhy import _attributes as attributes
+from tellwhy._asgi.record import RequestRecord
 from tellwhy._diagnosis import upstream_request_id
 from tellwhy._streams import StreamReader
 from tellwhy_services.gateway import completion
@@ -24,7 +25,6 @@ from tellwhy_services.gateway.upstream import (
     diagnose_transport,
     read_up_to,
 )
-from tellwhy_services.store.records import RequestRecord
 
 MAX_ERROR_BYTES = 256 << 10
 MAX_ANSWER_BYTES = 256 << 20

@@ -8,7 +8,7 @@ import msgspec
 from tellwhy._streams import StreamReader
 from tellwhy._text import one_line
 
-_MOST_TOKENS = 1 << 40
+_MAX_TOKENS = 1 << 40
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -67,7 +67,7 @@ def of_stream(reader: StreamReader) -> Completion:
 
 
 def _count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < _MOST_TOKENS else None
+    return value if type(value) is int and 0 <= value < _MAX_TOKENS else None
 
 
 def _name(value: object) -> str | None:

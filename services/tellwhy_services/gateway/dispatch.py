@@ -9,7 +9,8 @@ from opentelemetry.trace import StatusCode
 
 from tellwhy import Cause, Code, Diagnosis, Failure, emit
 from tellwhy import _attributes as attributes
-from tellwhy._declared_events import CapExhausted
+from tellwhy._asgi.record import RequestRecord
+from tellwhy._runtime.declared_events import CapExhausted
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.body import Order
 from tellwhy_services.gateway.call import Call, start_span
@@ -20,11 +21,10 @@ from tellwhy_services.gateway.refusal import bad_request, refusal
 from tellwhy_services.gateway.upstream import Upstream
 from tellwhy_services.gateway.verdict import Payer, failure_for
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, sealing
+from tellwhy_services.store import Store, encryption
 from tellwhy_services.store.accounts import Account, Status
-from tellwhy_services.store.records import RequestRecord
 
-_unseal = lru_cache(maxsize=1 << 17)(sealing.unseal)
+_unseal = lru_cache(maxsize=1 << 17)(encryption.decrypt)
 
 
 class Dispatcher:

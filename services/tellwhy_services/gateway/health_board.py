@@ -17,7 +17,7 @@ _SYNC_S = 0.25
 # A probe that takes longer than this is probably succeeding, and the next may go.
 _PROBE_S = 10
 # Callers choose model names, so their rows are bounded in number and in age.
-_MOST_ROWS = 1000
+_MAX_ROWS = 1000
 _MODEL_ROW_LASTS_S = 2 * 3600
 
 _Key = tuple[str, str]
@@ -74,7 +74,7 @@ class HealthBoard:
         if affected is None:
             return
         health = self._troubles.get((upstream.name, affected))
-        if not health and affected != WHOLE_CONNECTION and len(self._troubles) >= _MOST_ROWS:
+        if not health and affected != WHOLE_CONNECTION and len(self._troubles) >= _MAX_ROWS:
             return
         health = cooldown.after(setback, health or Health(upstream.name, affected), self.clock())
         self._set(replace(health, config_digest=upstream.config_digest))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tellwhy_services.errors import SetupError
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import sealing
+from tellwhy_services.store import encryption
 from tellwhy_services.store.accounts import Account
 
 
@@ -16,7 +16,7 @@ def unusable_keys(accounts: Iterable[Account], settings: Settings) -> list[str]:
         if account.connection and account.sealed_upstream_key:
             try:
                 settings.connection(account.connection)
-                sealing.unseal(account.sealed_upstream_key, register=False)
+                encryption.decrypt(account.sealed_upstream_key, register=False)
             except SetupError as error:
                 having[str(error)].append(account.id)
     return [f"{problem} This stops {_some_of(ids)}." for problem, ids in having.items()]

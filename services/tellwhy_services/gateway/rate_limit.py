@@ -15,7 +15,7 @@ from tellwhy_services.keys import value_from_env
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 
-_MOST_KEYS = 1_000_000
+_MAX_KEYS = 1_000_000
 _REDIS_ANSWERS_WITHIN_S = 1
 _TRY_AGAIN_AFTER_S = 2
 
@@ -28,7 +28,7 @@ class LocalLimit:
     """A rate for each key, within this process. A whole period's worth may come at once."""
 
     def __init__(self, rate: Rate) -> None:
-        memory = MemoryStore(options={"MAX_SIZE": _MOST_KEYS})
+        memory = MemoryStore(options={"MAX_SIZE": _MAX_KEYS})
         self._throttle = Throttled(using="gcra", quota=_quota(rate), store=memory)
 
     def wait_for(self, key: str) -> float | None:

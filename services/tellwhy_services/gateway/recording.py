@@ -9,10 +9,10 @@ from starlette.requests import ClientDisconnect
 
 from tellwhy import Failure, scrub
 from tellwhy import _attributes as attributes
-from tellwhy._middleware import failure_of_crash
-from tellwhy._server_span import callers_text
+from tellwhy._asgi.middleware import failure_of_crash
+from tellwhy._asgi.record import RequestRecord
+from tellwhy._asgi.server_span import callers_text
 from tellwhy_services.gateway.refusal import Refusal
-from tellwhy_services.store.records import RequestRecord
 
 
 def open_record(request_id: str, headers: Mapping[bytes, bytes]) -> RequestRecord:

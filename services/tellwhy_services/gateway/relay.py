@@ -10,7 +10,7 @@ from tellwhy._streams import StreamReader
 from tellwhy_services.gateway.caller import Caller
 from tellwhy_services.gateway.upstream import TRANSPORT_ERRORS
 
-_MOST_HELD_BYTES = 64 << 10
+_MAX_HELD_BYTES = 64 << 10
 _LINGER_S = 0.1
 
 
@@ -40,7 +40,7 @@ async def relay(
             on_first_data()
         unsent += b"".join(event.raw for event in events)
         complete = not reader.failure and (reader.done or not piece)
-        if complete or (unsent and (flowing or len(unsent) > _MOST_HELD_BYTES)):
+        if complete or (unsent and (flowing or len(unsent) > _MAX_HELD_BYTES)):
             await caller.send_events(bytes(unsent), last=complete)
             unsent.clear()
         if complete:

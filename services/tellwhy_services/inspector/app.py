@@ -12,8 +12,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tellwhy import scrub
+from tellwhy_services import ingest
 from tellwhy_services.errors import SetupError
-from tellwhy_services.inspector import api, metrics, otlp, pages
+from tellwhy_services.inspector import api, metrics, pages
 from tellwhy_services.inspector.access import Access, Right
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, StoreUnavailable
@@ -37,7 +38,7 @@ def create_app(settings: Settings, store: Store) -> ASGIApp:
     return Starlette(
         routes=[
             Route("/healthz", _healthz),
-            *otlp.routes(store),
+            *ingest.routes(store),
             *metrics.routes(store, settings),
             *api.routes(settings, store),
             *pages.routes(settings, store, access),
@@ -84,7 +85,7 @@ def _refusal(request: Request, status: int, why: str) -> Response:
     """In the form that each kind of client expects."""
     path = request.scope["path"]
     if path.startswith("/v1/"):
-        response = otlp.status_response(request, status, why)
+        response = ingest.status_response(request, status, why)
     elif path.startswith(("/api/", "/metrics", "/openapi.json")):
         response = api.problem(status, why)
     else:

@@ -13,11 +13,10 @@ from functools import partial
 from loguru import logger
 
 import tellwhy
-from tellwhy_services import delivery
+from tellwhy_services import alerts, delivery
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.app import Gateway
 from tellwhy_services.gateway.rate_limit import SharedLimit
-from tellwhy_services.inspector import alerts
 from tellwhy_services.serving.http import HttpServer, listen, new_event_loop, url_of
 from tellwhy_services.serving.workers import supervise
 from tellwhy_services.settings import Settings

@@ -4,7 +4,7 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-MOST_HEAD_BYTES = 256 << 10
+MAX_HEAD_BYTES = 256 << 10
 
 
 def impatient_protocol(timeout_s: float) -> type[asyncio.Protocol]:
@@ -26,7 +26,7 @@ def impatient_protocol(timeout_s: float) -> type[asyncio.Protocol]:
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
             self._head_bytes = self._head_bytes + len(data) if self._in_head else 0
-            if self._head_bytes > MOST_HEAD_BYTES:
+            if self._head_bytes > MAX_HEAD_BYTES:
                 self.transport.abort()
             elif not self._deadline and (not self.cycle or self.cycle.response_complete):
                 self._deadline = self.loop.call_later(timeout_s, self.transport.abort)

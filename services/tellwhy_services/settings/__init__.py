@@ -13,9 +13,9 @@ from tellwhy_services.settings.analytics import AnalyticsSection
 from tellwhy_services.settings.base import Section, VariableName
 from tellwhy_services.settings.gateway import ConnectionSection, GatewaySection, ProductSection
 from tellwhy_services.settings.inspector import InspectorSection
-from tellwhy_services.settings.mistakes import describe_mistakes
 from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.settings.rules import DiagnosisSection
+from tellwhy_services.settings.validation import describe_errors
 
 DEFAULT_PATH = Path("tellwhy.toml")
 
@@ -98,6 +98,6 @@ def load_settings(path: Path | None = None, *, required: bool = True) -> Setting
     except RecursionError:
         raise SetupError(f"{path} is nested too deeply to be read.") from None
     except ValidationError as error:
-        raise SetupError(describe_mistakes(path, error, Settings)) from None
+        raise SetupError(describe_errors(path, error, Settings)) from None
     settings._folder = path.absolute().parent
     return settings

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
-from tellwhy._events import _NAME as _EVENT_NAME
+from tellwhy._runtime.events import _NAME as _EVENT_NAME
 from tellwhy_services.settings.base import HttpUrl, Section, VariableName, is_loopback
 
 SinkType = Literal["webhook", "posthog", "jsonl", "slack"]

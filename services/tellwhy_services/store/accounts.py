@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Row, delete, exc, select, update
 from tellwhy._text import printable
 from tellwhy_services.errors import SetupError
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import sealing
+from tellwhy_services.store import encryption
 from tellwhy_services.store.database import Store, take_numbers, upsert
 from tellwhy_services.store.schema import account_activity, accounts, alerts
 from tellwhy_services.times import iso
@@ -152,7 +152,10 @@ class Accounts:
             rows = db.execute(select(accounts.c.id, sealed).where(sealed.is_not(None))).all()
             revisions = take_numbers(db, "accounts", len(rows))
             for (account_id, old), revision in zip(rows, revisions, strict=True):
-                new = {sealed: sealing.seal(sealing.unseal(old)), accounts.c.revision: revision}
+                new = {
+                    sealed: encryption.encrypt(encryption.decrypt(old)),
+                    accounts.c.revision: revision,
+                }
                 db.execute(update(accounts).filter_by(id=account_id).values(new))
         return len(rows)
 
@@ -161,7 +164,11 @@ class Accounts:
         if "upstream_key" in values:
             key = values.pop("upstream_key")
             dependents = {} if key else {"connection": None, "limit_usd": None}
-            values = {**dependents, **values, "sealed_upstream_key": key and sealing.seal(key)}
+            values = {
+                **dependents,
+                **values,
+                "sealed_upstream_key": key and encryption.encrypt(key),
+            }
         elif values.get("connection", account.connection) != account.connection:
             raise SetupError(
                 "An upstream key is sent to one connection only. Give the key with the connection."

@@ -10,12 +10,12 @@ from msgspec.structs import asdict
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from sqlalchemy import Connection
 
+from tellwhy._asgi.record import RequestRecord
 from tellwhy._context import current_request
-from tellwhy._drops import count_drop, dropped
+from tellwhy._runtime.drops import count_drop, dropped
 from tellwhy_services.background import Outage
 from tellwhy_services.store import rows, schema
 from tellwhy_services.store.database import Store, StoreUnavailable
-from tellwhy_services.store.records import RequestRecord
 from tellwhy_services.store.tally import DROPPED, Tally
 from tellwhy_services.store.writes import append_events, insert_new, insert_own_spans
 

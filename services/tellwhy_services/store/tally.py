@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, func
 
+from tellwhy._asgi.record import RequestRecord
 from tellwhy_services.store.database import upsert_rows
-from tellwhy_services.store.records import RequestRecord
 from tellwhy_services.store.schema import account_activity, request_counts, totals
 
 # The metrics of the `totals` table, and what their labels are.

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from tellwhy._codes import Cause
 from tellwhy._diagnosis import waits
 from tellwhy._diagnosis.echoes import SentRequest
 from tellwhy._diagnosis.facts import safe_facts, token_counts
@@ -12,6 +11,7 @@ from tellwhy._diagnosis.report import Report, code_key, read_report
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.tables import codes, statuses, wording
 from tellwhy._diagnosis.verdict import Diagnosis, Reason
+from tellwhy._errors.codes import Cause
 from tellwhy._scrubbing import scrub, scrub_emails
 from tellwhy._text import one_line
 

@@ -13,9 +13,9 @@ import msgspec
 from tellwhy._diagnosis.answers import UNDECODABLE
 from tellwhy._scrubbing import scrub
 
-_MOST_TEXT = 4000
-_MOST_PAGE_BYTES = 64 << 10
-_MOST_VALUES = 400
+_MAX_TEXT = 4000
+_MAX_PAGE_BYTES = 64 << 10
+_MAX_VALUES = 400
 
 # Field names, as `code_key` spells them.
 _WORDS = {"message", "msg", "error", "errors", "detail", "details", "title", "raw"}
@@ -49,7 +49,7 @@ class Report:
 
     @property
     def text(self) -> str:
-        return " | ".join(self.words)[:_MOST_TEXT]
+        return " | ".join(self.words)[:_MAX_TEXT]
 
 
 def read_report(status: int, body: bytes) -> Report:
@@ -62,7 +62,7 @@ def read_report(status: int, body: bytes) -> Report:
         for name, value in _values(document):
             _note(report, name, value)
     else:
-        text = body[:_MOST_PAGE_BYTES].decode("utf-8-sig", "replace")
+        text = body[:_MAX_PAGE_BYTES].decode("utf-8-sig", "replace")
         if _PAGE.match(text):
             report.is_page = True
             text = html.unescape(_MARKUP.sub(" ", text))
@@ -74,7 +74,7 @@ def read_report(status: int, body: bytes) -> Report:
 def _values(document: object) -> Iterator[tuple[str, str]]:
     """Names and values, the shallowest first. A list's items go by the name of the list."""
     queue = deque([("error", document)])
-    for _ in range(_MOST_VALUES):
+    for _ in range(_MAX_VALUES):
         if not queue:
             return
         name, value = queue.popleft()
@@ -100,12 +100,12 @@ def _note(report: Report, name: str, value: str) -> None:
 
 def _note_words(report: Report, words: str) -> None:
     # Twice what is kept, so that no secret is cut in two before it is scrubbed.
-    words = words[: _MOST_PAGE_BYTES if report.is_page else 2 * _MOST_TEXT]
+    words = words[: _MAX_PAGE_BYTES if report.is_page else 2 * _MAX_TEXT]
     if " " not in words and "%20" in words:
         words = unquote(words)
     # A relay quotes its upstream's error as JSON or as a Python dict, to any depth.
     words = re.sub(r"\\+([\"'n]|(?=u[0-9a-f]{4}))?", _unescaped, words)
-    words = " ".join(scrub(words).split())[:_MOST_TEXT]
+    words = " ".join(scrub(words).split())[:_MAX_TEXT]
     if words and not any(words in earlier for earlier in report.words):
         report.words.append(words)
         for name, value in _QUOTED_FIELD.findall(words):

@@ -6,12 +6,12 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import islice
 
-from tellwhy._codes import Scope
 from tellwhy._diagnosis.report import code_key
 from tellwhy._diagnosis.verdict import Reason
+from tellwhy._errors.codes import Scope
 
 # Each may be searched for in the whole request.
-_MOST_PHRASES = 4
+_MAX_PHRASES = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Rule:
         if self.unless and self._unless.search(text):
             return
         if self.says:
-            yield from (phrase[0] for phrase in islice(self._says.finditer(text), _MOST_PHRASES))
+            yield from (phrase[0] for phrase in islice(self._says.finditer(text), _MAX_PHRASES))
         else:
             yield from self._code_keys & code_keys or [""]
 

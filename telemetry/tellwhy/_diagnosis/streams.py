@@ -9,9 +9,9 @@ from tellwhy._diagnosis.headers import Headers
 from tellwhy._diagnosis.judge import judge
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.verdict import Diagnosis, Reason
-from tellwhy._sse import MAX_EVENT_BYTES, EventSplitter, StreamEvent
+from tellwhy._protocols.sse import MAX_EVENT_BYTES, EventSplitter, StreamEvent
 
-_MOST_CHOICES = 128
+_MAX_CHOICES = 128
 _BARE_ERROR = re.compile(rb"\s*(?:error: ?|(?=[{\[<]))")
 _LISTED_ERROR = re.compile(rb'\s*\[\s*\{\s*"error"')
 
@@ -106,7 +106,7 @@ class StreamReader:
             self._has_content = self.finished = True
         for choice in answer.choices or ():
             self._has_content = True
-            if choice.finish_reason and len(self.finish_reasons) < _MOST_CHOICES:
+            if choice.finish_reason and len(self.finish_reasons) < _MAX_CHOICES:
                 self.finished = True
                 self.finish_reasons.append(choice.finish_reason)
         if isinstance(usage := answer.usage, dict):

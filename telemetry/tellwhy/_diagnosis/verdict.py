@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
-from tellwhy._codes import Cause, Scope
+from tellwhy._errors.codes import Cause, Scope
 
 
 class Reason(StrEnum):

@@ -11,7 +11,7 @@ from tellwhy._scrubbing._shapes import MARK, Found, find_shapes
 from tellwhy._scrubbing._values import KNOWN, PIECE, KnownSecrets
 
 _ESCAPE_LAYERS = 3
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 _LONGEST_REMEMBERED = 400
 _ID = re.compile(r"(?:acct_)?[0-9a-f-]*")
 _EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]++(?:@|%40)(?:[\w-]++\.)+[^\W\d_]{2,}")
@@ -72,7 +72,7 @@ def scrub_with(text: str, request_secrets: Sequence[str]) -> str:
             return _mark(text, found + _find_presented(text, request_secrets))
         readings = "\n".join(seen)
         if len(text) <= _LONGEST_REMEMBERED:
-            if len(clean) >= _MOST_REMEMBERED:
+            if len(clean) >= _MAX_REMEMBERED:
                 clean.clear()
             clean[text] = readings
     for secret in request_secrets:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tellwhy._outlets import EVENTS, LOGS, SPANS
+from tellwhy._runtime.outlets import EVENTS, LOGS, SPANS
 from tellwhy._scrubbing import find_secrets
 from tellwhy._scrubbing._text import holds_any
 from tellwhy._scrubbing._values import SHORTEST
@@ -50,8 +50,8 @@ class Recording:
 def record() -> Iterator[Recording]:
     """Keep what any thread records inside the block. Calls `configure` if nobody has yet."""
     # pytest imports this module in every run, and most runs need no tracing.
-    from tellwhy._configure import configure
-    from tellwhy._spans._boundary import SpanSink
+    from tellwhy._runtime.configure import configure
+    from tellwhy._runtime.spans._boundary import SpanSink
 
     if not LOGS.configured:
         configure("tests")

@@ -5,7 +5,6 @@ import pytest
 
 from tellwhy_services.demo.day import fill
 from tellwhy_services.store.accounts import Accounts
-from tellwhy_services.store.sealing import unseal
 from tests.support.records import record_request
 
 ADMIN = {"authorization": "Bearer the-admin-token-000001"}
@@ -73,7 +72,7 @@ def test_a_billing_system_manages_an_account(client, settings, store):
     changed = client.patch(path, headers=ADMIN, json=plan)
     account = Accounts(store, settings).find("Ann")
 
-    assert (created.status_code, account.limit_usd, unseal(account.sealed_upstream_key)) == (
+    assert (created.status_code, account.limit_usd, decrypt(account.sealed_upstream_key)) == (
         201,
         30,
         "fake-own-key-0002",

@@ -5,9 +5,9 @@ import time
 
 from sqlalchemy import select
 
-from tellwhy._declared_events import CapExhausted
-from tellwhy._events import to_wire
-from tellwhy_services.inspector import alerts
+from tellwhy._runtime.declared_events import CapExhausted
+from tellwhy._runtime.events import to_wire
+from tellwhy_services import alerts
 from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.events import read_page

@@ -4,7 +4,7 @@ import pytest
 
 from tellwhy_services.errors import SetupError
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import sealing
+from tellwhy_services.store import encryption
 from tellwhy_services.store.accounts import Accounts, Status
 from tests.support.gateway import SECRET, config, connection
 
@@ -25,7 +25,7 @@ def test_a_change_keeps_what_it_does_not_name_and_readers_see_each_in_order(acco
     changed = accounts.change("First", status=Status.PAST_DUE)
 
     assert (changed.limit_usd, changed.key_hash) == (30, first.key_hash)
-    assert sealing.unseal(changed.sealed_upstream_key) == OWN["upstream_key"]
+    assert encryption.decrypt(changed.sealed_upstream_key) == OWN["upstream_key"]
     assert accounts.changed_after(first.revision) == [second, changed]
 
 
@@ -53,7 +53,7 @@ def test_a_key_sealed_with_another_secret_says_what_to_restore(accounts, monkeyp
     monkeypatch.setenv("TELLWHY_SECRET_KEY", "fake-other-secret")
 
     with pytest.raises(SetupError, match="TELLWHY_SECRET_KEY"):
-        sealing.unseal(account.sealed_upstream_key)
+        encryption.decrypt(account.sealed_upstream_key)
 
 
 def test_an_accounts_life_on_the_command_line(cli):

@@ -2,9 +2,9 @@ import time
 
 from sqlalchemy import select, text
 
+from tellwhy._asgi.record import RequestRecord
 from tellwhy_services.store import schema
 from tellwhy_services.store.recorder import Recorder
-from tellwhy_services.store.records import RequestRecord
 
 
 def rows(store, table):

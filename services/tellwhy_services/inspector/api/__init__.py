@@ -13,7 +13,7 @@ from tellwhy_services.errors import SetupError
 from tellwhy_services.inspector.api.openapi import PROBLEM, document
 from tellwhy_services.inspector.api.operations import OPERATIONS, Api, Operation
 from tellwhy_services.inspector.bodies import read_small_body
-from tellwhy_services.inspector.queries import read_query
+from tellwhy_services.inspector.parameters import read_query
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.times import iso

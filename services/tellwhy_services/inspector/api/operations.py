@@ -10,16 +10,17 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 from starlette.exceptions import HTTPException
 
-from tellwhy_services.inspector import accounts, queries, views
-from tellwhy_services.inspector.connections import list_connections
-from tellwhy_services.inspector.dark import failing_accounts
-from tellwhy_services.inspector.events import events_after
-from tellwhy_services.inspector.failures import list_failures
-from tellwhy_services.inspector.lookup import explain
-from tellwhy_services.inspector.overview import overview
-from tellwhy_services.inspector.queries import Nothing, seconds_in
-from tellwhy_services.inspector.records import summary_of_story
+from tellwhy_services.inspector import parameters
+from tellwhy_services.inspector.parameters import Nothing, seconds_in
 from tellwhy_services.keys import clean_key
+from tellwhy_services.queries import accounts, views
+from tellwhy_services.queries.connections import list_connections
+from tellwhy_services.queries.dark import failing_accounts
+from tellwhy_services.queries.events import events_after
+from tellwhy_services.queries.failures import list_failures
+from tellwhy_services.queries.lookup import explain
+from tellwhy_services.queries.overview import overview
+from tellwhy_services.queries.records import summary_of_story
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Accounts, Changes, Status
@@ -51,11 +52,11 @@ class Api:
         self._store = store
         self._accounts = Accounts(store, settings)
 
-    def overview(self, given: queries.Recent) -> views.Overview:
+    def overview(self, given: parameters.Recent) -> views.Overview:
         """Requests and failures over time, dark accounts, unhealthy connections and causes."""
         return overview(self._settings, self._store, seconds_in(given.since), time.time())
 
-    def search(self, given: queries.Pasted) -> views.Matches:
+    def search(self, given: parameters.Pasted) -> views.Matches:
         """The requests that a pasted id, sentence or log line could mean."""
         found = explain(self._store, given.q)
         if isinstance(found, views.Matches):
@@ -68,11 +69,11 @@ class Api:
             return found
         raise HTTPException(404, "No single request has this id. /api/search lists the matches.")
 
-    def failures(self, given: queries.Failures) -> views.FailurePage:
+    def failures(self, given: parameters.Failures) -> views.FailurePage:
         """Failed requests, the latest first."""
         return list_failures(self._store, given.as_filter(), given.limit)
 
-    def dark(self, given: queries.Dark) -> list[views.DarkAccount]:
+    def dark(self, given: parameters.Dark) -> list[views.DarkAccount]:
         """Accounts that have failed for a while, with no success since."""
         usual = self._settings.alerts.dark_after.total_seconds()
         at_least = usual if given.at_least is None else seconds_in(given.at_least)
@@ -82,11 +83,11 @@ class Api:
         """Each upstream, its troubles and what to check."""
         return list_connections(self._settings, self._store)
 
-    def events(self, given: queries.Events) -> views.EventPage:
+    def events(self, given: parameters.Events) -> views.EventPage:
         """The analytics events, by cursor."""
         return events_after(self._store, given.after, given.limit, given.event)
 
-    def list_accounts(self, given: queries.Accounts) -> views.AccountPage:
+    def list_accounts(self, given: parameters.Accounts) -> views.AccountPage:
         """Every account."""
         return accounts.list_accounts(self._settings, self._store, given.after, given.limit)
 

@@ -11,20 +11,21 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from tellwhy._events import declared_events
+from tellwhy._runtime.events import declared_events
 from tellwhy_services.errors import SetupError
-from tellwhy_services.inspector import accounts, queries
+from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access, Right
 from tellwhy_services.inspector.bodies import read_small_body
-from tellwhy_services.inspector.connections import list_connections
-from tellwhy_services.inspector.events import latest_events
-from tellwhy_services.inspector.failures import list_failures
-from tellwhy_services.inspector.lookup import explain, oldest
-from tellwhy_services.inspector.overview import overview
 from tellwhy_services.inspector.pages.drawings import chart, waterfall
 from tellwhy_services.inspector.pages.rendering import render
-from tellwhy_services.inspector.queries import read_query, seconds_in
-from tellwhy_services.inspector.views import Matches, Story
+from tellwhy_services.inspector.parameters import read_query, seconds_in
+from tellwhy_services.queries import accounts
+from tellwhy_services.queries.connections import list_connections
+from tellwhy_services.queries.events import latest_events
+from tellwhy_services.queries.failures import list_failures
+from tellwhy_services.queries.lookup import explain, oldest
+from tellwhy_services.queries.overview import overview
+from tellwhy_services.queries.views import Matches, Story
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, StoreUnavailable
 
@@ -62,7 +63,7 @@ class _Pages:
         self._access = access
 
     def overview(self, request: Request) -> Response:
-        since = read_query(queries.Recent, request.query_params).since
+        since = read_query(parameters.Recent, request.query_params).since
         found = overview(self._settings, self._store, seconds_in(since), time.time())
         with self._store.read() as db:
             is_empty = not found.requests and oldest(db) is None
@@ -91,7 +92,7 @@ class _Pages:
         connections = [one.name for one in self._settings.connections]
         shown = {"wanted": wanted, "connections": connections}
         try:
-            query = read_query(queries.Failures, wanted)
+            query = read_query(parameters.Failures, wanted)
             page = list_failures(self._store, query.as_filter(), query.limit)
         except StoreUnavailable:
             raise
@@ -100,7 +101,7 @@ class _Pages:
         return render("failures", 200, it=page, **shown)
 
     def accounts(self, request: Request) -> Response:
-        query = read_query(queries.Accounts, request.query_params)
+        query = read_query(parameters.Accounts, request.query_params)
         page = accounts.list_accounts(self._settings, self._store, query.after, query.limit)
         return render("accounts", it=page)
 
@@ -112,7 +113,7 @@ class _Pages:
         return render("connections", it=list_connections(self._settings, self._store))
 
     def events(self, request: Request) -> Response:
-        query = read_query(queries.Events, request.query_params)
+        query = read_query(parameters.Events, request.query_params)
         found = latest_events(self._store, query.limit, query.event)
         return render("events", it=found, wanted=query.event, names=sorted(declared_events()))
 

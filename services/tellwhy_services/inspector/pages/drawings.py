@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from tellwhy import Code
-from tellwhy_services.inspector.span_tree import most_telling
-from tellwhy_services.inspector.views import Overview, Period, Span
+from tellwhy_services.queries.span_tree import most_telling
+from tellwhy_services.queries.views import Overview, Period, Span
 
-_MOST_SPANS = 300
+_MAX_SPANS = 300
 _TICKS = 4
 # So that one failure among thousands of requests, or a span of a microsecond, can be seen.
 _LEAST_SIZE = 1.0
@@ -54,7 +54,7 @@ def chart(overview: Overview) -> Chart:
 
 
 def waterfall(spans: Sequence[Span]) -> list[Row]:
-    shown = most_telling(spans, _MOST_SPANS)
+    shown = most_telling(spans, _MAX_SPANS)
     start = min((span.time for span in shown), default=0.0)
     whole = max((span.time + span.duration_s - start for span in shown), default=0.0) or 1
     return [

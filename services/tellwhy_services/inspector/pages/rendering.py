@@ -11,8 +11,8 @@ from starlette.responses import HTMLResponse
 from tellwhy import Code
 from tellwhy._text import printable
 from tellwhy_services.gateway.verdict import dollars
-from tellwhy_services.inspector import phrases
-from tellwhy_services.inspector.verdict import FAULT_IN_WORDS
+from tellwhy_services.queries import phrases
+from tellwhy_services.queries.verdict import FAULT_IN_WORDS
 from tellwhy_services.times import in_words, iso
 
 _LONGEST_VALUE = 2000

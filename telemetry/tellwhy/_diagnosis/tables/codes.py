@@ -3,9 +3,9 @@
 A code that providers use loosely, such as `invalid_request_error`, belongs in `statuses`.
 """
 
-from tellwhy._codes import Scope
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.verdict import Reason
+from tellwhy._errors.codes import Scope
 
 # Not sent by a provider: `judge` works these out from the numbers and fields of an error.
 SHORT_WAIT = "tellwhy.short_wait"

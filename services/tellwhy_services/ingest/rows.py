@@ -1,0 +1,195 @@
+"""Other services' records as rows: checked, scrubbed, and never marked as the gateway's own."""
+
+import hashlib
+import json
+import math
+import re
+from typing import Any
+
+from tellwhy._attributes import ERROR_CODE, ERROR_KIND, ERROR_TYPE, REQUEST_ID
+from tellwhy._scrubbing import MARK, scrub, scrub_attributes, scrub_emails, scrub_value
+from tellwhy._scrubbing._prompts import is_content_attribute
+from tellwhy._text import one_line, printable
+from tellwhy_services.ingest.records import Attributes, Event, Link, Log, Span
+from tellwhy_services.store.rows import Row
+
+_LONGEST_NAME = 500
+# A resource is stored with each of its spans, so a large one would multiply.
+_RESOURCE_CHARACTERS = 2000
+_LAST_NANOSECOND = 2**63 - 1
+_TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
+_SPAN_ID = re.compile(r"(?!0{16})[0-9a-f]{16}")
+_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_HTTP_STATUS = "http.response.status_code"
+_CURRENT_HTTP_NAMES = {
+    "http.method": "http.request.method",
+    "http.status_code": _HTTP_STATUS,
+    "http.url": "url.full",
+    "net.peer.name": "server.address",
+    "net.peer.port": "server.port",
+}
+_FAILURE_MARKS = frozenset((ERROR_CODE, ERROR_KIND, ERROR_TYPE))
+_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_LEVEL_OF_TEXT = {level[:3]: level for level in _LEVELS} | {"FAT": "CRITICAL"}
+
+
+class Invalid(ValueError):
+    """One record cannot be stored. The others of its batch can."""
+
+
+class Source:
+    """Makes the rows of one resource's records."""
+
+    def __init__(self, resource: Attributes, received_at: float) -> None:
+        self.resource = resource
+        self._received_at = received_at
+        cleaned = _attributes(resource)
+        self._service = _name(str(cleaned.pop("service.name", None) or "")) or None
+        self._details = _as_many_as_fit(cleaned, _RESOURCE_CHARACTERS) or None
+
+    def span_row(self, span: Span) -> Row:
+        _check(span)
+        attributes = _with_current_http_names(_attributes(span.attributes))
+        start = span.start_ns or span.end_ns
+        return {
+            "trace_id": span.trace_id,
+            "span_id": span.span_id,
+            "parent_id": _id_or_none(_SPAN_ID, span.parent_id),
+            "request_id": _request_id(attributes.get(REQUEST_ID)),
+            "own": False,
+            "failed": _has_failed(span.status, attributes),
+            "service": self._service,
+            "name": _name(span.name),
+            "kind": span.kind,
+            "time": self._seconds(start),
+            "duration_s": max(span.end_ns - start, 0) / 1e9,
+            "status": span.status,
+            "status_message": _text(span.status_message) or None,
+            "attributes": attributes,
+            "events": [self._event(event, start) for event in span.events] or None,
+            "links": [_link(link) for link in span.links] or None,
+            "resource": self._details,
+            "received_at": self._received_at,
+        }
+
+    def log_row(self, log: Log) -> Row:
+        _check_time(log.time_ns)
+        event_name = log.event_name or str(log.attributes.get("event.name") or "")
+        attributes = _with_current_http_names(_attributes(log.attributes, event_name))
+        if event_name:
+            attributes["event.name"] = event_name = _name(event_name)
+        body = None if is_content_attribute(event_name) else log.body
+        row = {
+            "request_id": _request_id(attributes.get(REQUEST_ID) or attributes.get("request_id")),
+            "trace_id": _id_or_none(_TRACE_ID, log.trace_id),
+            "span_id": _id_or_none(_SPAN_ID, log.span_id),
+            "own": False,
+            "service": self._service,
+            "level": _level(log),
+            "message": _message(body) or event_name,
+            "attributes": attributes,
+        }
+        identity = json.dumps([log.time_ns, row, self._details], sort_keys=True)
+        return row | {
+            "digest": hashlib.blake2b(identity.encode(), digest_size=16).hexdigest(),
+            "time": self._seconds(log.time_ns),
+            "received_at": self._received_at,
+        }
+
+    def _event(self, event: Event, span_start: int) -> Row:
+        return {
+            "name": _name(event.name),
+            "time": self._seconds(event.time_ns or span_start),
+            "attributes": _attributes(event.attributes, event.name),
+        }
+
+    def _seconds(self, nanoseconds: int) -> float:
+        return nanoseconds / 1e9 or self._received_at
+
+
+def _check(span: Span) -> None:
+    if not _TRACE_ID.fullmatch(span.trace_id):
+        raise Invalid("a trace id must be 16 bytes (32 hex digits in JSON), and not all zero")
+    if not _SPAN_ID.fullmatch(span.span_id):
+        raise Invalid("a span id must be 8 bytes (16 hex digits in JSON), and not all zero")
+    if span.parent_id.strip("0") and not _SPAN_ID.fullmatch(span.parent_id):
+        raise Invalid("a parent span id must be empty or 8 bytes (16 hex digits in JSON)")
+    _check_time(max(span.start_ns, span.end_ns, *[event.time_ns for event in span.events]))
+
+
+def _check_time(nanoseconds: int) -> None:
+    if nanoseconds > _LAST_NANOSECOND:
+        raise Invalid("a time must be in nanoseconds since 1970, and before the year 2262")
+
+
+def _id_or_none(shape: re.Pattern[str], found: str) -> str | None:
+    return found if shape.fullmatch(found) else None
+
+
+def _request_id(value: object) -> str | None:
+    is_id = isinstance(value, str) and _REQUEST_ID.fullmatch(value) and MARK not in value
+    return str(value).lower() if is_id else None
+
+
+def _has_failed(status: str, attributes: Attributes) -> bool:
+    """A server span that answers 4xx has no error status, and most of our codes are 4xx."""
+    if status == "error" or not _FAILURE_MARKS.isdisjoint(attributes):
+        return True
+    return status == "unset" and str(attributes.get(_HTTP_STATUS)).startswith(("4", "5"))
+
+
+def _with_current_http_names(attributes: Attributes) -> Attributes:
+    for old, current in _CURRENT_HTTP_NAMES.items():
+        if old in attributes:
+            attributes.setdefault(current, attributes[old])
+    return attributes
+
+
+def _link(link: Link) -> Row:
+    return {
+        "trace_id": _id_or_none(_TRACE_ID, link.trace_id),
+        "span_id": _id_or_none(_SPAN_ID, link.span_id),
+        "attributes": _attributes(link.attributes),
+    }
+
+
+def _level(log: Log) -> str:
+    if 1 <= log.severity_number <= 24:
+        return _LEVELS[(log.severity_number - 1) // 4]
+    return _LEVEL_OF_TEXT.get(log.severity_text[:3].upper(), "INFO")
+
+
+def _message(body: object) -> str:
+    if body is None or isinstance(body, str):
+        return _text(body or "")
+    return printable(json.dumps(scrub_value(body, emails=True), ensure_ascii=False))
+
+
+def _attributes(found: Attributes, event_name: str | None = None) -> Attributes:
+    cleaned = scrub_attributes(found, event_name=event_name)
+    return {scrub_emails(name): _without_emails(value) for name, value in cleaned.items()}
+
+
+def _without_emails(value: Any) -> Any:
+    if type(value) is str:
+        return scrub_emails(value)
+    if type(value) is float:
+        return value if math.isfinite(value) else str(value)
+    return scrub_value(value, emails=True) if isinstance(value, list | dict) else value
+
+
+def _text(text: str) -> str:
+    return text and printable(scrub_emails(scrub(text)))
+
+
+def _name(text: str) -> str:
+    return one_line(scrub_emails(scrub(text)), _LONGEST_NAME)
+
+
+def _as_many_as_fit(attributes: Attributes, room: int) -> Attributes:
+    kept = {}
+    for name, value in attributes.items():
+        if (size := len(json.dumps([name, value]))) <= room:
+            kept[name] = value
+            room -= size
+    return kept

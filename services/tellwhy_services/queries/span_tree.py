@@ -1,0 +1,71 @@
+"""Spans put in the order of a tree. Callers shape traces, so any shape must do."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from tellwhy_services.queries.views import Span
+
+_Key = tuple[str, str | None]
+
+
+def in_tree_order(spans: Iterable[Span]) -> list[Span]:
+    """Each span once, after its parent, with its `depth` set.
+
+    A span whose parent is missing is a root, and so is the first one of a cycle.
+    """
+    by_key = {_key(span): span for span in spans}
+    by_start = sorted(by_key.values(), key=lambda span: (span.time, -span.duration_s, span.span_id))
+    children = defaultdict(list)
+    for span in by_start:
+        children[_parent_key(span)].append(span)
+    ordered: dict[_Key, Span] = {}
+    for unplaced in by_start:
+        if _key(unplaced) in ordered:
+            continue
+        stack = [(_root_of(unplaced, by_key), 0)]
+        while stack:
+            span, depth = stack.pop()
+            if _key(span) not in ordered:
+                span.depth = depth
+                ordered[_key(span)] = span
+                stack += [(child, depth + 1) for child in reversed(children[_key(span)])]
+    return list(ordered.values())
+
+
+def about(request_ids: Collection[str], ordered: Sequence[Span]) -> list[Span]:
+    """Without the branches that belong to other requests of the same trace."""
+    path: list[tuple[Span, bool]] = []
+    kept: set[_Key] = set()
+    for span in ordered:
+        del path[span.depth :]
+        inherited = not path or path[-1][1]
+        ours = span.request_id in request_ids if span.request_id else inherited
+        path.append((span, ours))
+        for ancestor, _ in reversed(path) if ours else ():
+            if _key(ancestor) in kept:
+                break
+            kept.add(_key(ancestor))
+    return [span for span in ordered if _key(span) in kept]
+
+
+def most_telling(ordered: Sequence[Span], count: int) -> list[Span]:
+    """As many as fit on a screen or a page: the gateway's first, then the failed, then the top."""
+    ranked = sorted(ordered, key=lambda span: (not span.own, not span.failed, span.depth))
+    chosen = set(map(_key, ranked[:count]))
+    return [span for span in ordered if _key(span) in chosen]
+
+
+def _root_of(span: Span, by_key: dict[_Key, Span]) -> Span:
+    seen = set()
+    while _key(span) not in seen and _parent_key(span) in by_key:
+        seen.add(_key(span))
+        span = by_key[_parent_key(span)]
+    return span
+
+
+def _key(span: Span) -> _Key:
+    return span.trace_id, span.span_id
+
+
+def _parent_key(span: Span) -> _Key:
+    return span.trace_id, span.parent_id

@@ -1,0 +1,133 @@
+"""Gathers all that the store knows of one request."""
+
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, and_, or_, select
+
+from tellwhy_services.advice import what_to_check
+from tellwhy_services.queries import span_tree, verdict
+from tellwhy_services.queries.attempts import attempts_of
+from tellwhy_services.queries.hearsay import story_from_spans
+from tellwhy_services.queries.records import RECORDS, Record, in_one_line, summary_of
+from tellwhy_services.queries.views import Event, LogLine, Moment, Span, SpanEvent, Story
+from tellwhy_services.store import schema
+from tellwhy_services.store.schema import account_activity, events, logs, requests
+
+MAX_SPANS = 20_000
+MAX_LOGS = 200
+_MAX_TRACES = 20
+
+_spans = schema.spans
+_AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c and name != "time"]
+
+
+def story_of_request(db: Connection, request_id: str) -> Story | None:
+    record = db.execute(RECORDS.where(requests.c.id == request_id)).first()
+    attempts = attempts_of(db, record) if record else []
+    ids = [attempt.id for attempt in attempts] or [request_id]
+    carrying, more = _read_spans(db, _spans.c.request_id.in_(ids))
+    # With a record, a span from outside cannot draw the rest of its own trace into the story.
+    traces = [one.trace_id for one in attempts] or [one.trace_id for one in carrying]
+    traces = list(dict.fromkeys(filter(None, traces)))[:_MAX_TRACES]
+    others = or_(_spans.c.request_id.is_(None), _spans.c.request_id.not_in(ids))
+    around, more_around = _read_spans(db, and_(_spans.c.trace_id.in_(traces), others))
+    spans = span_tree.about(ids, span_tree.in_tree_order([*carrying, *around]))
+    unclaimed = and_(logs.c.trace_id.in_(traces), logs.c.request_id.is_(None))
+    lines = _read_logs(db, logs.c.request_id.in_(ids), unclaimed)
+    if record:
+        story = _as_recorded(db, record)
+        story.attempts = list(map(summary_of, attempts))
+    elif spans or lines:
+        story = story_from_spans(request_id, spans, lines)
+    else:
+        return None
+    story.events = _read_events(db, ids)
+    return _with(story, spans, more or more_around, lines)
+
+
+def story_of_trace(db: Connection, trace_id: str) -> Story:
+    """For a stored trace in which no span has a request id."""
+    found, more = _read_spans(db, _spans.c.trace_id == trace_id)
+    spans = span_tree.in_tree_order(found)
+    lines = _read_logs(db, logs.c.trace_id == trace_id)
+    return _with(story_from_spans(None, spans, lines), spans, more, lines)
+
+
+def event_of(row: Record) -> Event:
+    return Event(**_fields(Event, row))
+
+
+def _with(story: Story, spans: list[Span], more_spans: bool, lines: list[LogLine]) -> Story:
+    story.spans, story.more_spans = spans, more_spans
+    story.logs = sorted(lines[:MAX_LOGS], key=lambda line: line.time)
+    story.more_logs = len(lines) > MAX_LOGS
+    return story
+
+
+def _as_recorded(db: Connection, record: Record) -> Story:
+    story = Story(
+        request_id=record.id,
+        time=Moment(record.time),
+        verdict_from="gateway",
+        outcome="failed" if record.code else "cancelled" if record.cancelled else "succeeded",
+        summary=in_one_line(record),
+        account_name=record.account_name,
+        **{name: getattr(record, name) for name in _AS_RECORDED},
+    )
+    if record.code:
+        story.fault = verdict.whose_fault(
+            record.code, record.cause, record.reason, record.source, record.transport_code
+        )
+        story.what_to_check = what_to_check(
+            record.reason, record.transport_code, own_key=record.own_key
+        )
+        story.served_again_at = _served_again_at(db, record)
+        story.reply = record.sentence and verdict.reply_to_customer(
+            record.sentence, record.time, story.served_again_at
+        )
+    return story
+
+
+def _served_again_at(db: Connection, record: Record) -> Moment | None:
+    """The account's latest success, if it came after this request and nothing has failed since."""
+    activity = account_activity.c
+    query = select(activity.last_success_at).where(
+        activity.account_id == record.account_id,
+        activity.last_success_at > record.time,
+        activity.failing_since.is_(None),
+    )
+    return Moment.of(db.scalar(query))
+
+
+def _read_spans(db: Connection, where: ColumnElement[bool]) -> tuple[list[Span], bool]:
+    """The gateway's own come first, so that a flood from outside cannot push them out."""
+    columns = [_spans.c[name] for name in Span.__struct_fields__ if name != "depth"]
+    query = select(*columns).where(where).order_by(_spans.c.own.desc(), _spans.c.time)
+    rows = db.execute(query.limit(MAX_SPANS + 1)).all()
+    return [_span(row._asdict()) for row in rows[:MAX_SPANS]], len(rows) > MAX_SPANS
+
+
+def _span(values: dict[str, Any]) -> Span:
+    values["events"] = [
+        SpanEvent(event["name"], Moment(event["time"]), event["attributes"])
+        for event in values["events"] or ()
+    ]
+    values["time"] = Moment(values["time"])
+    return Span(**values, depth=0)
+
+
+def _read_logs(db: Connection, *alternatives: ColumnElement[bool]) -> list[LogLine]:
+    query = select(logs).where(or_(*alternatives)).order_by(logs.c.own.desc(), logs.c.time)
+    rows = db.execute(query.limit(MAX_LOGS + 1))
+    return [LogLine(**_fields(LogLine, row)) for row in rows]
+
+
+def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
+    query = select(events).where(events.c.request_id.in_(request_ids))
+    return [event_of(row) for row in sorted(db.execute(query), key=lambda row: row.seq)]
+
+
+def _fields(view: type[LogLine | Event], row: Record) -> dict[str, Any]:
+    fields = {name: getattr(row, name) for name in view.__struct_fields__}
+    return fields | {"time": Moment(row.time)}

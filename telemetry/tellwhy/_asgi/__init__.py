@@ -1,0 +1,1 @@
+"""The middleware, its server span and the record of a finished request."""

@@ -1,0 +1,139 @@
+"""A classified failure, its sentence and its envelope."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tellwhy._context import current_request
+from tellwhy._context import request_id as current_request_id
+from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Wording
+from tellwhy._errors.codes import Cause, Code, Kind
+
+DEFAULT_WAIT_S = 60
+# The stock openai SDK gives up, without a retry, when it is told to wait any longer.
+LONGEST_WAIT_S = 120
+
+
+def render_sentence(
+    message: str | None, action: str | None, url: str | None, request_id: str | None
+) -> str:
+    """`{message} — {action} {url} (req {request_id})`, missing parts left out."""
+    parts = (message, action and f"— {action}", url, request_id and f"(req {request_id})")
+    return " ".join(part for part in parts if part)
+
+
+def unfold_message(
+    message: str, action: str | None, url: str | None, request_id: str | None
+) -> str:
+    """The bare message of an envelope that may hold the whole sentence in its place."""
+    tail = render_sentence(None, action, url, request_id)
+    return message.removesuffix(f" {tail}") if tail else message
+
+
+def wait_seconds(hint: float | None) -> int:
+    """The `Retry-After` that we send for an upstream's hint."""
+    if hint is None or math.isnan(hint):
+        return DEFAULT_WAIT_S
+    return math.ceil(min(max(hint, 1), LONGEST_WAIT_S))
+
+
+def wait_in_words(hint: float | None) -> str:
+    seconds = wait_seconds(hint)
+    return "1 second" if seconds == 1 else f"{seconds} seconds"
+
+
+class Failure(Exception):
+    """A failed request. `str()` gives the sentence.
+
+    Raise it under `Middleware` to answer with its envelope. Without a `message`, the words come
+    from the request's catalogue. `detail` and `cause` are for the operator: they reach the log and
+    the span, never the response. `code` is None only for a provider's own error, read by
+    `failure_from_response`; such a failure has a `cause`.
+    """
+
+    def __init__(
+        self,
+        code: Code | str | None,
+        message: str | None = None,
+        action: str | None = None,
+        url: str | None = None,
+        *,
+        request_id: str | None = None,
+        retry_after: float | None = None,
+        should_retry: bool | None = None,
+        cause: Cause | str | None = None,
+        detail: str | None = None,
+        status: int | None = None,
+    ) -> None:
+        self.code = None if code is None else _known_code(code)
+        self.cause = None if cause is None else Cause(cause)
+        self.kind: Kind = (self.code or self.cause or Cause.OUTAGE).kind
+        if message is None:
+            words = _word(self.code or Code.UPSTREAM_UNAVAILABLE, {}, retry_after)
+            message, action, url = words.message, action or words.action, url or words.url
+        super().__init__(self.code, message)
+        self.message = message
+        self.action = action
+        self.url = url
+        self.request_id = request_id or current_request_id()
+        self.retry_after = retry_after
+        self.should_retry = self.kind.retryable if should_retry is None else should_retry
+        self.detail = detail
+        self.status = status or (self.code.status if self.code else None)
+
+    @classmethod
+    def from_catalogue(
+        cls,
+        entry: str,
+        facts: Mapping[str, object] | None = None,
+        *,
+        retry_after: float | None = None,
+        should_retry: bool | None = None,
+        cause: Cause | str | None = None,
+        detail: str | None = None,
+    ) -> Self:
+        """The failure for one entry of the request's catalogue, such as `allowance_trial`."""
+        words = _word(entry, facts or {}, retry_after)
+        return cls(
+            words.code,
+            words.message,
+            words.action,
+            words.url,
+            retry_after=retry_after,
+            should_retry=should_retry,
+            cause=cause,
+            detail=detail,
+        )
+
+    @property
+    def sentence(self) -> str:
+        return render_sentence(self.message, self.action, self.url, self.request_id)
+
+    def envelope(self, *, fold_message: bool = False) -> dict[str, Any]:
+        """The response body. Folding puts the whole sentence into `message`."""
+        error = {
+            "code": self.code,
+            "message": self.sentence if fold_message else self.message,
+            "action": self.action,
+            "url": self.url,
+            "request_id": self.request_id,
+        }
+        if not self.url:
+            del error["url"]
+        return {"error": error}
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+def _known_code(code: str) -> Code:
+    try:
+        return Code(code)
+    except ValueError:
+        raise ValueError(f"{code!r} is not a code. Use one of: {', '.join(Code)}.") from None
+
+
+def _word(entry: str, facts: Mapping[str, object], retry_after: float | None) -> Wording:
+    request = current_request.get()
+    catalogue = request.catalogue if request else DEFAULT_CATALOGUE
+    return catalogue.word(entry, {"wait": wait_in_words(retry_after), **facts})

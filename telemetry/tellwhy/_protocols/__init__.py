@@ -1,0 +1,1 @@
+"""One object for each wire protocol, and server-sent events."""

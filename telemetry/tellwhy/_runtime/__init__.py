@@ -1,0 +1,1 @@
+"""Spans, logs, events and their export."""

@@ -1,0 +1,121 @@
+"""Analytics events: declared types with fixed properties, scrubbed on their way out."""
+
+import inspect
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from types import MappingProxyType
+from typing import Any, ClassVar, dataclass_transform
+
+import msgspec
+
+from tellwhy._context import current_request
+from tellwhy._runtime.outlets import EVENTS, LOGS, deliver, report_drop, timestamp
+from tellwhy._scrubbing import scrub_value
+
+_NAME = re.compile(r"[a-z][a-z0-9_.]{0,63}")
+_declared: dict[str, type["Event"]] = {}
+
+
+@dataclass_transform(frozen_default=True)
+class Event:
+    """Declare an event by subclassing: its annotations are its properties.
+
+    class ReportExported(Event, name="report_exported"):
+        pages: int
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    event_name: ClassVar[str]
+
+    def __init_subclass__(cls, *, name: str = "") -> None:
+        if not _NAME.fullmatch(name):
+            raise TypeError(
+                f"{cls.__name__} needs the name that its consumers will see, in lower case: "
+                f'class {cls.__name__}(Event, name="report_exported").'
+            )
+        earlier = _declared.get(name, cls)
+        # The same class may be declared again, as when its module is reloaded.
+        if earlier.__qualname__ != cls.__qualname__:
+            raise TypeError(
+                f"The event {name!r} is already declared by {earlier.__module__}."
+                f"{earlier.__qualname__}. Use that class, or choose another name."
+            )
+        cls.event_name = name
+        _declared[name] = dataclass(frozen=True)(cls)
+
+
+def emit(event: Event, *, account_id: str | None = None) -> None:
+    """Hand an event to the event sinks, or without any, to the log. Never raises.
+
+    The account and the request id are those of the current request.
+    """
+    try:
+        wire = to_wire(event, account_id=account_id)
+    except Exception as error:
+        report_drop("events", "invalid", error)
+        return
+    deliver("events", EVENTS.receivers, wire)
+    if not EVENTS.configured:
+        known = {name: value for name, value in wire.items() if value is not None}
+        line = {"time": wire["time"], "level": "INFO", "message": wire["event"], **known}
+        deliver("logs", LOGS.receivers, line)
+
+
+def to_wire(
+    event: Event, *, account_id: str | None = None, request_id: str | None = None
+) -> dict[str, Any]:
+    """The scrubbed record that consumers get, under a new id. Raises on a value of a wrong type."""
+    if not isinstance(event, Event):
+        raise TypeError(f"Expected an instance of an Event subclass, not {type(event).__name__}.")
+    if request := current_request.get():
+        account_id, request_id = account_id or request.account_id, request_id or request.id
+    values = {field.name: getattr(event, field.name) for field in fields(event)}
+    checked = msgspec.convert(values, type(event), strict=False)
+    return {
+        "id": str(uuid.uuid4()),
+        "event": event.event_name,
+        "time": timestamp(time.time()),
+        "account_id": account_id and scrub_value(str(account_id), emails=True),
+        "request_id": request_id and scrub_value(request_id, emails=True),
+        "properties": scrub_value(msgspec.to_builtins(checked, str_keys=True), emails=True),
+    }
+
+
+def declared_events() -> Mapping[str, type[Event]]:
+    """Every event declared so far, by name. The built-in ones are always among them."""
+    import tellwhy._runtime.declared_events  # noqa: F401
+
+    return MappingProxyType(_declared)
+
+
+def json_schema(event: type[Event]) -> dict[str, Any]:
+    """The JSON Schema of one event's whole record."""
+    (reference,), definitions = msgspec.json.schema_components([event])
+    own = definitions.pop(reference["$ref"].rpartition("/")[2])
+    record = {
+        "id": {"type": "string", "format": "uuid"},
+        "event": {"const": event.event_name},
+        "time": {"type": "string", "format": "date-time"},
+        "account_id": {"type": ["string", "null"]},
+        "request_id": {"type": ["string", "null"]},
+        "properties": _exactly(own["properties"]),
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": event.event_name,
+        "description": inspect.cleandoc(event.__doc__ or ""),
+        **_exactly(record),
+        **({"$defs": definitions} if definitions else {}),
+    }
+
+
+def _exactly(properties: Mapping[str, object]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
