@@ -6,7 +6,7 @@ from collections.abc import Callable
 from loguru import logger
 
 from tellwhy import describe_failure
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import TellwhyError
 
 
 class Outage:
@@ -20,7 +20,7 @@ class Outage:
     def began(self, error: Exception) -> None:
         if not self.ongoing:
             self.ongoing = True
-            expected = isinstance(error, SetupError) or self._level != "ERROR"
+            expected = isinstance(error, TellwhyError) or self._level != "ERROR"
             why = describe_failure(error, type(error).__name__, 400)
             logger.opt(exception=None if expected else error).log(
                 self._level, "{} fails, and is tried again until it works. {}", self._what, why

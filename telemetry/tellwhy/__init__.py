@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from tellwhy._asgi.response import error_response as error_response
     from tellwhy._context import request_id as request_id
     from tellwhy._diagnosis import Diagnosis as Diagnosis
-    from tellwhy._diagnosis import Reason as Reason
     from tellwhy._diagnosis import Rule as Rule
     from tellwhy._diagnosis import diagnose as diagnose
     from tellwhy._diagnosis.reader import failure_from_response as failure_from_response
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from tellwhy._errors.codes import Scope as Scope
     from tellwhy._errors.describe import describe_failure as describe_failure
     from tellwhy._errors.failure import Failure as Failure
+    from tellwhy._errors.reasons import Reason as Reason
     from tellwhy._runtime.configure import configure as configure
     from tellwhy._runtime.configure import flush as flush
     from tellwhy._runtime.events import Event as Event
@@ -40,7 +40,7 @@ _MODULE_OF = {
     "Failure": "_errors.failure",
     "Kind": "_errors.codes",
     "Middleware": "_asgi.middleware",
-    "Reason": "_diagnosis",
+    "Reason": "_errors.reasons",
     "Rule": "_diagnosis",
     "Scope": "_errors.codes",
     "configure": "_runtime.configure",

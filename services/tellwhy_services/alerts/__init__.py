@@ -13,13 +13,13 @@ from datetime import UTC, datetime
 from sqlalchemy import delete, select, update
 
 from tellwhy import Cause, Code, Event, Kind
-from tellwhy._runtime.declared_events import (
+from tellwhy._internal import (
     AccountDark,
     AccountRecovered,
     ConnectionDark,
     ConnectionRecovered,
+    to_wire,
 )
-from tellwhy._runtime.events import to_wire
 from tellwhy_services.background import repeat
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store

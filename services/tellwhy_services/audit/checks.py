@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tellwhy import Code, Kind
-from tellwhy._scrubbing import find_secrets, scrub_emails
+from tellwhy._internal import find_secrets, scrub_emails
 from tellwhy_lint.findings import Description
 from tellwhy_services.audit.records import Record
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tellwhy import Code
-from tellwhy import _attributes as names
+from tellwhy._internal import attributes as names
 
 _CODES = frozenset(Code)
 _SENT_STATUS = re.compile(r'"[A-Z]{3,7} \S{1,2000} HTTP/[\d.]{1,3}" (\d{3})\b')

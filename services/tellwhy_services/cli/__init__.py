@@ -6,9 +6,9 @@ from importlib import import_module
 
 import click
 
-from tellwhy._text import printable
+from tellwhy._internal import printable
 from tellwhy_services.cli.options import config_option
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import TellwhyError
 
 # A command lives in the module of its name, as `command`. The summaries stand here so that
 # `--help` loads none of them.
@@ -67,7 +67,7 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except SetupError as error:
+        except TellwhyError as error:
             from tellwhy import scrub
 
             raise _Refusal(printable(scrub(str(error)))) from None

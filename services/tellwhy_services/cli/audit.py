@@ -7,7 +7,7 @@ import click
 from rich.progress import Progress
 
 from tellwhy import register_secret, scrub
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_lint.formats import FORMATS, render
 from tellwhy_services.audit.auditor import MAX_FINDINGS_A_CHECK, Auditor
 from tellwhy_services.audit.checks import CHECKS
@@ -15,7 +15,7 @@ from tellwhy_services.audit.files import read_file
 from tellwhy_services.audit.stored import read_store
 from tellwhy_services.cli import inputs
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import SetupError, TellwhyError
 from tellwhy_services.queries.phrases import counted
 from tellwhy_services.settings import Settings, load_settings
 from tellwhy_services.store import open_store
@@ -78,7 +78,7 @@ def _audit_file(auditor: Auditor, path: Path, progress: Progress) -> str | None:
         with inputs.opened(path, progress) as stream:
             for row, record in read_file(stream, stream.peek(4096), warn):
                 auditor.take(str(path), row, record)
-    except (*inputs.READ_ERRORS, SetupError, ValueError) as error:
+    except (*inputs.READ_ERRORS, TellwhyError, ValueError) as error:
         return f"{path} cannot be read to its end: {str(error).rstrip('.')}."
     return None
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from tellwhy_services.advice import what_to_check
+from tellwhy._internal import what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.settings import load_settings

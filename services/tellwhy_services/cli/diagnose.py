@@ -6,8 +6,7 @@ from typing import BinaryIO
 import click
 
 from tellwhy import Diagnosis, diagnose
-from tellwhy._errors.failure import render_sentence, wait_in_words
-from tellwhy_services.advice import what_to_check
+from tellwhy._internal import render_sentence, wait_in_words, what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import SetupError

@@ -7,13 +7,12 @@ from importlib import import_module
 
 import click
 
-from tellwhy._runtime.events import declared_events, json_schema
-from tellwhy._text import one_line
+from tellwhy._internal import declared_events, json_schema, one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import SetupError, StoreUnavailable
 from tellwhy_services.settings import load_settings
-from tellwhy_services.store import Store, StoreUnavailable, open_store
+from tellwhy_services.store import Store, open_store
 from tellwhy_services.store.events import (
     Selection,
     WireEvent,

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.cli.options import json_option
 from tellwhy_services.worker.warning import current_warnings, open_ledger, render
 

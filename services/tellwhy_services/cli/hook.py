@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.cli.health import report_problem
 from tellwhy_services.cli.options import json_option
 from tellwhy_services.worker import hook

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx2
 
-from tellwhy._errors.failure import render_sentence
+from tellwhy._internal import render_sentence
 from tellwhy.testing import Reply
 from tellwhy_services.cli import output
 from tellwhy_services.cli.output import BAD, GOOD, text

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_lint import baseline
 from tellwhy_lint.config.load import load_settings
 from tellwhy_lint.config.table import suggestion

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tellwhy import scrub
-from tellwhy._text import printable
+from tellwhy._internal import printable
 
 GOOD, WARN, BAD, QUIET = "green", "yellow", "red", "dim"
 

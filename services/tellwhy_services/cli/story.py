@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.output import BAD, GOOD, QUIET, WARN, text
 from tellwhy_services.queries import phrases

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import click
 
 import tellwhy
-from tellwhy._text import printable
+from tellwhy._internal import printable
 from tellwhy_services import worker
 from tellwhy_services.cli.options import Duration, json_option
 from tellwhy_services.errors import SetupError

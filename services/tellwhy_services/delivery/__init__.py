@@ -8,8 +8,9 @@ from contextlib import suppress
 from tellwhy_services.delivery.courier import Courier
 from tellwhy_services.delivery.opening import open_sink
 from tellwhy_services.delivery.places import Lease
+from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, StoreUnavailable
+from tellwhy_services.store import Store
 
 # A send that takes longer is given up at a stop. Its events stay in the store.
 _GRACE_S = 2

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tellwhy._runtime.events import Event, to_wire
+from tellwhy import Event
+from tellwhy._internal import to_wire
 from tellwhy_services.delivery.courier import backoff_s
 from tellwhy_services.delivery.places import Lease
 from tellwhy_services.delivery.sink import Sink, SinkFault, send

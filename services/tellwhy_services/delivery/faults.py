@@ -1,8 +1,7 @@
 """What went wrong with an HTTP sink, and the operator's next step."""
 
 from tellwhy import describe_failure, diagnose
-from tellwhy._errors.describe import transport_code
-from tellwhy_services.advice import what_to_check
+from tellwhy._internal import transport_code, what_to_check
 from tellwhy_services.delivery.sink import TIMEOUT_S, SinkFault
 
 SKIP = "If it can never take this event, pass over it with `tellwhy sinks skip`."

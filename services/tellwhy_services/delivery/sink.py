@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from tellwhy import describe_failure
-from tellwhy._scrubbing import scrub_value
-from tellwhy._text import one_line
+from tellwhy._internal import one_line, scrub_value
 from tellwhy_services.store.events import WireEvent
 
 TIMEOUT_S = 15

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.store.events import WireEvent
 from tellwhy_services.times import in_words
 

@@ -10,11 +10,8 @@ from typing import Any
 from msgspec.structs import asdict
 
 from tellwhy import Cause, Code, Diagnosis, Reason, Scope, diagnose
-from tellwhy import _attributes as names
-from tellwhy._asgi.record import RequestRecord
-from tellwhy._errors.failure import render_sentence, wait_in_words
-from tellwhy._runtime.declared_events import CapExhausted
-from tellwhy._runtime.events import to_wire
+from tellwhy._internal import CapExhausted, RequestRecord, render_sentence, to_wire, wait_in_words
+from tellwhy._internal import attributes as names
 from tellwhy.testing import Reply
 from tellwhy_services.demo.stage import MISROUTED_MODEL, MODEL
 from tellwhy_services.gateway.verdict import Payer, entry_for

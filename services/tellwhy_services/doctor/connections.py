@@ -5,7 +5,7 @@ import asyncio
 import aiohttp
 
 from tellwhy import Cause, Diagnosis, diagnose
-from tellwhy_services.advice import what_to_check
+from tellwhy._internal import what_to_check
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.call import MAX_ANSWER_BYTES

@@ -7,7 +7,7 @@ from tellwhy import describe_failure
 from tellwhy_services.delivery.opening import open_sink
 from tellwhy_services.delivery.sink import SinkFault
 from tellwhy_services.doctor.check import Check, State
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import TellwhyError
 from tellwhy_services.gateway.own_keys import unusable_keys
 from tellwhy_services.gateway.rate_limit import redis_limit
 from tellwhy_services.inspector.access import Access
@@ -35,7 +35,7 @@ def check_store(settings: Settings) -> Iterator[Check]:
             with store.write() as db:
                 take_numbers(db, "accounts", 0)
             accounts = Accounts(store, settings).all()
-    except SetupError as error:
+    except TellwhyError as error:
         yield Check("store", State.FAULT, str(error))
         return
     yield Check("store", State.OK, f"{store.place} can be written")
@@ -56,7 +56,7 @@ def check_redis(settings: Settings) -> Iterator[Check]:
         try:
             asyncio.run(count_one())
         except Exception as error:
-            advice = None if isinstance(error, SetupError) else "Check redis_url, and the server."
+            advice = None if isinstance(error, TellwhyError) else "Check redis_url, and the server."
             yield Check("redis", State.FAULT, describe_failure(error, max_length=300), advice)
         else:
             yield Check("redis", State.OK, "it counts requests")
@@ -65,7 +65,7 @@ def check_redis(settings: Settings) -> Iterator[Check]:
 def check_inspector(settings: Settings) -> Iterator[Check]:
     try:
         Access(settings.inspector)
-    except SetupError as error:
+    except TellwhyError as error:
         yield Check("inspector", State.FAULT, str(error))
 
 
@@ -75,7 +75,7 @@ def check_sinks(settings: Settings) -> Iterator[Check]:
         try:
             with open_sink(settings, section) as sink:
                 yield Check(name, State.OK, sink.probe())
-        except SetupError as error:
+        except TellwhyError as error:
             yield Check(name, State.FAULT, str(error))
         except SinkFault as fault:
             yield Check(name, State.FAULT, fault.problem, fault.advice)

@@ -11,9 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from tellwhy import Cause, Code, Failure, Middleware
-from tellwhy._asgi.record import RequestRecord
-from tellwhy._asgi.server_span import callers_text
-from tellwhy._context import RequestContext
+from tellwhy._internal import RequestContext, RequestRecord, callers_text
 from tellwhy_services.gateway.admission import check_rate, check_subscription, presented_key
 from tellwhy_services.gateway.body import Order, parse_order, read_body
 from tellwhy_services.gateway.caller import KEEP_ALIVE_S, Caller

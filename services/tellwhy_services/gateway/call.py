@@ -11,10 +11,7 @@ from opentelemetry import propagate, trace
 from opentelemetry.trace import Span, SpanKind
 
 from tellwhy import Diagnosis, Reason, Rule, diagnose, scrub
-from tellwhy import _attributes as attributes
-from tellwhy._asgi.record import RequestRecord
-from tellwhy._diagnosis import upstream_request_id
-from tellwhy._streams import StreamReader
+from tellwhy._internal import RequestRecord, StreamReader, attributes, upstream_request_id
 from tellwhy_services.gateway import completion
 from tellwhy_services.gateway.body import Order
 from tellwhy_services.gateway.caller import Caller

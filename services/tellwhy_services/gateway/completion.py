@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tellwhy._streams import StreamReader
-from tellwhy._text import one_line
+from tellwhy._internal import StreamReader, one_line
 
 _MAX_TOKENS = 1 << 40
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tellwhy import Cause, Diagnosis, Reason, Scope
-from tellwhy._errors.failure import wait_seconds
+from tellwhy._internal import wait_seconds
 from tellwhy_services.store.health import WHOLE_CONNECTION, Health
 
 # The first cooldown and the longest, in seconds. Each level doubles it.

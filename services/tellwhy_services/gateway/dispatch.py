@@ -8,9 +8,7 @@ import aiohttp
 from opentelemetry.trace import StatusCode
 
 from tellwhy import Cause, Code, Diagnosis, Failure, emit
-from tellwhy import _attributes as attributes
-from tellwhy._asgi.record import RequestRecord
-from tellwhy._runtime.declared_events import CapExhausted
+from tellwhy._internal import CapExhausted, RequestRecord, attributes
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.body import Order
 from tellwhy_services.gateway.call import Call, start_span

@@ -8,10 +8,7 @@ from opentelemetry import trace
 from starlette.requests import ClientDisconnect
 
 from tellwhy import Failure, scrub
-from tellwhy import _attributes as attributes
-from tellwhy._asgi.middleware import failure_of_crash
-from tellwhy._asgi.record import RequestRecord
-from tellwhy._asgi.server_span import callers_text
+from tellwhy._internal import RequestRecord, attributes, callers_text, failure_of_crash
 from tellwhy_services.gateway.refusal import Refusal
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import aiohttp
 
-from tellwhy._streams import StreamReader
+from tellwhy._internal import StreamReader
 from tellwhy_services.gateway.caller import Caller
 from tellwhy_services.gateway.upstream import TRANSPORT_ERRORS
 

@@ -10,7 +10,7 @@ import aiohttp
 from yarl import URL
 
 from tellwhy import Cause, Diagnosis, Reason, Scope, describe_failure, register_secret
-from tellwhy._errors.describe import transport_code
+from tellwhy._internal import transport_code
 from tellwhy_services.keys import key_from_env
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.gateway import ConnectionSection

@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tellwhy._runtime.drops import count_drop
+from tellwhy._internal import count_drop
 from tellwhy_services.background import Outage
+from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.ingest.compression import ENCODINGS, decompress
 from tellwhy_services.ingest.limits import MAX_BYTES, check_bytes
 from tellwhy_services.ingest.loading import load
@@ -26,7 +27,7 @@ from tellwhy_services.ingest.responses import (
     respond,
     status_response,
 )
-from tellwhy_services.store import Store, StoreUnavailable
+from tellwhy_services.store import Store
 
 _MAX_BYTES_HELD = 2 * MAX_BYTES
 _BODY_ARRIVES_WITHIN_S = 60

@@ -6,10 +6,20 @@ import math
 import re
 from typing import Any
 
-from tellwhy._attributes import ERROR_CODE, ERROR_KIND, ERROR_TYPE, REQUEST_ID
-from tellwhy._scrubbing import MARK, scrub, scrub_attributes, scrub_emails, scrub_value
-from tellwhy._scrubbing._prompts import is_content_attribute
-from tellwhy._text import one_line, printable
+from tellwhy import scrub
+from tellwhy._internal import (
+    ERROR_CODE,
+    ERROR_KIND,
+    ERROR_TYPE,
+    MARK,
+    REQUEST_ID,
+    is_content_attribute,
+    one_line,
+    printable,
+    scrub_attributes,
+    scrub_emails,
+    scrub_value,
+)
 from tellwhy_services.ingest.records import Attributes, Event, Link, Log, Span
 from tellwhy_services.store.rows import Row
 

@@ -13,14 +13,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tellwhy import scrub
 from tellwhy_services import ingest
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import Conflict, NotFound, StoreUnavailable, TellwhyError
 from tellwhy_services.inspector import api, metrics, pages
 from tellwhy_services.inspector.access import Access, Right
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, StoreUnavailable
-from tellwhy_services.store.accounts import NameTaken, NoSuchAccount
+from tellwhy_services.store import Store
 
-_STATUS_OF_ERROR: dict[type, int] = {NoSuchAccount: 404, NameTaken: 409, StoreUnavailable: 503}
+_STATUS_OF_ERROR: dict[type, int] = {NotFound: 404, Conflict: 409, StoreUnavailable: 503}
 _OPEN = ("/sign-in", "/static/")
 _HEADERS = {
     "content-security-policy": (
@@ -44,7 +43,7 @@ def create_app(settings: Settings, store: Store) -> ASGIApp:
             *pages.routes(settings, store, access),
         ],
         middleware=[Middleware(_Door, access)],
-        exception_handlers={SetupError: _answer_error, HTTPException: _answer_error},
+        exception_handlers={TellwhyError: _answer_error, HTTPException: _answer_error},
     )
 
 

@@ -23,9 +23,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tellwhy._errors.codes import Code
+from tellwhy import Code
+from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, StoreUnavailable, schema, tally
+from tellwhy_services.store import Store, schema, tally
 from tellwhy_services.store.health import WHOLE_CONNECTION, Health, read_health, troubles_of
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from sqlalchemy import ColumnElement, Connection, or_
 
-from tellwhy._errors.failure import LONGEST_WAIT_S
+from tellwhy._internal import LONGEST_WAIT_S
 from tellwhy_services.queries.records import RECORDS, Record
 from tellwhy_services.store.schema import requests
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tellwhy._text import printable
+from tellwhy._internal import printable
 from tellwhy_services.errors import SetupError
 
 LONGEST_TEXT = 20_000

@@ -1,7 +1,6 @@
 """Each configured connection with its troubles."""
 
-from tellwhy_services.advice import what_to_check
-from tellwhy_services.queries.verdict import summarise
+from tellwhy._internal import summarise, what_to_check
 from tellwhy_services.queries.views import Connection, Moment, Trouble
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store

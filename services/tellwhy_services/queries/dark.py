@@ -2,7 +2,7 @@
 
 from sqlalchemy import select
 
-from tellwhy_services.queries.verdict import summarise
+from tellwhy._internal import summarise
 from tellwhy_services.queries.views import DarkAccount, Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import account_activity, accounts, requests

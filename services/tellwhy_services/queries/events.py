@@ -1,6 +1,6 @@
 """The event stream, by cursor."""
 
-from tellwhy._text import printable
+from tellwhy._internal import printable
 from tellwhy_services.queries.views import Event, EventPage, Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.events import Selection, cursor_before_last, read_page

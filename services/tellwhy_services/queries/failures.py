@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select, tuple_
 
 from tellwhy import Code
-from tellwhy._text import printable
-from tellwhy_services.errors import SetupError
+from tellwhy._internal import printable
+from tellwhy_services.errors import NotFound, SetupError
 from tellwhy_services.queries.records import RECORDS, summary_of
 from tellwhy_services.queries.views import FailurePage
 from tellwhy_services.store import Store
-from tellwhy_services.store.accounts import NoSuchAccount
 from tellwhy_services.store.schema import accounts, requests
 
 
@@ -60,7 +59,7 @@ def account_id_of(db: Connection, who: str) -> str:
     column = accounts.c.id if who.startswith("acct_") else accounts.c.name
     if found := db.scalar(select(accounts.c.id).where(column == who)):
         return str(found)
-    raise NoSuchAccount(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
+    raise NotFound(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
 
 
 def _position(cursor: str) -> tuple[float, int]:

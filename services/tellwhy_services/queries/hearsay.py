@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tellwhy import Code
-from tellwhy import _attributes as names
-from tellwhy_services.queries.verdict import summarise, whose_fault
+from tellwhy._internal import attributes as names
+from tellwhy._internal import summarise, whose_fault
 from tellwhy_services.queries.views import LogLine, Span, Story
 
 _CODES = [code.value for code in Code]
@@ -85,7 +85,7 @@ def _blame(story: Story, code: str | None, cause: str | None) -> None:
     story.code = code if code in _CODES else None
     story.cause = cause
     story.summary = summarise(None, cause)
-    story.fault = whose_fault(story.code, cause)
+    story.fault = whose_fault(story.code, cause, None)
 
 
 def _first(attribute_sets: Sequence[Mapping[str, Any]], *keys: str) -> str | None:

@@ -5,9 +5,9 @@ from collections import Counter
 from sqlalchemy import func, select
 
 from tellwhy import Code
+from tellwhy._internal import summarise
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import failing_accounts
-from tellwhy_services.queries.verdict import summarise
 from tellwhy_services.queries.views import FrequentCause, Moment, Overview, Period
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from tellwhy import _attributes as names
+from tellwhy._internal import attributes as names
 from tellwhy_services.queries.views import Matches, Span, Story
 from tellwhy_services.times import in_words
 

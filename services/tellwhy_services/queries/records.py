@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
-from tellwhy_services.queries.verdict import summarise
+from tellwhy._internal import summarise
 from tellwhy_services.queries.views import Moment, RequestSummary, Story
 from tellwhy_services.store.schema import accounts, requests
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
-from tellwhy_services.advice import what_to_check
+from tellwhy._internal import what_to_check, whose_fault
 from tellwhy_services.queries import span_tree, verdict
 from tellwhy_services.queries.attempts import attempts_of
 from tellwhy_services.queries.hearsay import story_from_spans
@@ -76,9 +76,7 @@ def _as_recorded(db: Connection, record: Record) -> Story:
         **{name: getattr(record, name) for name in _AS_RECORDED},
     )
     if record.code:
-        story.fault = verdict.whose_fault(
-            record.code, record.cause, record.reason, record.source, record.transport_code
-        )
+        story.fault = whose_fault(record.code, record.cause, record.reason, record.transport_code)
         story.what_to_check = what_to_check(
             record.reason, record.transport_code, own_key=record.own_key
         )

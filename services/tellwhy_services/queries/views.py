@@ -5,9 +5,8 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
+from tellwhy._internal import Fault
 from tellwhy_services.times import iso
-
-Fault = Literal["customer", "operator", "upstream"]
 
 
 class Moment(float):

@@ -14,7 +14,7 @@ from loguru import logger
 
 import tellwhy
 from tellwhy_services import alerts, delivery
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import SetupError, TellwhyError
 from tellwhy_services.gateway.app import Gateway
 from tellwhy_services.gateway.rate_limit import SharedLimit
 from tellwhy_services.serving.http import HttpServer, listen, new_event_loop, url_of
@@ -55,7 +55,7 @@ def _be_a_worker(settings: Settings, listener: socket.socket, limit: SharedLimit
         with _recording(settings) as (store, recorder):
             gateway = Gateway(settings, store, recorder, shared_limit=limit)
             _run([HttpServer("gateway", gateway.app, listener, settings.gateway)], gateway, {})
-    except SetupError as error:
+    except TellwhyError as error:
         logger.error("A worker cannot start. {}", tellwhy.describe_failure(error, max_length=400))
         sys.exit(2)
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
-from tellwhy._runtime.events import _NAME as _EVENT_NAME
+from tellwhy._internal import EVENT_NAME
 from tellwhy_services.settings.base import HttpUrl, Section, VariableName, is_loopback
 
 SinkType = Literal["webhook", "posthog", "jsonl", "slack"]
@@ -74,7 +74,7 @@ class SinkSection(Section):
     @field_validator("events")
     @classmethod
     def _event_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if not names or not all(map(_EVENT_NAME.fullmatch, names)):
+        if not names or not all(map(EVENT_NAME.fullmatch, names)):
             raise ValueError('list whole event names, like ["account_dark"], or leave it out')
         return names
 

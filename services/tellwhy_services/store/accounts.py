@@ -10,8 +10,8 @@ from typing import Any, TypedDict, Unpack
 
 from sqlalchemy import Connection, Row, delete, exc, select, update
 
-from tellwhy._text import printable
-from tellwhy_services.errors import SetupError
+from tellwhy._internal import printable
+from tellwhy_services.errors import Conflict, NotFound, SetupError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
 from tellwhy_services.store.database import Store, take_numbers, upsert
@@ -31,14 +31,6 @@ class Status(StrEnum):
 
 
 SERVED = (Status.ACTIVE, Status.TRIALING)
-
-
-class NoSuchAccount(SetupError):
-    pass
-
-
-class NameTaken(SetupError):
-    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,7 +209,7 @@ def _save(db: Connection, account: Account, revision: int) -> Account:
             upsert(db, accounts).values(row).on_conflict_do_update(index_elements=["id"], set_=row)
         )
     except exc.IntegrityError:
-        raise NameTaken(f'An account is already named "{account.name}".') from None
+        raise Conflict(f'An account is already named "{account.name}".') from None
     return saved
 
 
@@ -226,7 +218,7 @@ def _find(db: Connection, who: str) -> Account:
     query = select(*_COLUMNS).where(column == who.strip(), accounts.c.name.is_not(None))
     if who.isprintable() and (row := db.execute(query).first()):
         return _account(row)
-    raise NoSuchAccount(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
+    raise NotFound(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
 
 
 def _account(row: Row[*tuple[Any, ...]]) -> Account:

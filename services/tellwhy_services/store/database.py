@@ -23,12 +23,8 @@ from sqlalchemy import (
 from sqlalchemy.dialects import sqlite
 
 from tellwhy import describe_failure
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store.schema import JsonText, json_text, sequences
-
-
-class StoreUnavailable(SetupError):
-    """The database is down, locked, full or damaged. The same call may work later."""
 
 
 class Store:

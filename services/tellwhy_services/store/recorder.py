@@ -10,12 +10,11 @@ from msgspec.structs import asdict
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from sqlalchemy import Connection
 
-from tellwhy._asgi.record import RequestRecord
-from tellwhy._context import current_request
-from tellwhy._runtime.drops import count_drop, dropped
+from tellwhy._internal import RequestRecord, count_drop, current_request, dropped
 from tellwhy_services.background import Outage
+from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import rows, schema
-from tellwhy_services.store.database import Store, StoreUnavailable
+from tellwhy_services.store.database import Store
 from tellwhy_services.store.tally import DROPPED, Tally
 from tellwhy_services.store.writes import append_events, insert_new, insert_own_spans
 
@@ -141,6 +140,10 @@ def _insert(db: Connection, items: list[_Item]) -> None:
     for signal, value in items:
         values[signal].append(value)
     append_events(db, values["events"])
-    insert_new(db, schema.requests, list(map(asdict, values["requests"])))
+    insert_new(db, schema.requests, list(map(_request_row, values["requests"])))
     insert_own_spans(db, list(map(rows.span_row, values["spans"])))
     insert_new(db, schema.logs, list(map(rows.log_row, values["logs"])))
+
+
+def _request_row(record: RequestRecord) -> dict[str, Any]:
+    return {name: value for name, value in asdict(record).items() if name in schema.requests.c}

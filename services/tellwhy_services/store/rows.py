@@ -7,8 +7,7 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from tellwhy._attributes import ERROR_KIND, REQUEST_ID
-from tellwhy._text import printable
+from tellwhy._internal import ERROR_KIND, REQUEST_ID, printable
 
 Row = dict[str, Any]
 SERVICE = "tellwhy-gateway"

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, func
 
-from tellwhy._asgi.record import RequestRecord
+from tellwhy._internal import RequestRecord
 from tellwhy_services.store.database import upsert_rows
 from tellwhy_services.store.schema import account_activity, request_counts, totals
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tellwhy import Cause, Failure, failure_from_response
-from tellwhy._diagnosis.headers import upstream_request_id
-from tellwhy._streams import StreamEvent, StreamReader
+from tellwhy._internal import StreamEvent, StreamReader, upstream_request_id
 from tellwhy_services.worker.requests import CHAT, Request
 
 _MAX_ERROR_BYTES = 1024 * 1024

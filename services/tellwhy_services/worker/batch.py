@@ -13,7 +13,7 @@ from typing import BinaryIO
 import httpx2
 
 from tellwhy import Failure
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.worker.exchange import open_http
 from tellwhy_services.worker.jobs import JobFile
 from tellwhy_services.worker.results import open_results

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.errors import SetupError
 from tellwhy_services.worker.lines import BadLine, parse_line
 from tellwhy_services.worker.requests import CHAT, EMBEDDINGS, Request

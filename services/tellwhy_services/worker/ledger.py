@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tellwhy import Failure, scrub
-from tellwhy._scrubbing import scrub_value
+from tellwhy._internal import scrub_value
 from tellwhy_services.worker import streaks
 from tellwhy_services.worker.files import replace_json, strict
 from tellwhy_services.worker.streaks import Record

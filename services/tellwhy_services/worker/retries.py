@@ -3,7 +3,7 @@
 import random
 
 from tellwhy import Failure, Kind
-from tellwhy._errors.failure import DEFAULT_WAIT_S, LONGEST_WAIT_S
+from tellwhy._internal import DEFAULT_WAIT_S, LONGEST_WAIT_S
 
 MAX_ATTEMPTS = 3
 _FIRST_BACKOFF_S = 0.5

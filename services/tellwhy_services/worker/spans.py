@@ -12,7 +12,7 @@ from opentelemetry import propagate, trace
 from opentelemetry.instrumentation.utils import suppress_http_instrumentation
 
 from tellwhy import Failure
-from tellwhy._attributes import CANCELLED, REQUEST_ID, record_failure
+from tellwhy._internal import CANCELLED, REQUEST_ID, record_failure
 from tellwhy_services.worker.answers import Answer
 from tellwhy_services.worker.requests import CHAT, Request
 

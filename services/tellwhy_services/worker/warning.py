@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tellwhy import Kind, register_secret, scrub
-from tellwhy._text import one_line
+from tellwhy._internal import one_line
 from tellwhy_services.times import in_words
 from tellwhy_services.worker import streaks
 from tellwhy_services.worker.ledger import Ledger

@@ -8,7 +8,8 @@ from tellwhy._diagnosis.headers import Headers, upstream_request_id
 from tellwhy._diagnosis.judge import judge
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.streams import StreamReader
-from tellwhy._diagnosis.verdict import Diagnosis, Reason
+from tellwhy._diagnosis.verdict import Diagnosis
+from tellwhy._errors.reasons import Reason
 
 __all__ = ["Diagnosis", "Reason", "Rule", "diagnose", "upstream_request_id"]
 

@@ -4,7 +4,7 @@ import re
 
 from tellwhy._diagnosis.echoes import SentRequest
 from tellwhy._diagnosis.report import Report
-from tellwhy._diagnosis.verdict import Reason
+from tellwhy._errors.reasons import Reason
 
 _COUNT = r"(\d[\d,]{0,11}\d|\d)(?!\d)"
 _LIMIT = re.compile(

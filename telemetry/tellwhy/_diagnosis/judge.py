@@ -10,8 +10,9 @@ from tellwhy._diagnosis.headers import Headers, lower_names
 from tellwhy._diagnosis.report import Report, code_key, read_report
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.tables import codes, statuses, wording
-from tellwhy._diagnosis.verdict import Diagnosis, Reason
+from tellwhy._diagnosis.verdict import Diagnosis
 from tellwhy._errors.codes import Cause
+from tellwhy._errors.reasons import Reason
 from tellwhy._scrubbing import scrub, scrub_emails
 from tellwhy._text import one_line
 

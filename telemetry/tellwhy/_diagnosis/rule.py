@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import islice
 
 from tellwhy._diagnosis.report import code_key
-from tellwhy._diagnosis.verdict import Reason
 from tellwhy._errors.codes import Scope
+from tellwhy._errors.reasons import Reason
 
 # Each may be searched for in the whole request.
 _MAX_PHRASES = 4

@@ -8,7 +8,8 @@ from tellwhy._diagnosis.answers import Answer, read_answer
 from tellwhy._diagnosis.headers import Headers
 from tellwhy._diagnosis.judge import judge
 from tellwhy._diagnosis.rule import Rule
-from tellwhy._diagnosis.verdict import Diagnosis, Reason
+from tellwhy._diagnosis.verdict import Diagnosis
+from tellwhy._errors.reasons import Reason
 from tellwhy._protocols.sse import MAX_EVENT_BYTES, EventSplitter, StreamEvent
 
 _MAX_CHOICES = 128

@@ -123,6 +123,11 @@ ENTRIES = {
         "Correct it, then send the request again.",
         facts=("parameter",),
     ),
+    "unknown_response": Entry(
+        Code.BAD_REQUEST,
+        "Your account has no stored response with this id.",
+        "Use the id of a response that you stored in the last 30 days, or send the whole input.",
+    ),
     "unknown_route": Entry(
         Code.BAD_REQUEST,
         "There is no such route, or it does not take this method.",

@@ -15,7 +15,7 @@ from tellwhy._context import current_request
 from tellwhy._runtime.outlets import EVENTS, LOGS, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub_value
 
-_NAME = re.compile(r"[a-z][a-z0-9_.]{0,63}")
+EVENT_NAME = re.compile(r"[a-z][a-z0-9_.]{0,63}")
 _declared: dict[str, type["Event"]] = {}
 
 
@@ -31,7 +31,7 @@ class Event:
     event_name: ClassVar[str]
 
     def __init_subclass__(cls, *, name: str = "") -> None:
-        if not _NAME.fullmatch(name):
+        if not EVENT_NAME.fullmatch(name):
             raise TypeError(
                 f"{cls.__name__} needs the name that its consumers will see, in lower case: "
                 f'class {cls.__name__}(Event, name="report_exported").'

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tellwhy import describe_failure, diagnose, failure_from_response
-from tellwhy._streams import StreamReader
+from tellwhy._diagnosis.streams import StreamReader
 from tellwhy.testing import Reply
 
 NAMES = st.sampled_from(

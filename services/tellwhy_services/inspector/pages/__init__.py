@@ -11,8 +11,8 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from tellwhy._runtime.events import declared_events
-from tellwhy_services.errors import SetupError
+from tellwhy._internal import declared_events
+from tellwhy_services.errors import StoreUnavailable, TellwhyError
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access, Right
 from tellwhy_services.inspector.bodies import read_small_body
@@ -27,7 +27,7 @@ from tellwhy_services.queries.lookup import explain, oldest
 from tellwhy_services.queries.overview import overview
 from tellwhy_services.queries.views import Matches, Story
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, StoreUnavailable
+from tellwhy_services.store import Store
 
 _OWN_ADDRESS = re.compile(r"/(?![/\\])[!-~]{0,2000}")
 
@@ -96,7 +96,7 @@ class _Pages:
             page = list_failures(self._store, query.as_filter(), query.limit)
         except StoreUnavailable:
             raise
-        except SetupError as mistake:
+        except TellwhyError as mistake:
             return render("failures", 400, it=None, mistake=mistake.args[0], **shown)
         return render("failures", 200, it=page, **shown)
 

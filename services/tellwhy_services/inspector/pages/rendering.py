@@ -9,7 +9,7 @@ from markupsafe import Markup
 from starlette.responses import HTMLResponse
 
 from tellwhy import Code
-from tellwhy._text import printable
+from tellwhy._internal import printable
 from tellwhy_services.gateway.verdict import dollars
 from tellwhy_services.queries import phrases
 from tellwhy_services.queries.verdict import FAULT_IN_WORDS

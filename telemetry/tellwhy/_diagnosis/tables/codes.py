@@ -4,8 +4,8 @@ A code that providers use loosely, such as `invalid_request_error`, belongs in `
 """
 
 from tellwhy._diagnosis.rule import Rule
-from tellwhy._diagnosis.verdict import Reason
 from tellwhy._errors.codes import Scope
+from tellwhy._errors.reasons import Reason
 
 # Not sent by a provider: `judge` works these out from the numbers and fields of an error.
 SHORT_WAIT = "tellwhy.short_wait"

@@ -1,7 +1,7 @@
 """The last resort: the status, and codes that say no more than a status does."""
 
 from tellwhy._diagnosis.rule import Rule
-from tellwhy._diagnosis.verdict import Reason
+from tellwhy._errors.reasons import Reason
 
 RULES = (
     Rule("status-402", Reason.QUOTA_SPENT, statuses=[402]),

@@ -7,8 +7,8 @@ that the account is suspended. So each meaning stands above those that it tends 
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.tables import phrases as says
 from tellwhy._diagnosis.tables.codes import DAILY, LONG_WAIT, SHORT_WAIT, WEEKLY
-from tellwhy._diagnosis.verdict import Reason
 from tellwhy._errors.codes import Scope
+from tellwhy._errors.reasons import Reason
 
 _LIMITED = (200, 400, 402, 403, 429, 500, 503)
 _NOT_THROTTLED = [status for status in range(200, 600) if status not in (402, 429)]

@@ -1,0 +1,115 @@
+"""What our own services need beyond the front door. Nothing here is stable for anyone else.
+
+Names load on first use, as those of the front door do.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tellwhy import _attributes
+    from tellwhy._asgi.middleware import failure_of_crash as failure_of_crash
+    from tellwhy._asgi.record import ConnectionFailure as ConnectionFailure
+    from tellwhy._asgi.record import RequestRecord as RequestRecord
+    from tellwhy._asgi.server_span import callers_text as callers_text
+    from tellwhy._attributes import CANCELLED as CANCELLED
+    from tellwhy._attributes import ERROR_CODE as ERROR_CODE
+    from tellwhy._attributes import ERROR_KIND as ERROR_KIND
+    from tellwhy._attributes import ERROR_TYPE as ERROR_TYPE
+    from tellwhy._attributes import REQUEST_ID as REQUEST_ID
+    from tellwhy._attributes import record_failure as record_failure
+    from tellwhy._context import RequestContext as RequestContext
+    from tellwhy._context import current_request as current_request
+    from tellwhy._diagnosis.headers import upstream_request_id as upstream_request_id
+    from tellwhy._diagnosis.streams import StreamReader as StreamReader
+    from tellwhy._errors.failure import DEFAULT_WAIT_S as DEFAULT_WAIT_S
+    from tellwhy._errors.failure import LONGEST_WAIT_S as LONGEST_WAIT_S
+    from tellwhy._errors.failure import render_sentence as render_sentence
+    from tellwhy._errors.failure import wait_in_words as wait_in_words
+    from tellwhy._errors.failure import wait_seconds as wait_seconds
+    from tellwhy._errors.reasons import REASONS as REASONS
+    from tellwhy._errors.reasons import Fault as Fault
+    from tellwhy._errors.reasons import GatewayReason as GatewayReason
+    from tellwhy._errors.reasons import summarise as summarise
+    from tellwhy._errors.reasons import what_to_check as what_to_check
+    from tellwhy._errors.reasons import whose_fault as whose_fault
+    from tellwhy._errors.transport import transport_code as transport_code
+    from tellwhy._protocols.sse import StreamEvent as StreamEvent
+    from tellwhy._runtime.declared_events import AccountDark as AccountDark
+    from tellwhy._runtime.declared_events import AccountRecovered as AccountRecovered
+    from tellwhy._runtime.declared_events import CapExhausted as CapExhausted
+    from tellwhy._runtime.declared_events import ConnectionDark as ConnectionDark
+    from tellwhy._runtime.declared_events import ConnectionRecovered as ConnectionRecovered
+    from tellwhy._runtime.drops import count_drop as count_drop
+    from tellwhy._runtime.drops import dropped as dropped
+    from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
+    from tellwhy._runtime.events import declared_events as declared_events
+    from tellwhy._runtime.events import json_schema as json_schema
+    from tellwhy._runtime.events import to_wire as to_wire
+    from tellwhy._scrubbing import MARK as MARK
+    from tellwhy._scrubbing import find_secrets as find_secrets
+    from tellwhy._scrubbing import scrub_attributes as scrub_attributes
+    from tellwhy._scrubbing import scrub_emails as scrub_emails
+    from tellwhy._scrubbing import scrub_value as scrub_value
+    from tellwhy._scrubbing._prompts import is_content_attribute as is_content_attribute
+    from tellwhy._text import one_line as one_line
+    from tellwhy._text import printable as printable
+
+    attributes = _attributes
+
+_NAMES_IN = {
+    "_asgi.middleware": ["failure_of_crash"],
+    "_asgi.record": ["ConnectionFailure", "RequestRecord"],
+    "_asgi.server_span": ["callers_text"],
+    "_attributes": [
+        "CANCELLED",
+        "ERROR_CODE",
+        "ERROR_KIND",
+        "ERROR_TYPE",
+        "REQUEST_ID",
+        "record_failure",
+    ],
+    "_context": ["RequestContext", "current_request"],
+    "_diagnosis.headers": ["upstream_request_id"],
+    "_diagnosis.streams": ["StreamReader"],
+    "_errors.failure": [
+        "DEFAULT_WAIT_S",
+        "LONGEST_WAIT_S",
+        "render_sentence",
+        "wait_in_words",
+        "wait_seconds",
+    ],
+    "_errors.reasons": [
+        "Fault",
+        "GatewayReason",
+        "REASONS",
+        "summarise",
+        "what_to_check",
+        "whose_fault",
+    ],
+    "_errors.transport": ["transport_code"],
+    "_protocols.sse": ["StreamEvent"],
+    "_runtime.declared_events": [
+        "AccountDark",
+        "AccountRecovered",
+        "CapExhausted",
+        "ConnectionDark",
+        "ConnectionRecovered",
+    ],
+    "_runtime.drops": ["count_drop", "dropped"],
+    "_runtime.events": ["EVENT_NAME", "declared_events", "json_schema", "to_wire"],
+    "_scrubbing": ["MARK", "find_secrets", "scrub_attributes", "scrub_emails", "scrub_value"],
+    "_scrubbing._prompts": ["is_content_attribute"],
+    "_text": ["one_line", "printable"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "attributes":
+            return import_module("tellwhy._attributes")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"tellwhy.{_MODULE_OF[name]}"), name)
+        return value
