@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msgspec.structs import asdict
-
 from tellwhy import Cause, Code, Diagnosis, Reason, Scope, diagnose
 from tellwhy._internal import CapExhausted, RequestRecord, render_sentence, to_wire, wait_in_words
 from tellwhy._internal import attributes as names
@@ -18,6 +16,7 @@ from tellwhy_services.gateway.verdict import Payer, entry_for
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.accounts import Accounts, Status
+from tellwhy_services.store.recorder import request_row
 from tellwhy_services.store.rows import SERVICE
 from tellwhy_services.store.tally import Tally
 from tellwhy_services.store.writes import append_events, insert_new
@@ -61,7 +60,7 @@ def fill(settings: Settings, store: Store, now: float) -> None:
     for record in records:
         tally.add(record)
     with store.write() as db:
-        insert_new(db, schema.requests, list(map(asdict, records)))
+        insert_new(db, schema.requests, list(map(request_row, records)))
         insert_new(db, schema.spans, [span for record in records for span in _spans(record)])
         append_events(db, [_event(one) for one in records if one.code == Code.ALLOWANCE_EXHAUSTED])
         tally.write(db)

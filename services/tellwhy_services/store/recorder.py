@@ -140,10 +140,10 @@ def _insert(db: Connection, items: list[_Item]) -> None:
     for signal, value in items:
         values[signal].append(value)
     append_events(db, values["events"])
-    insert_new(db, schema.requests, list(map(_request_row, values["requests"])))
+    insert_new(db, schema.requests, list(map(request_row, values["requests"])))
     insert_own_spans(db, list(map(rows.span_row, values["spans"])))
     insert_new(db, schema.logs, list(map(rows.log_row, values["logs"])))
 
 
-def _request_row(record: RequestRecord) -> dict[str, Any]:
+def request_row(record: RequestRecord) -> dict[str, Any]:
     return {name: value for name, value in asdict(record).items() if name in schema.requests.c}

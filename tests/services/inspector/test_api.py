@@ -5,6 +5,7 @@ import pytest
 
 from tellwhy_services.demo.day import fill
 from tellwhy_services.store.accounts import Accounts
+from tellwhy_services.store.encryption import decrypt
 from tests.support.records import record_request
 
 ADMIN = {"authorization": "Bearer the-admin-token-000001"}
