@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from tellwhy._diagnosis.answers import read_answer
+from tellwhy._diagnosis.classify import classify
 from tellwhy._diagnosis.headers import Headers, upstream_request_id
-from tellwhy._diagnosis.judge import judge
+from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.streams import StreamReader
-from tellwhy._diagnosis.verdict import Diagnosis
 from tellwhy._errors.reasons import Reason
 
 __all__ = ["Diagnosis", "Reason", "Rule", "diagnose", "upstream_request_id"]
@@ -43,4 +43,4 @@ def diagnose(
         if 200 <= status < 300:
             return reader.failure
         body = reader.failed_data or b""
-    return judge(status, body, headers, rules, request)
+    return classify(status, body, headers, rules, request)

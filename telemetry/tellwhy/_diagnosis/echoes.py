@@ -12,7 +12,6 @@ from functools import cached_property
 import msgspec
 from msgspec import Raw
 
-from tellwhy._diagnosis.answers import UNDECODABLE
 from tellwhy._scrubbing import MARK
 
 # How much of each end of a prompt is searched for quotations.
@@ -42,7 +41,7 @@ class SentRequest:
         self._body = body or b""
         try:
             self._fields = _decode(self._body)
-        except UNDECODABLE:
+        except (ValueError, RecursionError, msgspec.DecodeError):
             self._fields = _Fields()
 
     def without_model(self, text: str) -> str:
@@ -99,7 +98,7 @@ class SentRequest:
                 # As one string, so that a body of a million values builds no million objects.
                 quoted = plain.translate(bytes.maketrans(b'"\t\r\n', b"/   "))
                 plain = msgspec.json.decode(b'"%b"' % quoted).encode()
-            except UNDECODABLE:
+            except (ValueError, RecursionError, msgspec.DecodeError):
                 return None
         return _letters(re.sub(rb"\\[nrtf]", b"", plain))
 

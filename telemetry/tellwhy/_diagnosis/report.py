@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 import msgspec
 
-from tellwhy._diagnosis.answers import UNDECODABLE
 from tellwhy._scrubbing import scrub
 
 _MAX_TEXT = 4000
@@ -55,7 +54,7 @@ class Report:
 def read_report(status: int, body: bytes) -> Report:
     report = Report(status)
     document = None
-    with contextlib.suppress(*UNDECODABLE):
+    with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
         document = msgspec.json.decode(body.decode("utf-8-sig", "replace"))
     if isinstance(document, dict | list):
         report.is_json = True

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tellwhy._diagnosis.answers import Answer, read_answer
+from tellwhy._diagnosis.classify import classify
 from tellwhy._diagnosis.headers import Headers
-from tellwhy._diagnosis.judge import judge
+from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._diagnosis.rule import Rule
-from tellwhy._diagnosis.verdict import Diagnosis
 from tellwhy._errors.reasons import Reason
 from tellwhy._protocols.sse import MAX_EVENT_BYTES, EventSplitter, StreamEvent
 
@@ -98,7 +98,7 @@ class StreamReader:
 
     def _fail(self, error: bytes) -> None:
         self.failed_data = error
-        self.failure = judge(200, error, self._headers, self._rules, self._request)
+        self.failure = classify(200, error, self._headers, self._rules, self._request)
 
     def _note(self, answer: Answer) -> None:
         self.response_id = self.response_id or answer.id

@@ -7,7 +7,7 @@ from tellwhy._diagnosis.rule import Rule
 from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
 
-# Not sent by a provider: `judge` works these out from the numbers and fields of an error.
+# Not sent by a provider: `classify` works these out from the numbers and fields of an error.
 SHORT_WAIT = "tellwhy.short_wait"
 LONG_WAIT = "tellwhy.long_wait"
 OVER_THE_WHOLE_LIMIT = "tellwhy.over_the_whole_limit"

@@ -8,9 +8,9 @@ from tellwhy._diagnosis.echoes import SentRequest
 from tellwhy._diagnosis.facts import safe_facts, token_counts
 from tellwhy._diagnosis.headers import Headers, lower_names
 from tellwhy._diagnosis.report import Report, code_key, read_report
+from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.tables import codes, statuses, wording
-from tellwhy._diagnosis.verdict import Diagnosis
 from tellwhy._errors.codes import Cause
 from tellwhy._errors.reasons import Reason
 from tellwhy._scrubbing import scrub, scrub_emails
@@ -25,7 +25,7 @@ _WORD_BREAK = re.compile(r"[_.:-]|(?<=[a-z])(?=[A-Z])")
 _UNUSABLE = Rule("unusable-answer", Reason.UNUSABLE_RESPONSE)
 
 
-def judge(
+def classify(
     status: int, body: bytes, headers: Headers | None, rules: Sequence[Rule], request: bytes | None
 ) -> Diagnosis:
     found, report, sent = lower_names(headers), read_report(status, body), SentRequest(request)
