@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tellwhy.testing import Reply, ScriptedUpstream
-from tellwhy_services.queries.lookup import explain
+from tellwhy_services.queries.search import explain
 from tellwhy_services.store.opening import open_postgres
 from tests.support.gateway import config, connection
 from tests.support.load import ids, load

@@ -16,7 +16,7 @@ from tellwhy_services.audit.stored import read_store
 from tellwhy_services.cli import inputs
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import SetupError, TellwhyError
-from tellwhy_services.queries.phrases import counted
+from tellwhy_services.queries.formatting import counted
 from tellwhy_services.settings import Settings, load_settings
 from tellwhy_services.store import open_store
 

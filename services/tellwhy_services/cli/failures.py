@@ -5,10 +5,10 @@ import click
 
 from tellwhy import Code
 from tellwhy_services.cli import output
+from tellwhy_services.cli.explain import print_requests
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.cli.story import print_requests
 from tellwhy_services.queries import views
-from tellwhy_services.queries.failures import Filter, list_failures
+from tellwhy_services.queries.requests import Filter, list_failures
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
 

@@ -15,7 +15,7 @@ from tellwhy_services.settings.inspector import InspectorSection
 
 COOKIE = "tellwhy_session"
 SESSION_S = 14 * 86_400
-_SHORTEST_TOKEN = 16
+_MIN_TOKEN = 16
 
 
 class Right(StrEnum):
@@ -97,9 +97,9 @@ def _variable(section: InspectorSection, right: Right) -> str:
 
 
 def _token(variable: str) -> str:
-    if len(token := key_from_env(variable)) < _SHORTEST_TOKEN:
+    if len(token := key_from_env(variable)) < _MIN_TOKEN:
         raise SetupError(
-            f"{variable} is under {_SHORTEST_TOKEN} characters. Make one: openssl rand -hex 24"
+            f"{variable} is under {_MIN_TOKEN} characters. Make one: openssl rand -hex 24"
         )
     return token
 

@@ -42,12 +42,12 @@ def create_app(settings: Settings, store: Store) -> ASGIApp:
             *api.routes(settings, store),
             *pages.routes(settings, store, access),
         ],
-        middleware=[Middleware(_Door, access)],
+        middleware=[Middleware(_AccessMiddleware, access)],
         exception_handlers={TellwhyError: _answer_error, HTTPException: _answer_error},
     )
 
 
-class _Door:
+class _AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access

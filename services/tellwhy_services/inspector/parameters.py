@@ -1,4 +1,4 @@
-"""What an address may ask for. The pages and the API read theirs the same way."""
+"""What a request may ask for. The pages and the API read theirs the same way."""
 
 import time
 from collections.abc import Mapping
@@ -6,9 +6,11 @@ from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 
-from tellwhy_services.errors import SetupError
-from tellwhy_services.queries.failures import Filter
+from tellwhy_services.errors import InputError
+from tellwhy_services.queries.requests import Filter
 from tellwhy_services.times import from_iso, parse_duration
 
 Limit = Annotated[int, Meta(ge=1, le=1000)]
@@ -68,14 +70,14 @@ def read_query(kind: type[Query], parameters: Mapping[str, str]) -> Query:
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise SetupError(f"{str(error).replace('$.', '')}.") from None
+        raise InputError(f"{str(error).replace('$.', '')}.") from None
 
 
 def seconds_in(span: str) -> float:
     try:
         return parse_duration(span).total_seconds()
     except ValueError as error:
-        raise SetupError(str(error)) from None
+        raise InputError(str(error)) from None
 
 
 def _moment(text: str | None) -> float | None:
@@ -85,3 +87,17 @@ def _moment(text: str | None) -> float | None:
         return from_iso(text)
     except ValueError:
         return time.time() - seconds_in(text)
+
+
+_MAX_BYTES = 256 << 10
+
+
+async def read_small_body(request: Request) -> bytes:
+    body = b""
+    try:
+        async for piece in request.stream():
+            if len(body := body + piece) > _MAX_BYTES:
+                raise HTTPException(413, f"The body is over {_MAX_BYTES >> 10} KiB.")
+    except ClientDisconnect:
+        raise HTTPException(400, "The body did not arrive.") from None
+    return body

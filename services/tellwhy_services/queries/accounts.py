@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from tellwhy_services.queries import views
 from tellwhy_services.queries.dark import failing_accounts
-from tellwhy_services.queries.records import RECORDS, summary_of
+from tellwhy_services.queries.requests import RECORDS, summary_of
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Account, Accounts

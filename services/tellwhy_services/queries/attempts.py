@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from sqlalchemy import ColumnElement, Connection, or_
 
 from tellwhy._internal import LONGEST_WAIT_S
-from tellwhy_services.queries.records import RECORDS, Record
+from tellwhy_services.queries.requests import RECORDS, Record
 from tellwhy_services.store.schema import requests
 
 _MAX_EACH_WAY = 10
-_LONGEST_PAUSE_S = LONGEST_WAIT_S + 10
-_LONGEST_ATTEMPT_S = 600
+_MAX_PAUSE_S = LONGEST_WAIT_S + 10
+_MAX_ATTEMPT_S = 600
 # The gateway closes a record just after its answer has gone out.
 _OVERLAP_S = 0.05
 
@@ -41,7 +41,7 @@ def _previous(db: Connection, record: Record) -> Record | None:
     if record.attempt == 0:
         return None
     pause = record.time - (_columns.time + _columns.duration_s)
-    began = record.time - _LONGEST_PAUSE_S - _LONGEST_ATTEMPT_S
+    began = record.time - _MAX_PAUSE_S - _MAX_ATTEMPT_S
     return _nearest(
         db,
         record,
@@ -49,7 +49,7 @@ def _previous(db: Connection, record: Record) -> Record | None:
         _RETRIABLE,
         _columns.time > began,
         _columns.time < record.time,
-        pause.between(-_OVERLAP_S, _LONGEST_PAUSE_S),
+        pause.between(-_OVERLAP_S, _MAX_PAUSE_S),
     )
 
 
@@ -58,9 +58,7 @@ def _next(db: Connection, record: Record) -> Record | None:
         return None
     ended = record.time + record.duration_s
     soonest = max(record.time, ended - _OVERLAP_S)
-    return _nearest(
-        db, record, 1, _columns.time > soonest, _columns.time <= ended + _LONGEST_PAUSE_S
-    )
+    return _nearest(db, record, 1, _columns.time > soonest, _columns.time <= ended + _MAX_PAUSE_S)
 
 
 def _nearest(

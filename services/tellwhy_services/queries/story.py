@@ -6,10 +6,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
 from tellwhy._internal import what_to_check, whose_fault
-from tellwhy_services.queries import span_tree, verdict
+from tellwhy_services.queries import formatting, span_tree
 from tellwhy_services.queries.attempts import attempts_of
 from tellwhy_services.queries.hearsay import story_from_spans
-from tellwhy_services.queries.records import RECORDS, Record, in_one_line, summary_of
+from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, summary_of
 from tellwhy_services.queries.views import Event, LogLine, Moment, Span, SpanEvent, Story
 from tellwhy_services.store import schema
 from tellwhy_services.store.schema import account_activity, events, logs, requests
@@ -81,7 +81,7 @@ def _as_recorded(db: Connection, record: Record) -> Story:
             record.reason, record.transport_code, own_key=record.own_key
         )
         story.served_again_at = _served_again_at(db, record)
-        story.reply = record.sentence and verdict.reply_to_customer(
+        story.reply = record.sentence and formatting.reply_to_customer(
             record.sentence, record.time, story.served_again_at
         )
     return story

@@ -1,13 +1,13 @@
 """The OpenAPI document, made from the operations' types."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
-
-from tellwhy_services.inspector.api.operations import Operation
 
 PROBLEM = "application/problem+json"
 _REFERENCE = "#/components/schemas/{name}"
@@ -18,6 +18,32 @@ class Problem(msgspec.Struct):
     title: str
     status: int
     detail: str
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`run` takes what was `given`, the query or the body, and then the path's `id`."""
+
+    method: str
+    path: str
+    run: Callable[..., object]
+    status: int = 200
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__
+
+    @cached_property
+    def given(self) -> Any:
+        return get_type_hints(self.run)["given"]
+
+    @property
+    def result(self) -> Any:
+        return get_type_hints(self.run)["return"]
+
+    @property
+    def has_body(self) -> bool:
+        return self.method != "GET" and bool(self.given.__struct_fields__)
 
 
 def document(operations: Sequence[Operation]) -> dict[str, Any]:

@@ -1,31 +1,104 @@
-"""From pasted text to the requests that it could mean, by the surest clue that finds any."""
+"""From pasted text to the requests that it could mean."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
 
-from tellwhy_services.queries.clues import Clues, read_clues
-from tellwhy_services.queries.records import RECORDS, summary_of, summary_of_story
+from tellwhy._internal import printable
+from tellwhy_services.errors import InputError
+from tellwhy_services.queries.requests import RECORDS, summary_of, summary_of_story
 from tellwhy_services.queries.story import story_of_request, story_of_trace
 from tellwhy_services.queries.views import Matches, Moment, RequestSummary, Story
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import logs, requests, spans
 
+MAX_PASTE_LENGTH = 20_000
+_MAX_TERMS = 40
+_MIN_PART = 4
+
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
+# Editors turn hyphens into dashes, and mail and chat programs add marks that cannot be seen.
+_AS_TYPED = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
+    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
+)
+_HYPHEN = r"\s{0,8}-[\s>]{0,8}"
+_UUID = re.compile(rf"[0-9a-f]{{8}}(?:{_HYPHEN}[0-9a-f]{{4}}){{3}}{_HYPHEN}[0-9a-f]{{12}}", re.I)
+_TRACE_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])", re.I)
+_ID = r"[A-Za-z0-9][\w.:/+=-]{0,199}"
+_LABELLED = re.compile(
+    r"(?:\(req\s{1,8}|(?:(?<![\w-])|\bx-)request[ _-]?id"
+    rf"[\\\"']{{0,2}}\s?[:=][\s\\\"']{{0,8}})({_ID})",
+    re.I | re.ASCII,
+)
+_WORD = re.compile(r"[A-Za-z0-9][\w.-]{5,199}", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class SearchTerms:
+    """`named` are given as request ids. `whole` is all of the text, on one line."""
+
+    whole: str
+    named: list[str]
+    uuids: list[str]
+    trace_ids: list[str]
+    words: list[str]
+
+    @property
+    def beginnings(self) -> list[str]:
+        """What may be the first part of an id."""
+        cut_short = [word for word in self.words if re.match(r"[0-9a-fA-F]{8}", word)]
+        parts = [self.whole] if " " not in self.whole else self.named or cut_short
+        return [part for part in parts if len(part) >= _MIN_PART]
+
+
+def parse_search(pasted: str) -> SearchTerms:
+    if len(pasted) > MAX_PASTE_LENGTH:
+        raise InputError(
+            f"That is over {MAX_PASTE_LENGTH:,} characters. Give the line that holds the id."
+        )
+    text = unicodedata.normalize("NFKC", _TERMINAL_STYLE.sub("", pasted)).translate(_AS_TYPED)
+    text = printable(" ".join(text.split()))
+    if not (whole := text.strip("\"'`“”‘’«»<>()[]*.,;:#… ")):  # noqa: RUF001
+        raise InputError("Give a request id or a part of one, a trace id, or a pasted sentence.")
+    trace_ids = _distinct(found.lower() for found in _TRACE_ID.findall(text))
+    uuids = [re.sub(r"[\s>]", "", found).lower() for found in _UUID.findall(text)]
+    words = (word.rstrip(".-") for word in _WORD.findall(text))
+    return SearchTerms(
+        whole=whole,
+        named=_distinct(found.rstrip(".:") for found in _LABELLED.findall(text)),
+        uuids=_distinct([*uuids, *map(_with_hyphens, trace_ids)]),
+        trace_ids=trace_ids,
+        words=_distinct(word for word in words if re.search(r"[0-9_]", word)),
+    )
+
+
+def _with_hyphens(digits: str) -> str:
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(values))[:_MAX_TERMS]
+
+
 MAX_MATCHES = 20
 # No index helps to find the middle of an id, or a sentence, so only the latest records are read.
 _RECENT = 50_000
-_SHORTEST_MIDDLE = 6
-_SHORTEST_SENTENCE = 20
+_MIN_MIDDLE = 6
+_MIN_SENTENCE = 20
 
 
 def explain(store: Store, pasted: str) -> Story | Matches:
-    """The story if exactly one request matches. Empty or endless text raises `SetupError`."""
-    clues = read_clues(pasted)
+    """The story if exactly one request matches. Empty or endless text raises `InputError`."""
+    terms = parse_search(pasted)
     with store.read() as db:
-        found = next(filter(None, _request_ids(db, clues)), [])
+        found = next(filter(None, _request_ids(db, terms)), [])
         if len(found) == 1 and (story := story_of_request(db, found[0])):
             return story
-        if not found and (trace_id := _lone_trace(db, clues)):
+        if not found and (trace_id := _lone_trace(db, terms)):
             return story_of_trace(db, trace_id)
         return Matches(
             matches=_summaries(db, found[:MAX_MATCHES]),
@@ -43,22 +116,22 @@ def oldest(db: Connection) -> Moment | None:
     return Moment.of(min((time for time in times if time is not None), default=None))
 
 
-def _request_ids(db: Connection, clues: Clues) -> Iterator[list[str]]:
+def _request_ids(db: Connection, terms: SearchTerms) -> Iterator[list[str]]:
     """Callers choose their own ids and trace ids, so these never win over a request id."""
-    for ids in (clues.named, [clues.whole, *clues.uuids]):
+    for ids in (terms.named, [terms.whole, *terms.uuids]):
         yield _known(db, ids)
-    others = _spellings([clues.whole, *clues.named, *clues.uuids, *clues.words])
+    others = _spellings([terms.whole, *terms.named, *terms.uuids, *terms.words])
     for column in (requests.c.upstream_request_id, requests.c.client_request_id):
         yield _ids(db, requests.c.id, column.in_(others))
-    yield _known(db, clues.words)
-    if clues.trace_ids:
-        yield _of_traces(db, requests.c.trace_id.in_(clues.trace_ids), clues.trace_ids)
-    if parts := _spellings(clues.beginnings):
+    yield _known(db, terms.words)
+    if terms.trace_ids:
+        yield _of_traces(db, requests.c.trace_id.in_(terms.trace_ids), terms.trace_ids)
+    if parts := _spellings(terms.beginnings):
         yield _union(_ids(db, column, _begins(column, parts)) for column in _REQUEST_ID_COLUMNS)
         traces = _ids(db, spans.c.trace_id, _begins(spans.c.trace_id, parts))
         yield _of_traces(db, _begins(requests.c.trace_id, parts), traces)
-    if not clues.trace_ids and not clues.uuids:
-        yield _among_recent(db, clues.whole)
+    if not terms.trace_ids and not terms.uuids:
+        yield _among_recent(db, terms.whole)
 
 
 _REQUEST_ID_COLUMNS = (requests.c.id, spans.c.request_id, logs.c.request_id)
@@ -78,9 +151,9 @@ def _of_traces(db: Connection, recorded: ColumnElement[bool], trace_ids: list[st
 
 
 def _among_recent(db: Connection, text: str) -> list[str]:
-    if " " not in text and len(text) >= _SHORTEST_MIDDLE:
+    if " " not in text and len(text) >= _MIN_MIDDLE:
         columns = [requests.c.id, requests.c.client_request_id, requests.c.upstream_request_id]
-    elif len(text) >= _SHORTEST_SENTENCE:
+    elif len(text) >= _MIN_SENTENCE:
         columns = [requests.c.sentence]
     else:
         return []
@@ -90,9 +163,9 @@ def _among_recent(db: Connection, text: str) -> list[str]:
     return list(db.scalars(query.order_by(requests.c.seq.desc()).limit(MAX_MATCHES + 1)))
 
 
-def _lone_trace(db: Connection, clues: Clues) -> str | None:
+def _lone_trace(db: Connection, terms: SearchTerms) -> str | None:
     """A trace in which no span has a request id."""
-    if parts := clues.trace_ids or [part.lower() for part in clues.beginnings]:
+    if parts := terms.trace_ids or [part.lower() for part in terms.beginnings]:
         found = _ids(db, spans.c.trace_id, _begins(spans.c.trace_id, parts))
         return found[0] if len(found) == 1 else None
     return None

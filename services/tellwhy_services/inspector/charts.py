@@ -11,7 +11,7 @@ from tellwhy_services.queries.views import Overview, Period, Span
 _MAX_SPANS = 300
 _TICKS = 4
 # So that one failure among thousands of requests, or a span of a microsecond, can be seen.
-_LEAST_SIZE = 1.0
+_MIN_SIZE = 1.0
 
 
 class Block(NamedTuple):
@@ -60,8 +60,8 @@ def waterfall(spans: Sequence[Span]) -> list[Row]:
     return [
         Row(
             span,
-            min((span.time - start) / whole * 100, 100 - _LEAST_SIZE),
-            max(span.duration_s / whole * 100, _LEAST_SIZE),
+            min((span.time - start) / whole * 100, 100 - _MIN_SIZE),
+            max(span.duration_s / whole * 100, _MIN_SIZE),
         )
         for span in shown
     ]
@@ -72,6 +72,6 @@ def _stack(period: Period, highest: int) -> list[Block]:
     blocks, top = [], 100.0
     for code, count in [*((code, period.failed.get(code)) for code in Code), ("ok", period.ok)]:
         if count:
-            height = min(max(count / highest * 100, _LEAST_SIZE), top)
+            height = min(max(count / highest * 100, _MIN_SIZE), top)
             blocks.append(Block(code, top := top - height, height))
     return blocks

@@ -11,11 +11,11 @@ from starlette.responses import HTMLResponse
 from tellwhy import Code
 from tellwhy._internal import printable
 from tellwhy_services.gateway.verdict import dollars
-from tellwhy_services.queries import phrases
-from tellwhy_services.queries.verdict import FAULT_IN_WORDS
+from tellwhy_services.queries import formatting
+from tellwhy_services.queries.formatting import FAULT_IN_WORDS
 from tellwhy_services.times import in_words, iso
 
-_LONGEST_VALUE = 2000
+_MAX_VALUE_LENGTH = 2000
 
 
 def _shown(value: object) -> object:
@@ -26,7 +26,7 @@ def _shown(value: object) -> object:
 
 def _as_text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}…"
 
 
 _templates = jinja2.Environment(
@@ -38,7 +38,7 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.filters |= {
-    "ago": lambda moment: phrases.ago(moment, time.time()),
+    "ago": lambda moment: formatting.ago(moment, time.time()),
     "age": lambda moment: in_words(time.time() - moment),
     "as_text": _as_text,
     "dollars": dollars,
@@ -46,7 +46,7 @@ _templates.filters |= {
     "iso": iso,
     "number": "{:,}".format,
 }
-_templates.globals |= {"CODES": list(Code), "FAULTS": FAULT_IN_WORDS, "phrases": phrases}
+_templates.globals |= {"CODES": list(Code), "FAULTS": FAULT_IN_WORDS, "formatting": formatting}
 
 
 def render(template: str, status: int = 200, **values: object) -> HTMLResponse:

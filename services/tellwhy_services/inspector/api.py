@@ -1,29 +1,35 @@
-"""What the API does. A method's docstring and types are its entry in the OpenAPI document."""
+"""The JSON API. A method's docstring and types are its entry in the OpenAPI document."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, cast, get_type_hints
+from functools import partial
+from http import HTTPStatus
+from typing import cast
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
+from tellwhy_services.errors import InputError
 from tellwhy_services.inspector import parameters
-from tellwhy_services.inspector.parameters import Nothing, seconds_in
+from tellwhy_services.inspector.openapi import PROBLEM, Operation, document
+from tellwhy_services.inspector.parameters import Nothing, read_query, read_small_body, seconds_in
 from tellwhy_services.keys import clean_key
 from tellwhy_services.queries import accounts, views
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import failing_accounts
 from tellwhy_services.queries.events import events_after
-from tellwhy_services.queries.failures import list_failures
-from tellwhy_services.queries.lookup import explain
 from tellwhy_services.queries.overview import overview
-from tellwhy_services.queries.records import summary_of_story
+from tellwhy_services.queries.requests import list_failures, summary_of_story
+from tellwhy_services.queries.search import explain
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Accounts, Changes, Status
+from tellwhy_services.times import iso
 
 
 class AccountChange(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -114,30 +120,6 @@ class Api:
         return views.Account(**accounts.shown(self._accounts.remove(id)))
 
 
-@dataclass(frozen=True)
-class Operation:
-    method: str
-    path: str
-    run: Callable[..., object]
-    status: int = 200
-
-    @property
-    def name(self) -> str:
-        return self.run.__name__
-
-    @cached_property
-    def given(self) -> Any:
-        return get_type_hints(self.run)["given"]
-
-    @property
-    def result(self) -> Any:
-        return get_type_hints(self.run)["return"]
-
-    @property
-    def has_body(self) -> bool:
-        return issubclass(self.given, AccountChange)
-
-
 OPERATIONS = (
     Operation("GET", "/api/overview", Api.overview),
     Operation("GET", "/api/search", Api.search),
@@ -153,3 +135,38 @@ OPERATIONS = (
     Operation("POST", "/api/accounts/{id}/rotate", Api.rotate_key),
     Operation("DELETE", "/api/accounts/{id}", Api.remove_account),
 )
+
+
+def routes(settings: Settings, store: Store) -> list[Route]:
+    api = Api(settings, store)
+    return [
+        Route("/openapi.json", lambda _: JSONResponse(document(OPERATIONS))),
+        *(
+            Route(one.path, partial(_answer, api, one), methods=[one.method], name=one.name)
+            for one in OPERATIONS
+        ),
+    ]
+
+
+def problem(status: int, why: str) -> Response:
+    """RFC 9457. The six codes are for the gateway's customers, and none of them fits here."""
+    body = {"title": HTTPStatus(status).phrase, "status": status, "detail": why}
+    return JSONResponse(body, status, media_type=PROBLEM)
+
+
+async def _answer(api: Api, operation: Operation, request: Request) -> Response:
+    if operation.has_body:
+        given = _decode(await read_small_body(request), operation.given)
+    else:
+        given = read_query(operation.given, request.query_params)
+    result = await run_in_threadpool(operation.run, api, given, **request.path_params)
+    return Response(
+        msgspec.json.encode(result, enc_hook=iso), operation.status, None, "application/json"
+    )
+
+
+def _decode(body: bytes, kind: type[msgspec.Struct]) -> msgspec.Struct:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body cannot be used: {error}.") from None

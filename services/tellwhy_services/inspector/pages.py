@@ -15,16 +15,15 @@ from tellwhy._internal import declared_events
 from tellwhy_services.errors import StoreUnavailable, TellwhyError
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access, Right
-from tellwhy_services.inspector.bodies import read_small_body
-from tellwhy_services.inspector.pages.drawings import chart, waterfall
-from tellwhy_services.inspector.pages.rendering import render
-from tellwhy_services.inspector.parameters import read_query, seconds_in
+from tellwhy_services.inspector.charts import chart, waterfall
+from tellwhy_services.inspector.parameters import read_query, read_small_body, seconds_in
+from tellwhy_services.inspector.rendering import render
 from tellwhy_services.queries import accounts
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.events import latest_events
-from tellwhy_services.queries.failures import list_failures
-from tellwhy_services.queries.lookup import explain, oldest
 from tellwhy_services.queries.overview import overview
+from tellwhy_services.queries.requests import list_failures
+from tellwhy_services.queries.search import explain, oldest
 from tellwhy_services.queries.views import Matches, Story
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
