@@ -16,6 +16,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     text,
+    true,
 )
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
@@ -73,7 +74,7 @@ accounts = Table(
     Column("revision", BigInteger, nullable=False, index=True),
 )
 
-# The gateway's own verdicts: nothing from outside is written here. See `RequestRecord`.
+# See `RequestRecord`. A row with a `service` was made from received spans.
 requests = Table(
     "requests",
     metadata,
@@ -105,12 +106,27 @@ requests = Table(
     Column("source", Text),
     Column("transport_code", Text),
     Column("detail", Text),
+    Column("service", Text),
+    Column("inference", Boolean, nullable=False, server_default=true()),
+    Column("unanswered_s", Double),
+    Column("basis", Text),
     Index("ix_requests_account", "account_id", "time"),
     _index_where("ix_requests_failed", "code IS NOT NULL", "time"),
     _index_where("ix_requests_client_id", "client_request_id IS NOT NULL", "client_request_id"),
     _index_where(
         "ix_requests_upstream_id", "upstream_request_id IS NOT NULL", "upstream_request_id"
     ),
+)
+
+# Whose each response is that an upstream keeps, and where it is kept.
+stored_responses = Table(
+    "stored_responses",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("account_id", Id, nullable=False),
+    Column("connection", Text, nullable=False),
+    Column("own_key", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False, index=True),
 )
 
 # `kind` and `status` are OpenTelemetry's names in lower case. `own` marks the gateway's spans.

@@ -17,11 +17,13 @@ from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.store.database import Store
 from tellwhy_services.store.retention import sizes
 from tellwhy_services.store.retention.groups import OWN, RECEIVED, Group, delivered_events
-from tellwhy_services.store.schema import request_counts
+from tellwhy_services.store.schema import request_counts, stored_responses
 
 _BATCH_ROWS = 500
 _BATCH_PAGES = 500
 _DAY_S = 86_400
+# Providers keep a response for 30 days. Its owner must be known for as long, whatever the size.
+_RESPONSES_LAST_S = 31 * _DAY_S
 # The gateway's records have this part of `max_size` whatever other services send, who get the rest.
 OWN_SHARE = 0.75
 # Going a little under the limit spares the next check from reading every record again.
@@ -54,6 +56,7 @@ class Sweeper:
         ):
             self._remove(groups, before=now - age.total_seconds())
         self._remove_counts(now - limits.failures.total_seconds())
+        self._remove_responses(now - _RESPONSES_LAST_S)
         self._give_space_back()
 
     def remove_excess(self) -> None:
@@ -129,6 +132,14 @@ class Sweeper:
                 return
             with self._brief_write() as db:
                 db.execute(delete(request_counts).where(minute < min(oldest + _DAY_S, int(before))))
+
+    def _remove_responses(self, before: float) -> None:
+        table = stored_responses
+        old = select(table.c.id).where(table.c.created_at < before).limit(_BATCH_ROWS)
+        while not self._stop.is_set():
+            with self._brief_write() as db:
+                if db.execute(delete(table).where(table.c.id.in_(old))).rowcount < _BATCH_ROWS:
+                    return
 
     def _give_space_back(self) -> None:
         if not self._store.path:
