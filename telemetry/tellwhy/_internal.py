@@ -35,23 +35,23 @@ if TYPE_CHECKING:
     from tellwhy._errors.reasons import whose_fault as whose_fault
     from tellwhy._errors.transport import transport_code as transport_code
     from tellwhy._protocols.sse import StreamEvent as StreamEvent
-    from tellwhy._runtime.declared_events import AccountDark as AccountDark
-    from tellwhy._runtime.declared_events import AccountRecovered as AccountRecovered
-    from tellwhy._runtime.declared_events import CapExhausted as CapExhausted
-    from tellwhy._runtime.declared_events import ConnectionDark as ConnectionDark
-    from tellwhy._runtime.declared_events import ConnectionRecovered as ConnectionRecovered
-    from tellwhy._runtime.drops import count_drop as count_drop
-    from tellwhy._runtime.drops import dropped as dropped
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
+    from tellwhy._runtime.events import AccountDark as AccountDark
+    from tellwhy._runtime.events import AccountRecovered as AccountRecovered
+    from tellwhy._runtime.events import CapExhausted as CapExhausted
+    from tellwhy._runtime.events import ConnectionDark as ConnectionDark
+    from tellwhy._runtime.events import ConnectionRecovered as ConnectionRecovered
     from tellwhy._runtime.events import declared_events as declared_events
     from tellwhy._runtime.events import json_schema as json_schema
     from tellwhy._runtime.events import to_wire as to_wire
+    from tellwhy._runtime.sinks import count_drop as count_drop
+    from tellwhy._runtime.sinks import dropped as dropped
     from tellwhy._scrubbing import MARK as MARK
     from tellwhy._scrubbing import find_secrets as find_secrets
     from tellwhy._scrubbing import scrub_attributes as scrub_attributes
     from tellwhy._scrubbing import scrub_emails as scrub_emails
     from tellwhy._scrubbing import scrub_value as scrub_value
-    from tellwhy._scrubbing._prompts import is_content_attribute as is_content_attribute
+    from tellwhy._scrubbing.prompts import is_content_attribute as is_content_attribute
     from tellwhy._text import one_line as one_line
     from tellwhy._text import printable as printable
 
@@ -89,17 +89,20 @@ _NAMES_IN = {
     ],
     "_errors.transport": ["transport_code"],
     "_protocols.sse": ["StreamEvent"],
-    "_runtime.declared_events": [
+    "_runtime.events": [
+        "EVENT_NAME",
+        "declared_events",
+        "json_schema",
+        "to_wire",
         "AccountDark",
         "AccountRecovered",
         "CapExhausted",
         "ConnectionDark",
         "ConnectionRecovered",
     ],
-    "_runtime.drops": ["count_drop", "dropped"],
-    "_runtime.events": ["EVENT_NAME", "declared_events", "json_schema", "to_wire"],
+    "_runtime.sinks": ["count_drop", "dropped"],
     "_scrubbing": ["MARK", "find_secrets", "scrub_attributes", "scrub_emails", "scrub_value"],
-    "_scrubbing._prompts": ["is_content_attribute"],
+    "_scrubbing.prompts": ["is_content_attribute"],
     "_text": ["one_line", "printable"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}

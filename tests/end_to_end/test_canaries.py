@@ -23,8 +23,8 @@ def crashing(self, account, model):
 dispatch.Dispatcher._candidates = crashing
 """
 NO_SCRUBBER = """
-from tellwhy._scrubbing import _text
-_text._mark = lambda text, found: text
+from tellwhy._scrubbing import text
+text._mark = lambda text, found: text
 """
 
 

@@ -4,7 +4,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 import tellwhy
-from tellwhy._runtime.drops import dropped
+from tellwhy._runtime.sinks import dropped
 
 
 class Stalled(SpanExporter):

@@ -11,15 +11,13 @@ from loguru import logger
 from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from tellwhy._runtime.export import _environment
-from tellwhy._runtime.export._sender import Sender, SpanSender
+from tellwhy._runtime import environment, spans
+from tellwhy._runtime.environment import log_level
+from tellwhy._runtime.export import Sender, SpanSender
 from tellwhy._runtime.logs import adopt_logging, adopt_loguru, write_to_stderr
-from tellwhy._runtime.outlets import EVENTS, LOGS, SPANS, Sink, forget_complaints, report_drop
-from tellwhy._runtime.settings import log_level
-from tellwhy._runtime.spans import _provider
-from tellwhy._runtime.spans._boundary import Boundary
-from tellwhy._runtime.spans._outgoing import parse_hosts, trace_outgoing_calls
-from tellwhy._runtime.threads import follow_threads
+from tellwhy._runtime.propagation import follow_threads, parse_hosts, trace_outgoing_calls
+from tellwhy._runtime.sinks import EVENTS, LOGS, SPANS, Sink, forget_complaints, report_drop
+from tellwhy._runtime.spans import Boundary
 
 _AT_EXIT_S = 3
 _senders: list[Sender[Any]] = []
@@ -42,11 +40,11 @@ def configure(
     if not isinstance(service_name, str) or not service_name.strip():
         raise ValueError('configure needs a name for this service: configure("billing").')
     hosts, level, boundary = parse_hosts(forward_request_id_to), log_level(), install_hooks()
-    unprotected = _provider.unprotected_exporters()
-    standard = _environment.span_exporters(has_otlp_already="OTLPSpanExporter" in unprotected)
+    unprotected = spans.unprotected_exporters()
+    standard = environment.span_exporters(has_otlp_already="OTLPSpanExporter" in unprotected)
     queues = [SpanSender(exporter) for exporter in (*span_exporters, *standard)]
 
-    boundary.service = _provider.service_resource(service_name)
+    boundary.service = spans.service_resource(service_name)
     SPANS.configured = (*span_processors, *queues)
     LOGS.configured = (write_to_stderr, *log_sinks)
     EVENTS.configured = tuple(event_sinks)
@@ -69,7 +67,7 @@ def configure(
 def install_hooks() -> Boundary:
     """What can be done only once in a process."""
     boundary = Boundary(flush)
-    _provider.install(boundary)
+    spans.install(boundary)
     follow_threads()
     atexit.register(_flush_at_exit)
     return boundary

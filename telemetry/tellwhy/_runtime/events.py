@@ -6,13 +6,14 @@ import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from datetime import datetime
 from types import MappingProxyType
 from typing import Any, ClassVar, dataclass_transform
 
 import msgspec
 
 from tellwhy._context import current_request
-from tellwhy._runtime.outlets import EVENTS, LOGS, deliver, report_drop, timestamp
+from tellwhy._runtime.sinks import EVENTS, LOGS, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub_value
 
 EVENT_NAME = re.compile(r"[a-z][a-z0-9_.]{0,63}")
@@ -86,8 +87,6 @@ def to_wire(
 
 def declared_events() -> Mapping[str, type[Event]]:
     """Every event declared so far, by name. The built-in ones are always among them."""
-    import tellwhy._runtime.declared_events  # noqa: F401
-
     return MappingProxyType(_declared)
 
 
@@ -119,3 +118,42 @@ def _exactly(properties: Mapping[str, object]) -> dict[str, Any]:
         "required": list(properties),
         "additionalProperties": False,
     }
+
+
+# Consumers depend on the names and properties of the built-in events, so these never change.
+
+
+class CapExhausted(Event, name="pro_inference_cap_exhausted"):
+    """A request was refused because the account's allowance is spent."""
+
+    limit_usd: float | None
+    trialing: bool
+
+
+class AccountDark(Event, name="account_dark"):
+    """An account keeps failing and has had no success since."""
+
+    code: str
+    failures: int
+    since: datetime
+
+
+class AccountRecovered(Event, name="account_recovered"):
+    """A dark account had a success."""
+
+    dark_for_s: float
+
+
+class ConnectionDark(Event, name="connection_dark"):
+    """An upstream connection keeps failing and has had no success since."""
+
+    connection: str
+    cause: str
+    since: datetime
+
+
+class ConnectionRecovered(Event, name="connection_recovered"):
+    """A dark connection had a success."""
+
+    connection: str
+    dark_for_s: float

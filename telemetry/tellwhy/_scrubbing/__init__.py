@@ -1,8 +1,8 @@
 """The one place that decides what may not leave the process."""
 
-from tellwhy._scrubbing._shapes import MARK
-from tellwhy._scrubbing._structures import scrub_attributes, scrub_value
-from tellwhy._scrubbing._text import (
+from tellwhy._scrubbing.shapes import MARK
+from tellwhy._scrubbing.structures import scrub_attributes, scrub_value
+from tellwhy._scrubbing.text import (
     find_secrets,
     register_pattern,
     register_secret,

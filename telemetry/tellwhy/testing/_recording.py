@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tellwhy._runtime.outlets import EVENTS, LOGS, SPANS
+from tellwhy._runtime.sinks import EVENTS, LOGS, SPANS
 from tellwhy._scrubbing import find_secrets
-from tellwhy._scrubbing._text import holds_any
-from tellwhy._scrubbing._values import SHORTEST
+from tellwhy._scrubbing.known import SHORTEST
+from tellwhy._scrubbing.text import holds_any
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
@@ -51,7 +51,7 @@ def record() -> Iterator[Recording]:
     """Keep what any thread records inside the block. Calls `configure` if nobody has yet."""
     # pytest imports this module in every run, and most runs need no tracing.
     from tellwhy._runtime.configure import configure
-    from tellwhy._runtime.spans._boundary import SpanSink
+    from tellwhy._runtime.spans import SpanSink
 
     if not LOGS.configured:
         configure("tests")

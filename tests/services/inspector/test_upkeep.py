@@ -5,8 +5,7 @@ import time
 
 from sqlalchemy import select
 
-from tellwhy._runtime.declared_events import CapExhausted
-from tellwhy._runtime.events import to_wire
+from tellwhy._runtime.events import CapExhausted, to_wire
 from tellwhy_services import alerts
 from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.store import schema

@@ -1,12 +1,15 @@
-"""Calls through httpx and httpx2: a span for each, and the request id for the listed hosts."""
+"""The current request, carried into threads and into calls through httpx and httpx2."""
 
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import Context, copy_context
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -15,7 +18,30 @@ from opentelemetry.trace import Span
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from tellwhy._attributes import REQUEST_ID
-from tellwhy._context import request_id
+from tellwhy._context import current_request, request_id
+
+
+@cache
+def follow_threads() -> None:
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @wraps(start)
+    def start_in_request(self: threading.Thread) -> None:
+        if current_request.get() is not None:
+            self.run = partial(copy_context().run, self.run)  # type: ignore[method-assign]
+        start(self)
+
+    @wraps(submit)
+    def submit_in_request(self: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if current_request.get() is None:
+            return submit(self, job, *args, **kwargs)
+        # The job belongs to the request. A worker thread that this call starts does not.
+        return Context().run(submit, self, partial(copy_context().run, job), *args, **kwargs)
+
+    threading.Thread.start = start_in_request  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_in_request  # type: ignore[assignment, method-assign]
+
 
 _HEADER = "x-request-id"
 _INSTRUMENTATION = "opentelemetry.instrumentation.httpx"

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 
-from tellwhy._scrubbing._shapes import Found
+from tellwhy._scrubbing.shapes import Found
 
 # This much of a secret's start or end gives it away.
 PIECE = 12

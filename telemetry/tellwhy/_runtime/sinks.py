@@ -1,14 +1,13 @@
-"""Where scrubbed telemetry goes, and the guard that keeps its faults from the application."""
+"""Where scrubbed telemetry goes, and the counts of what was lost on the way."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
-
-from tellwhy._runtime.drops import count_drop
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor
@@ -87,3 +86,19 @@ def forget_complaints() -> None:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+
+
+_lock = threading.Lock()
+_counts: Counter[tuple[str, str]] = Counter()
+
+
+def count_drop(signal: str, reason: str, count: int = 1) -> None:
+    """Both words become metric labels, so they come from the source and never from data."""
+    with _lock:
+        _counts[signal, reason] += count
+
+
+def dropped() -> Mapping[tuple[str, str], int]:
+    """What this process has lost since it started, by signal and reason."""
+    with _lock:
+        return _counts.copy()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from tellwhy._scrubbing._shapes import MARK, Found
+from tellwhy._scrubbing.shapes import MARK, Found
 
 PROMPT = "prompt"
 

@@ -7,10 +7,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 from tellwhy._context import current_request
-from tellwhy._scrubbing._names import is_secret_field, names_secret
-from tellwhy._scrubbing._prompts import is_content_attribute
-from tellwhy._scrubbing._shapes import MARK
-from tellwhy._scrubbing._text import scrub, scrub_emails, scrub_with
+from tellwhy._scrubbing.prompts import is_content_attribute
+from tellwhy._scrubbing.shapes import MARK, is_secret_field, names_secret
+from tellwhy._scrubbing.text import scrub, scrub_emails, scrub_with
 
 _DEEPEST = 32
 _TOO_DEEP = "[nested too deeply]"

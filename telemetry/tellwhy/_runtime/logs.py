@@ -1,0 +1,249 @@
+"""Logs from loguru and from `logging`, scrubbed and written as one stream."""
+
+import json
+import logging
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+from opentelemetry.trace import get_current_span
+
+from tellwhy._context import current_request, request_id
+from tellwhy._runtime.sinks import LOGS, deliver, is_due, report_drop, timestamp
+from tellwhy._scrubbing import scrub, scrub_emails, scrub_value
+from tellwhy._text import one_line, printable
+
+WITHHELD = "[This record was withheld: it could not be scrubbed.]"
+
+
+class _Progress(threading.local):
+    # Lets the `logging` side see that the application's own bridge to loguru got there first.
+    published = False
+
+
+progress = _Progress()
+
+
+def publish(
+    seconds: float, level: str, message: str, extra: Mapping[str, Any], exception: str | None
+) -> None:
+    progress.published = True
+    try:
+        entry = _entry(seconds, level, message, extra, exception)
+    except Exception as error:
+        report_drop("logs", "scrub_failed", error)
+    else:
+        deliver("logs", LOGS.receivers, entry)
+
+
+def _entry(
+    seconds: float, level: str, message: str, extra: Mapping[str, Any], exception: str | None
+) -> dict[str, Any]:
+    entry: dict[str, Any] = {"time": timestamp(seconds), "level": level, "message": scrub(message)}
+    for name, value in scrub_value(extra).items():
+        if value is not None:
+            entry.setdefault(name, value)
+    if isinstance(detail := entry.get("detail"), str):
+        entry["detail"] = scrub_emails(detail)
+    if request := current_request.get():
+        entry.setdefault("request_id", request.id)
+        if request.account_id:
+            entry.setdefault("account_id", scrub_value(request.account_id, emails=True))
+    span = get_current_span().get_span_context()
+    if span.is_valid:
+        entry.setdefault("trace_id", f"{span.trace_id:032x}")
+        entry.setdefault("span_id", f"{span.span_id:016x}")
+    if exception:
+        entry["exception"] = scrub(exception.rstrip())
+    return entry
+
+
+_NOT_AS_FIELDS = frozenset({"time", "level", "message", "exception", "trace_id", "span_id"})
+_AS_UTF8 = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def write_to_stderr(entry: dict[str, Any]) -> None:
+    stream = sys.stderr
+    if stream.isatty():
+        line = _as_text(entry)
+    else:
+        # Where the stream allows it, a pasted sentence is found in the log as it was typed.
+        line = _AS_UTF8(entry) if stream.encoding == "utf-8" else json.dumps(entry)
+    stream.write(printable(line).replace("\u2028", r"\u2028").replace("\u2029", r"\u2029") + "\n")
+    stream.flush()
+
+
+def _as_text(entry: dict[str, Any]) -> str:
+    message = entry["message"]
+    fields = [
+        f"{name}={value}"
+        for name, value in entry.items()
+        if name not in _NOT_AS_FIELDS and not (name == "request_id" and str(value) in message)
+    ]
+    line = f"{entry['time'][11:19]}Z {entry['level']:<7} "
+    line += "  ".join(map(one_line, (message, *fields)))
+    # Indented, so that no text inside an exception can pass for a record of its own.
+    return "\n    ".join((line, *str(entry.get("exception", "")).splitlines()))
+
+
+if TYPE_CHECKING:
+    from loguru import Message, Record
+
+# loguru has no public way to read its handlers or its patcher.
+_core: Any = logger._core  # type: ignore[attr-defined]
+_DEFAULT_HANDLER = 0
+_our_handler = _DEFAULT_HANDLER
+
+
+class ScrubbedException(Exception):
+    """Stands in for a logged exception, whose frames would let a sink print their variables."""
+
+
+def adopt_loguru(level: str) -> None:
+    global _our_handler
+    for handler in (_DEFAULT_HANDLER, _our_handler):
+        with suppress(ValueError):
+            logger.remove(handler)
+    # A format function keeps loguru from rendering the exception, which `_sink` does itself.
+    _our_handler = logger.add(
+        _sink, level=level, format=lambda _: "", colorize=False, backtrace=False, diagnose=False
+    )
+    if not isinstance(_core.patcher, _Patcher):
+        logger.configure(patcher=_Patcher(_core.patcher))
+
+
+def _sink(message: "Message") -> None:
+    record = message.record
+    if record["message"] is not WITHHELD:
+        seconds, level = record["time"].timestamp(), record["level"].name
+        publish(seconds, level, record["message"], record["extra"], _traceback(record))
+
+
+def _traceback(record: "Record") -> str | None:
+    exception = record["exception"]
+    if exception is None or exception.value is None:
+        return None
+    if isinstance(exception.value, ScrubbedException):
+        return str(exception.value)
+    return "".join(traceback.format_exception(*exception))
+
+
+class _Patcher:
+    def __init__(self, earlier: "Callable[[Record], None] | None") -> None:
+        self._earlier = earlier
+
+    def __call__(self, record: "Record") -> None:
+        if self._earlier:
+            self._earlier(record)
+        if _core.handlers.keys() <= {_our_handler}:
+            return
+        try:
+            _clean(record)
+        except Exception as error:
+            record.update(
+                {"message": WITHHELD, "template": WITHHELD, "extra": {}, "exception": None}
+            )
+            report_drop("logs", "scrub_failed", error)
+
+
+def _clean(record: "Record") -> None:
+    record["message"] = scrub(record["message"])
+    record["template"] = scrub(record["template"])
+    record["extra"] = scrub_value(record["extra"], keep_clean_objects=True)
+    if current := request_id():
+        record["extra"].setdefault("request_id", current)
+    if record["exception"] and (text := _traceback(record)):
+        stand_in = ScrubbedException(scrub(text.rstrip()))
+        record["exception"] = record["exception"]._replace(
+            type=ScrubbedException, value=stand_in, traceback=None
+        )
+
+
+_BUILT_IN = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+
+
+class _Handler(logging.Handler):
+    def createLock(self) -> None:
+        # Sinks are called without a lock, as one of them may log through loguru, which has its own.
+        self.lock = None
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # An exporter whose backend is down repeats itself several times for each batch.
+        is_repeat = record.name.startswith("opentelemetry.") and not is_due(
+            (record.pathname, record.lineno)
+        )
+        if not (progress.published or is_repeat):
+            extra = {"logger": record.name, **_extra(record)}
+            extra.pop("color_message", None)
+            publish(record.created, record.levelname, _message(record), extra, _traceback(record))
+        return True
+
+
+_HANDLER = _Handler()
+
+
+def adopt_logging(level: str) -> None:
+    _guard_handlers()
+    _HANDLER.setLevel(level)
+    root = logging.getLogger()
+    for handler in root.handlers[:]:
+        if handler is _HANDLER or _is_default_console(handler):
+            root.removeHandler(handler)
+    root.addHandler(_HANDLER)
+
+
+def _is_default_console(handler: logging.Handler) -> bool:
+    """What `basicConfig` adds. It would print each record a second time."""
+    return type(handler) is logging.StreamHandler and handler.stream is sys.stderr
+
+
+@cache
+def _guard_handlers() -> None:
+    # A filter covers one logger or handler, and a record factory runs before `extra` is added.
+    call_handlers: Callable[..., None] = logging.Logger.callHandlers
+
+    @wraps(call_handlers)
+    def guarded(self: logging.Logger, record: logging.LogRecord) -> None:
+        try:
+            _clean(record)
+        except Exception as error:
+            report_drop("logs", "scrub_failed", error)
+            return
+        progress.published = False
+        call_handlers(self, record)
+
+    logging.Logger.callHandlers = guarded  # type: ignore[method-assign]
+
+
+def _clean(record: logging.LogRecord) -> None:
+    # Arguments keep their shape where they can: uvicorn's formatter, for one, unpacks them.
+    record.args = scrub_value(record.args, keep_clean_objects=True)
+    message = _message(record)
+    if (cleaned := scrub(message)) != message:
+        record.msg, record.args = cleaned, ()
+    vars(record).update(scrub_value(_extra(record), keep_clean_objects=True))
+    if (text := _traceback(record)) and (cleaned := scrub(text)) != text:
+        record.exc_info, record.exc_text = None, cleaned.rstrip()
+    record.stack_info = record.stack_info and scrub(record.stack_info)
+
+
+def _message(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except (TypeError, ValueError, KeyError):
+        return f"{record.msg} {record.args}"
+
+
+def _extra(record: logging.LogRecord) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if name not in _BUILT_IN}
+
+
+def _traceback(record: logging.LogRecord) -> str | None:
+    if record.exc_info and record.exc_info[1]:
+        return "".join(traceback.format_exception(*record.exc_info))
+    return record.exc_text
