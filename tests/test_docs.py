@@ -46,12 +46,13 @@ def test_every_public_name_is_documented():
             *main.list_commands(None),
             *(value for name, value in vars(_attributes).items() if name.isupper() and value),
         ],
-        "library": tellwhy.__all__,
         "diagnosis": [*tellwhy.Reason, *tellwhy.Scope],
     }
     assert [
         name for where, names in wanted.items() for name in names if f"`{name}`" not in page(where)
     ] == []
+    library = page("library") + page("telemetry")
+    assert [name for name in tellwhy.__all__ if f"`{name}`" not in library] == []
 
 
 def test_the_tables_say_what_the_code_does():

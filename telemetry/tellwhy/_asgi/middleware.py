@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Collection
 from typing import Literal
 
-from loguru import logger
 from opentelemetry.trace import Span, StatusCode
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -20,6 +19,7 @@ from tellwhy._errors.codes import Code
 from tellwhy._errors.describe import describe_failure
 from tellwhy._errors.failure import Failure
 from tellwhy._runtime.configure import flush
+from tellwhy._runtime.logs import log_failure
 
 _USABLE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
@@ -117,7 +117,7 @@ class Middleware:
             if not marked:
                 mark_span()
             if request.failure and (crash or scope["path"] not in self._untraced):
-                _log(request.failure, crash)
+                log_failure(request.failure, crash)
 
 
 def failure_of_crash(error: BaseException) -> Failure:
@@ -149,13 +149,6 @@ def _mark(span: Span, request: RequestContext, status: int | None, crash: Except
     # A 4xx is the caller's state, unless a 200 had already promised more.
     if not status or not 400 <= status < 500:
         span.set_status(StatusCode.ERROR, failure.code)
-
-
-def _log(failure: Failure, crash: Exception | None) -> None:
-    level = "ERROR" if failure.code is Code.UPSTREAM_UNAVAILABLE else "WARNING"
-    known = {"code": failure.code, "detail": failure.detail}
-    fields = {name: str(value) for name, value in known.items() if value}
-    logger.bind(**fields).opt(exception=crash).log(level, "{}", failure.sentence)
 
 
 def _flushing_at_shutdown(send: Send) -> Send:

@@ -14,6 +14,8 @@ from loguru import logger
 from opentelemetry.trace import get_current_span
 
 from tellwhy._context import current_request, request_id
+from tellwhy._errors.codes import Code
+from tellwhy._errors.failure import Failure
 from tellwhy._runtime.sinks import LOGS, deliver, is_due, report_drop, timestamp
 from tellwhy._scrubbing import scrub, scrub_emails, scrub_value
 from tellwhy._text import one_line, printable
@@ -102,6 +104,17 @@ _our_handler = _DEFAULT_HANDLER
 
 class ScrubbedException(Exception):
     """Stands in for a logged exception, whose frames would let a sink print their variables."""
+
+
+def log_failure(failure: Failure, crash: BaseException | None = None) -> None:
+    """The one line of a failed request. Safe for any sink, with or without `configure`."""
+    level = "ERROR" if failure.code is Code.UPSTREAM_UNAVAILABLE else "WARNING"
+    known = {"code": failure.code, "detail": failure.detail}
+    fields = {name: scrub_emails(scrub(str(value))) for name, value in known.items() if value}
+    stand_in = None
+    if crash is not None:
+        stand_in = ScrubbedException(scrub("".join(traceback.format_exception(crash)).rstrip()))
+    logger.bind(**fields).opt(exception=stand_in).log(level, "{}", scrub(failure.sentence))
 
 
 def adopt_loguru(level: str) -> None:
