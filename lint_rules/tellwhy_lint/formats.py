@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import click
 
-from tellwhy._text import printable
+from tellwhy._internal import printable
 from tellwhy_lint.findings import Description, Finding
 
 FORMATS = ("text", "json", "sarif", "github")

@@ -9,8 +9,11 @@ from tellwhy_lint.globs import Globs
 
 @dataclass(frozen=True)
 class Boundary:
+    """With `allow_indirect`, a way through other modules is allowed: they are its front door."""
+
     guarded: Globs
     forbidden: Globs
+    allow_indirect: bool = False
 
 
 @dataclass(frozen=True)

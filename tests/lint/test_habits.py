@@ -132,10 +132,11 @@ def test_our_own_gate_fails_on_each_planted_fault(project):
 
     app = project.folder / "services/tellwhy_services/gateway/app.py"
     clean = app.read_text(encoding="utf-8")
-    for code, planted in {
-        "TW001": "answer = JSONResponse({}, status_code=502)",
-        "TW002": 'answer = JSONResponse({"error": "no"}, status_code=400)',
-        "TW003": "from tellwhy_services.worker import Client",
-    }.items():
+    for code, planted in [
+        ("TW001", "answer = JSONResponse({}, status_code=502)"),
+        ("TW002", 'answer = JSONResponse({"error": "no"}, status_code=400)'),
+        ("TW003", "from tellwhy_services.worker import Client"),
+        ("TW003", "from tellwhy._errors.reasons import REASONS"),
+    ]:
         app.write_text(f"{clean}{planted}\n", encoding="utf-8")
         assert {finding["code"] for finding in project.findings()} == {code}

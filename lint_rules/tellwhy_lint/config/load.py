@@ -124,8 +124,11 @@ def _functions(table: Table, key: str) -> frozenset[str]:
 
 
 def _boundary(table: Table, root: str) -> Boundary:
-    table.allow_only("from", "forbid")
-    return Boundary(*(Globs(_patterns(table, key, None), root) for key in ("from", "forbid")))
+    table.allow_only("from", "forbid", "allow_indirect")
+    guarded, forbidden = (Globs(_patterns(table, key, None), root) for key in ("from", "forbid"))
+    if not isinstance(allow_indirect := table.get("allow_indirect", False), bool):
+        raise table.mistake("allow_indirect", "needs true or false.")
+    return Boundary(guarded, forbidden, allow_indirect)
 
 
 def _custom_rules(lint: Table, root: str) -> tuple[CustomRule, ...]:

@@ -18,7 +18,8 @@ def crossings(graph: Graph, boundary: Boundary, paths: list[str]) -> Iterator[Fi
     """Each crossing is reported once, at the import by which it leaves the tier."""
     guarded, forbidden = boundary.guarded.matches, boundary.forbidden.matches
     paths = [path for path in paths if guarded(path) and not forbidden(path)]
-    graph.read_ahead(paths, lambda path: not guarded(path) and not forbidden(path))
+    if not boundary.allow_indirect:
+        graph.read_ahead(paths, lambda path: not guarded(path) and not forbidden(path))
     clean: set[str] = set()
     for path in paths:
         for place, target in graph.imports_of(path):
@@ -38,7 +39,7 @@ def _chain(graph: Graph, boundary: Boundary, start: str, clean: set[str]) -> lis
             while before := reached_from[chain[-1]]:
                 chain.append(before)
             return chain[::-1]
-        if path not in clean and not boundary.guarded.matches(path):
+        if not (boundary.allow_indirect or path in clean or boundary.guarded.matches(path)):
             for _, target in graph.imports_of(path):
                 if target not in reached_from:
                     reached_from[target] = path
