@@ -64,8 +64,6 @@ class Backlog(Generic[T]):
         return [(self._successes or self._failures).popleft() for _ in range(excess)]
 
 
-T = TypeVar("T")
-
 _LONGEST_PAUSE_S = 30
 _senders: "weakref.WeakSet[Sender[Any]]" = weakref.WeakSet()
 

@@ -193,7 +193,13 @@ class _Handler(logging.Handler):
         if not (progress.published or is_repeat):
             extra = {"logger": record.name, **_extra(record)}
             extra.pop("color_message", None)
-            publish(record.created, record.levelname, _message(record), extra, _traceback(record))
+            publish(
+                record.created,
+                record.levelname,
+                _message(record),
+                extra,
+                _traceback_standard(record),
+            )
         return True
 
 
@@ -223,7 +229,7 @@ def _guard_handlers() -> None:
     @wraps(call_handlers)
     def guarded(self: logging.Logger, record: logging.LogRecord) -> None:
         try:
-            _clean(record)
+            _clean_standard(record)
         except Exception as error:
             report_drop("logs", "scrub_failed", error)
             return
@@ -233,14 +239,14 @@ def _guard_handlers() -> None:
     logging.Logger.callHandlers = guarded  # type: ignore[method-assign]
 
 
-def _clean(record: logging.LogRecord) -> None:
+def _clean_standard(record: logging.LogRecord) -> None:
     # Arguments keep their shape where they can: uvicorn's formatter, for one, unpacks them.
     record.args = scrub_value(record.args, keep_clean_objects=True)
     message = _message(record)
     if (cleaned := scrub(message)) != message:
         record.msg, record.args = cleaned, ()
     vars(record).update(scrub_value(_extra(record), keep_clean_objects=True))
-    if (text := _traceback(record)) and (cleaned := scrub(text)) != text:
+    if (text := _traceback_standard(record)) and (cleaned := scrub(text)) != text:
         record.exc_info, record.exc_text = None, cleaned.rstrip()
     record.stack_info = record.stack_info and scrub(record.stack_info)
 
@@ -256,7 +262,7 @@ def _extra(record: logging.LogRecord) -> dict[str, Any]:
     return {name: value for name, value in vars(record).items() if name not in _BUILT_IN}
 
 
-def _traceback(record: logging.LogRecord) -> str | None:
+def _traceback_standard(record: logging.LogRecord) -> str | None:
     if record.exc_info and record.exc_info[1]:
         return "".join(traceback.format_exception(*record.exc_info))
     return record.exc_text
