@@ -8,10 +8,9 @@ import msgspec
 
 from tellwhy_services.audit.records import Record, of_log, of_span, of_text
 from tellwhy_services.errors import SetupError
-from tellwhy_services.ingest import records as otlp
+from tellwhy_services.ingest import otlp
 from tellwhy_services.ingest.files import documents
-from tellwhy_services.ingest.limits import MAX_BYTES
-from tellwhy_services.ingest.reader import read_json
+from tellwhy_services.ingest.otlp import MAX_BYTES, read_json
 
 Warn = Callable[[int, str], object]
 

@@ -6,7 +6,7 @@ import click
 
 from tellwhy_services.cli import inputs, output
 from tellwhy_services.cli.options import config_option, config_path, json_option
-from tellwhy_services.ingest.importing import Imported, import_stream
+from tellwhy_services.ingest.files import Imported, import_stream
 from tellwhy_services.queries.formatting import counted
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 
-from tellwhy_services.ingest.records import Batch, Span
+from tellwhy_services.ingest.otlp import Batch, Span
 from tellwhy_services.ingest.rows import Invalid, Source
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.rows import Row

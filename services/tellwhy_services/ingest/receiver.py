@@ -1,34 +1,50 @@
 """The OTLP/HTTP routes. A 200 means that the records are committed."""
 
 import asyncio
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
+from google.rpc import code_pb2
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from tellwhy._internal import count_drop
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
-from tellwhy_services.ingest.compression import ENCODINGS, decompress
-from tellwhy_services.ingest.limits import MAX_BYTES, check_bytes
 from tellwhy_services.ingest.loading import load
-from tellwhy_services.ingest.reader import read_json, read_protobuf
-from tellwhy_services.ingest.records import TooLarge, Undecodable
-from tellwhy_services.ingest.responses import (
-    JSON,
-    PROTOBUF,
-    media_type,
-    respond,
-    status_response,
+from tellwhy_services.ingest.otlp import (
+    MAX_BYTES,
+    TooLarge,
+    Undecodable,
+    check_bytes,
+    read_json,
+    read_protobuf,
 )
 from tellwhy_services.store import Store
 
+_JSON = "application/json"
+_PROTOBUF = "application/x-protobuf"
+_RPC_CODES = {
+    401: code_pb2.UNAUTHENTICATED,
+    403: code_pb2.PERMISSION_DENIED,
+    404: code_pb2.NOT_FOUND,
+    408: code_pb2.DEADLINE_EXCEEDED,
+    413: code_pb2.RESOURCE_EXHAUSTED,
+    429: code_pb2.RESOURCE_EXHAUSTED,
+    500: code_pb2.INTERNAL,
+    503: code_pb2.UNAVAILABLE,
+}
 _MAX_BYTES_HELD = 2 * MAX_BYTES
 _BODY_ARRIVES_WITHIN_S = 60
 # An exporter has ten seconds for all its attempts, and gives up at once if told to wait longer.
@@ -87,12 +103,12 @@ class _Receiver:
 
     async def export(self, signal: _Signal, request: Request) -> Response:
         refuse = partial(status_response, request)
-        if media_type(request) not in (JSON, PROTOBUF):
-            return refuse(415, f"Set Content-Type to {PROTOBUF} or {JSON}.")
-        if _encoding(request) not in ENCODINGS:
+        if _media_type(request) not in (_JSON, _PROTOBUF):
+            return refuse(415, f"Set Content-Type to {_PROTOBUF} or {_JSON}.")
+        if _encoding(request) not in _ENCODINGS:
             return refuse(415, "Set Content-Encoding to gzip or deflate, or leave it out.")
         try:
-            return respond(request, await self._receive(signal, request))
+            return _respond(request, await self._receive(signal, request))
         except Undecodable as error:
             status = 413 if isinstance(error, TooLarge) else 400
             return refuse(status, f"The request was not stored. {error}")
@@ -130,8 +146,8 @@ class _Receiver:
                     raise _Busy
 
     def _load(self, signal: _Signal, request: Request, body: bytearray) -> Message:
-        data = decompress(bytes(body), _encoding(request))
-        is_json = media_type(request) == JSON
+        data = _decompress(bytes(body), _encoding(request))
+        is_json = _media_type(request) == _JSON
         batch = read_json(data or b"{}") if is_json else read_protobuf(data, signal.request)
         if others := [name for name in batch.signals if name != signal.name]:
             return _partial(signal, 0, f"Nothing was stored: send {others[0]} to their own path.")
@@ -157,3 +173,54 @@ def _partial(signal: _Signal, rejected: int, why: str) -> Message:
 
 def _encoding(request: Request) -> str:
     return request.headers.get("content-encoding", "").strip().lower() or "identity"
+
+
+def _media_type(request: HTTPConnection) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def _respond(
+    request: HTTPConnection,
+    message: Message,
+    status: int = 200,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    if _media_type(request) == _PROTOBUF:
+        return Response(message.SerializeToString(), status, headers, _PROTOBUF)
+    return Response(MessageToJson(message, indent=None), status, headers, _JSON)
+
+
+def status_response(
+    request: HTTPConnection, status: int, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    """A refusal as exporters expect it: a `google.rpc.Status`, and not our envelope."""
+    code = _RPC_CODES.get(status, code_pb2.INVALID_ARGUMENT)
+    return _respond(request, Status(code=code, message=message), status, headers)
+
+
+def _gunzip(data: bytes) -> bytes:
+    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+
+
+def _inflate(data: bytes) -> bytes:
+    stream = zlib.decompressobj()
+    plain = stream.decompress(data, MAX_BYTES + 1)
+    if len(plain) <= MAX_BYTES and not stream.eof:
+        raise EOFError
+    return plain
+
+
+_ENCODINGS: dict[str, Callable[[bytes], bytes]] = {
+    "identity": bytes,
+    "gzip": _gunzip,
+    "deflate": _inflate,
+}
+
+
+def _decompress(data: bytes, encoding: str) -> bytes:
+    try:
+        plain = _ENCODINGS[encoding](data)
+    except (OSError, EOFError, zlib.error):
+        raise Undecodable(f"It is not whole {encoding} data, as Content-Encoding says.") from None
+    check_bytes(len(plain))
+    return plain

@@ -20,12 +20,12 @@ from tellwhy._internal import (
     scrub_emails,
     scrub_value,
 )
-from tellwhy_services.ingest.records import Attributes, Event, Link, Log, Span
+from tellwhy_services.ingest.otlp import Attributes, Link, Log, Span, SpanEvent
 from tellwhy_services.store.rows import Row
 
-_LONGEST_NAME = 500
+_MAX_NAME_LENGTH = 500
 # A resource is stored with each of its spans, so a large one would multiply.
-_RESOURCE_CHARACTERS = 2000
+_MAX_RESOURCE_LENGTH = 2000
 _LAST_NANOSECOND = 2**63 - 1
 _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 _SPAN_ID = re.compile(r"(?!0{16})[0-9a-f]{16}")
@@ -55,7 +55,7 @@ class Source:
         self._received_at = received_at
         cleaned = _attributes(resource)
         self._service = _name(str(cleaned.pop("service.name", None) or "")) or None
-        self._details = _as_many_as_fit(cleaned, _RESOURCE_CHARACTERS) or None
+        self._details = _as_many_as_fit(cleaned, _MAX_RESOURCE_LENGTH) or None
 
     def span_row(self, span: Span) -> Row:
         _check(span)
@@ -106,7 +106,7 @@ class Source:
             "received_at": self._received_at,
         }
 
-    def _event(self, event: Event, span_start: int) -> Row:
+    def _event(self, event: SpanEvent, span_start: int) -> Row:
         return {
             "name": _name(event.name),
             "time": self._seconds(event.time_ns or span_start),
@@ -193,7 +193,7 @@ def _text(text: str) -> str:
 
 
 def _name(text: str) -> str:
-    return one_line(scrub_emails(scrub(text)), _LONGEST_NAME)
+    return one_line(scrub_emails(scrub(text)), _MAX_NAME_LENGTH)
 
 
 def _as_many_as_fit(attributes: Attributes, room: int) -> Attributes:

@@ -10,9 +10,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tellwhy_services.ingest.limits import check_objects
-from tellwhy_services.ingest.records import Undecodable
-
 _Nanoseconds = Annotated[int, Meta(ge=0)] | None
 # Enums are numbers, but some writers give their names.
 _Enum = int | str | None
@@ -121,18 +118,10 @@ _decode = msgspec.json.Decoder(Request, strict=False).decode
 
 
 def parse(data: bytes) -> Request:
-    check_objects(data.count(b"{"))
     if b"\\ud" in data or b"\\uD" in data:
         # JavaScript writes half a character where a length limit has cut a string.
         data = _SURROGATE.sub(lambda escape: escape[1] or rb"\ufffd", data)
-    try:
-        return _decode(data.removeprefix(BOM_UTF8))
-    except msgspec.DecodeError as error:
-        raise Undecodable(f"It is not OTLP/JSON: {error}.") from None
-    except UnicodeDecodeError:
-        raise Undecodable("It is not UTF-8.") from None
-    except RecursionError:
-        raise Undecodable("It is nested too deeply.") from None
+    return _decode(data.removeprefix(BOM_UTF8))
 
 
 def plain(value: AnyValue | None) -> Any:
