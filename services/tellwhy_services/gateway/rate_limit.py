@@ -1,12 +1,15 @@
-"""How fast an account may send."""
+"""How fast an account may send: counted in memory, which workers share, or in Redis."""
 
 import asyncio
+import ctypes
+import hashlib
+import mmap
+import multiprocessing
 import time
 from datetime import timedelta
-from typing import Protocol
+from functools import lru_cache
+from typing import Any
 from urllib.parse import unquote, urlsplit
-
-from throttled import MemoryStore, Quota, Throttled, per_duration
 
 from tellwhy import register_secret
 from tellwhy_services.background import Outage
@@ -15,45 +18,107 @@ from tellwhy_services.keys import value_from_env
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 
-_MAX_KEYS = 1_000_000
+_BUCKETS = 1 << 15
+_KEYS_PER_BUCKET = 8
+# Each key has two doubles: its hash, and the time at which it has its whole burst again.
+_TABLE_BYTES = _BUCKETS * _KEYS_PER_BUCKET * 2 * 8
 _REDIS_ANSWERS_WITHIN_S = 1
 _TRY_AGAIN_AFTER_S = 2
 
 
-class SharedLimit(Protocol):
-    async def wait_for(self, key: str) -> float | None: ...
-
-
 class LocalLimit:
-    """A rate for each key, within this process. A whole period's worth may come at once."""
+    """A rate for each key, by the generic cell rate algorithm. A period's worth may come at once.
 
-    def __init__(self, rate: Rate) -> None:
-        memory = MemoryStore(options={"MAX_SIZE": _MAX_KEYS})
-        self._throttle = Throttled(using="gcra", quota=_quota(rate), store=memory)
+    The table has a fixed size. A full bucket forgets the key that is nearest to being rested.
+    """
 
-    def wait_for(self, key: str) -> float | None:
+    def __init__(self, rate: Rate, table: Any = None) -> None:
+        self._rate = rate
+        self._table = mmap.mmap(-1, _TABLE_BYTES) if table is None else table
+        self._cells = memoryview(self._table).cast("B").cast("d")
+
+    def wait_for(self, key: str, rate: Rate | None = None) -> float | None:
         """Count one request. Gives the seconds to wait if it is one too many."""
-        result = self._throttle.limit(key)
+        requests, per_s = rate = rate or self._rate
+        cell, now = self._cell_of(_counter_name(key, rate)), time.monotonic()
+        rested_at, interval = max(self._cells[cell], now), per_s / requests
+        if (wait_s := rested_at - now - (per_s - interval)) > 0:
+            return wait_s
+        self._cells[cell] = rested_at + interval
+        return None
+
+    def _cell_of(self, name: str) -> int:
+        digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest()
+        # What is left of the hash has 49 bits, which a double holds exactly.
+        tag, bucket = divmod(int.from_bytes(digest), _BUCKETS)
+        cells, first = self._cells, bucket * _KEYS_PER_BUCKET * 2
+        times = range(first + 1, first + _KEYS_PER_BUCKET * 2, 2)
+        for cell in times:
+            if cells[cell - 1] == tag:
+                return cell
+        cell = min(times, key=cells.__getitem__)
+        cells[cell - 1], cells[cell] = tag, 0
+        return cell
+
+
+class SharedLimit(LocalLimit):
+    """One table for a process and the workers that it is passed to.
+
+    It has no lock and no process of its own, so nothing that freezes or dies can hold up a request.
+    The price is that two workers which count one key in the same microsecond may count it once.
+    """
+
+    def __init__(self, rate: Rate, table: Any = None) -> None:
+        if table is None:
+            table = multiprocessing.RawArray(ctypes.c_byte, _TABLE_BYTES)
+        super().__init__(rate, table)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SharedLimit, (self._rate, self._table)
+
+
+class RedisLimit:
+    def __init__(self, url: str, rate: Rate) -> None:
+        from throttled import asyncio as throttled
+
+        store = throttled.RedisStore(server=url)
+
+        @lru_cache(maxsize=1024)
+        def throttle_for(rate: Rate) -> throttled.Throttled:
+            # The library counts in whole seconds, so the same rate is given over a longer period.
+            period = timedelta(seconds=round(rate.per_s * 1000))
+            quota = throttled.per_duration(period, rate.requests * 1000, burst=rate.requests)
+            return throttled.Throttled(using="gcra", quota=quota, store=store)
+
+        self._rate = rate
+        self._throttle_for = throttle_for
+        # More at once would open a connection each.
+        self._turns = asyncio.Semaphore(32)
+
+    async def wait_for(self, key: str, rate: Rate | None = None) -> float | None:
+        rate = rate or self._rate
+        async with asyncio.timeout(_REDIS_ANSWERS_WITHIN_S), self._turns:
+            result = await self._throttle_for(rate).limit(f"tellwhy:{_counter_name(key, rate)}")
         return result.state.retry_after if result.limited else None
 
 
 class RateLimit:
-    """Shared through Redis or among workers where it can be, and local while that fails."""
+    """Counts in Redis if there is one, and on this machine if there is none or while it fails."""
 
     def __init__(self, settings: Settings, among_workers: SharedLimit | None = None) -> None:
-        self._local = LocalLimit(settings.gateway.rate_limit)
-        self._shared = redis_limit(settings) or among_workers
-        name = "among workers" if self._shared is among_workers else "through Redis"
-        self._outage = Outage(f"Sharing the rate limit {name}", "WARNING")
+        self._local = among_workers or LocalLimit(settings.gateway.rate_limit)
+        self._redis = redis_limit(settings)
+        self._outage = Outage("Sharing the rate limit through Redis", "WARNING")
         self._next_try = 0.0
 
-    async def wait_for(self, account_id: str) -> float | None:
-        if self._shared and time.monotonic() >= self._next_try:
+    async def wait_for(self, account_id: str, rate: Rate | None = None) -> float | None:
+        """Count one request against the account's own `rate`, or else `gateway.rate_limit`."""
+        if self._redis and time.monotonic() >= self._next_try:
             if self._outage.ongoing:
                 # Only this request waits to find out.
                 self._next_try = time.monotonic() + _TRY_AGAIN_AFTER_S
             try:
-                wait_s = await self._shared.wait_for(account_id)
+                wait_s = await self._redis.wait_for(account_id, rate)
             except Exception as error:
                 self._outage.began(error)
                 self._next_try = time.monotonic() + _TRY_AGAIN_AFTER_S
@@ -61,25 +126,10 @@ class RateLimit:
                 self._outage.ended()
                 self._next_try = 0
                 return wait_s
-        return self._local.wait_for(account_id)
+        return self._local.wait_for(account_id, rate)
 
 
-class _RedisLimit:
-    def __init__(self, url: str, rate: Rate) -> None:
-        from throttled import asyncio as shared
-
-        store = shared.RedisStore(server=url)
-        self._throttle = shared.Throttled(using="gcra", quota=_quota(rate), store=store)
-        # More at once would open a connection each.
-        self._turns = asyncio.Semaphore(32)
-
-    async def wait_for(self, key: str) -> float | None:
-        async with asyncio.timeout(_REDIS_ANSWERS_WITHIN_S), self._turns:
-            result = await self._throttle.limit(f"tellwhy:{key}")
-        return result.state.retry_after if result.limited else None
-
-
-def redis_limit(settings: Settings) -> SharedLimit | None:
+def redis_limit(settings: Settings) -> RedisLimit | None:
     variable = settings.redis_url_env
     if not (url := value_from_env(variable) if variable else settings.redis_url):
         return None
@@ -93,8 +143,9 @@ def redis_limit(settings: Settings) -> SharedLimit | None:
         raise SetupError("redis_url: write it like redis://:password@host:6379/0.") from None
     if password := urlsplit(url).password:
         register_secret(unquote(password))
-    return _RedisLimit(url, settings.gateway.rate_limit)
+    return RedisLimit(url, settings.gateway.rate_limit)
 
 
-def _quota(rate: Rate) -> Quota:
-    return per_duration(timedelta(seconds=rate.per_s), rate.requests, burst=rate.requests)
+def _counter_name(key: str, rate: Rate) -> str:
+    # With the rate in the name, an account that moves to a faster plan owes nothing from the old.
+    return f"{key}:{rate.requests}/{rate.per_s:g}"

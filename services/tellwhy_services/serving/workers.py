@@ -6,12 +6,11 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from multiprocessing.managers import BaseManager
 from multiprocessing.process import BaseProcess
 
 from loguru import logger
 
-from tellwhy_services.gateway.rate_limit import LocalLimit, SharedLimit
+from tellwhy_services.gateway.rate_limit import SharedLimit
 from tellwhy_services.settings import Settings
 
 Work = Callable[[Settings, socket.socket, SharedLimit], None]
@@ -21,31 +20,11 @@ _CHECK_S = 1
 _processes = multiprocessing.get_context("spawn")
 
 
-class _Keeper(BaseManager):
-    """A process that only counts requests, so that nothing delays its answers."""
-
-    limit: Callable[..., LocalLimit]
-
-
-_Keeper.register("limit", LocalLimit)
-
-
-class _KeptLimit:
-    def __init__(self, proxy: LocalLimit) -> None:
-        self._proxy = proxy
-
-    async def wait_for(self, key: str) -> float | None:
-        # It blocks, but for less time than handing it to a thread would take.
-        return self._proxy.wait_for(key)
-
-
 def supervise(
     work: Work, count: int, settings: Settings, listener: socket.socket, stop: threading.Event
 ) -> None:
     """Keep `count` workers running until `stop` is set, and then wait for them to finish."""
-    keeper = _Keeper(ctx=_processes)
-    keeper.start(_end_with_parent, (signal.SIGKILL,))
-    limit = _KeptLimit(keeper.limit(settings.gateway.rate_limit))
+    limit = SharedLimit(settings.gateway.rate_limit)
 
     def start() -> BaseProcess:
         worker = _processes.Process(target=_work, args=(work, settings, listener, limit))
@@ -63,7 +42,6 @@ def supervise(
         worker.terminate()
     for worker in workers:
         worker.join()
-    keeper.shutdown()
 
 
 def _work(work: Work, settings: Settings, listener: socket.socket, limit: SharedLimit) -> None:
