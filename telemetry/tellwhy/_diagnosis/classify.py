@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tellwhy._diagnosis import waits
-from tellwhy._diagnosis.echoes import SentRequest
-from tellwhy._diagnosis.facts import safe_facts, token_counts
+from tellwhy._diagnosis.details import safe_facts, token_counts
+from tellwhy._diagnosis.error_body import Report, code_key, read_report
 from tellwhy._diagnosis.headers import Headers, lower_names
-from tellwhy._diagnosis.report import Report, code_key, read_report
+from tellwhy._diagnosis.request import SentRequest
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._diagnosis.tables import codes, statuses, wording

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import islice
 
-from tellwhy._diagnosis.report import code_key
+from tellwhy._diagnosis.error_body import code_key
 from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
 

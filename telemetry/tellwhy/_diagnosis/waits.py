@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from tellwhy._diagnosis.report import Report
+from tellwhy._diagnosis.error_body import Report
 
 _NUMBER = r"\d{1,13}(?:\.\d{1,12})?"
 _UNIT = (

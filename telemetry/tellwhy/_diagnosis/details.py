@@ -2,8 +2,8 @@
 
 import re
 
-from tellwhy._diagnosis.echoes import SentRequest
-from tellwhy._diagnosis.report import Report
+from tellwhy._diagnosis.error_body import Report
+from tellwhy._diagnosis.request import SentRequest
 from tellwhy._errors.reasons import Reason
 
 _COUNT = r"(\d[\d,]{0,11}\d|\d)(?!\d)"
