@@ -17,10 +17,12 @@ class Diagnosis:
     shown: `tokens` and `limit` as numbers, and the name of their own `parameter`.
 
     `basis` says what it rests on: a structured `field`, `wording`, or the `status` alone, which
-    is a guess. It is None where no error was read, as when a connection is refused. `relayed` is
-    true when the upstream is itself a gateway and passes on an error from behind it.
-    `quote` is the provider's own message, only where the request itself is wrong: scrubbed, and
-    without links, account ids, the caller's prompt or a relay's wrapping.
+    is a guess. It is None where no error was read, as when a connection is refused.
+    `only_wording` is true when neither the status nor a structured code gives the same cause, so
+    that it could be a caller's own words, repeated. `relayed` is true when the upstream is itself
+    a gateway and passes on an error from behind it. `quote` is the provider's own message, only
+    where the request itself is wrong: scrubbed, and without links, account ids, the caller's
+    prompt or a relay's wrapping.
     """
 
     cause: Cause
@@ -33,3 +35,4 @@ class Diagnosis:
     basis: Literal["field", "wording", "status"] | None = None
     relayed: bool = False
     quote: str | None = None
+    only_wording: bool = False
