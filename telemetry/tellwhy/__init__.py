@@ -4,6 +4,7 @@ Everything public is importable from here. Names load on first use, so that a sh
 not pay for tracing or a web framework.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tellwhy._errors.reasons import Reason as Reason
     from tellwhy._runtime.configure import configure as configure
     from tellwhy._runtime.configure import flush as flush
+    from tellwhy._runtime.configure import unconfigure as unconfigure
     from tellwhy._runtime.events import Event as Event
     from tellwhy._runtime.events import emit as emit
     from tellwhy._scrubbing import register_pattern as register_pattern
@@ -54,7 +56,12 @@ _MODULE_OF = {
     "register_secret": "_scrubbing",
     "request_id": "_context",
     "scrub": "_scrubbing",
+    "unconfigure": "_runtime.configure",
 }
+
+# OpenTelemetry reads this on import and raises at an unknown name, so we must get there first.
+if os.environ.get("OTEL_PROPAGATORS"):
+    import_module("tellwhy._runtime.environment").load_propagators()
 
 # Hidden from type checkers, which read the imports above and so still catch a misspelt name.
 if not TYPE_CHECKING:

@@ -44,8 +44,10 @@ if TYPE_CHECKING:
     from tellwhy._runtime.events import declared_events as declared_events
     from tellwhy._runtime.events import json_schema as json_schema
     from tellwhy._runtime.events import to_wire as to_wire
-    from tellwhy._runtime.sinks import count_drop as count_drop
-    from tellwhy._runtime.sinks import dropped as dropped
+    from tellwhy._runtime.logs import LOG_RECORD_UID as LOG_RECORD_UID
+    from tellwhy._runtime.logs import log_record_uid as log_record_uid
+    from tellwhy._runtime.state import count_drop as count_drop
+    from tellwhy._runtime.state import dropped as dropped
     from tellwhy._scrubbing import MARK as MARK
     from tellwhy._scrubbing import find_secrets as find_secrets
     from tellwhy._scrubbing import scrub_attributes as scrub_attributes
@@ -100,7 +102,8 @@ _NAMES_IN = {
         "ConnectionDark",
         "ConnectionRecovered",
     ],
-    "_runtime.sinks": ["count_drop", "dropped"],
+    "_runtime.logs": ["LOG_RECORD_UID", "log_record_uid"],
+    "_runtime.state": ["count_drop", "dropped"],
     "_scrubbing": ["MARK", "find_secrets", "scrub_attributes", "scrub_emails", "scrub_value"],
     "_scrubbing.prompts": ["is_content_attribute"],
     "_text": ["one_line", "printable"],

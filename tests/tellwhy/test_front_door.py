@@ -5,7 +5,7 @@ import tellwhy
 NAMES = """
 Catalogue Cause Code Diagnosis Event Failure Kind Middleware Reason Rule Scope configure
 describe_failure diagnose emit error_response failure_from_response flush register_pattern
-register_secret request_id scrub
+register_secret request_id scrub unconfigure
 """
 
 

@@ -11,7 +11,7 @@ from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
 from opentelemetry.trace import SpanKind
 
 import tellwhy
-from tellwhy._runtime.sinks import dropped
+from tellwhy._runtime.state import dropped
 
 KEY = "sk-" + "a1B2c3D4" * 6
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, dataclass_transform
 import msgspec
 
 from tellwhy._context import current_request
-from tellwhy._runtime.sinks import EVENTS, LOGS, deliver, report_drop, timestamp
+from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub_value
 
 EVENT_NAME = re.compile(r"[a-z][a-z0-9_.]{0,63}")
@@ -49,20 +49,23 @@ class Event:
 
 
 def emit(event: Event, *, account_id: str | None = None) -> None:
-    """Hand an event to the event sinks, or without any, to the log. Never raises.
+    """Hand an event to the OTLP backend and the event sinks, or without sinks, to the log.
 
-    The account and the request id are those of the current request.
+    Never raises. The account and the request id are those of the current request.
     """
     try:
         wire = to_wire(event, account_id=account_id)
     except Exception as error:
         report_drop("events", "invalid", error)
         return
-    deliver("events", EVENTS.receivers, wire)
-    if not EVENTS.configured:
+    configuration = RUNTIME.configuration
+    deliver("events", RUNTIME.events.all, wire)
+    if configuration and configuration.export_event:
+        deliver("events", [configuration.export_event], wire)
+    if not (configuration and configuration.event_sinks):
         known = {name: value for name, value in wire.items() if value is not None}
         line = {"time": wire["time"], "level": "INFO", "message": wire["event"], **known}
-        deliver("logs", LOGS.receivers, line)
+        deliver("logs", RUNTIME.logs.all, line)
 
 
 def to_wire(

@@ -1,13 +1,13 @@
 """Logs from loguru and from `logging`, scrubbed and written as one stream."""
 
+import hashlib
 import json
 import logging
+import math
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cache, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
@@ -16,31 +16,36 @@ from opentelemetry.trace import get_current_span
 from tellwhy._context import current_request, request_id
 from tellwhy._errors.codes import Code
 from tellwhy._errors.failure import Failure
-from tellwhy._runtime.sinks import LOGS, deliver, is_due, report_drop, timestamp
+from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub, scrub_emails, scrub_value
 from tellwhy._text import one_line, printable
 
+LOG_RECORD_UID = "log.record.uid"
 WITHHELD = "[This record was withheld: it could not be scrubbed.]"
 
 
-class _Progress(threading.local):
-    # Lets the `logging` side see that the application's own bridge to loguru got there first.
-    published = False
-
-
-progress = _Progress()
+def install(level: str) -> None:
+    _adopt_loguru(level)
+    _adopt_logging(level)
 
 
 def publish(
     seconds: float, level: str, message: str, extra: Mapping[str, Any], exception: str | None
 ) -> None:
-    progress.published = True
+    RUNTIME.thread.published = True
     try:
         entry = _entry(seconds, level, message, extra, exception)
     except Exception as error:
         report_drop("logs", "scrub_failed", error)
-    else:
-        deliver("logs", LOGS.receivers, entry)
+        return
+    deliver("logs", RUNTIME.logs.all, entry)
+    if (configuration := RUNTIME.configuration) and configuration.export_log:
+        deliver("logs", [configuration.export_log], entry)
+
+
+def log_record_uid(entry: Mapping[str, Any]) -> str:
+    """The same for a line that is stored at its source and for its copy that arrives over OTLP."""
+    return hashlib.blake2b(json.dumps(entry).encode(), digest_size=16).hexdigest()
 
 
 def _entry(
@@ -99,7 +104,6 @@ if TYPE_CHECKING:
 # loguru has no public way to read its handlers or its patcher.
 _core: Any = logger._core  # type: ignore[attr-defined]
 _DEFAULT_HANDLER = 0
-_our_handler = _DEFAULT_HANDLER
 
 
 class ScrubbedException(Exception):
@@ -117,17 +121,39 @@ def log_failure(failure: Failure, crash: BaseException | None = None) -> None:
     logger.bind(**fields).opt(exception=stand_in).log(level, "{}", scrub(failure.sentence))
 
 
-def adopt_loguru(level: str) -> None:
-    global _our_handler
-    for handler in (_DEFAULT_HANDLER, _our_handler):
-        with suppress(ValueError):
-            logger.remove(handler)
+def _adopt_loguru(level: str) -> None:
+    if default := _core.handlers.get(_DEFAULT_HANDLER):
+        # Set aside, because a handler that `remove` has stopped cannot be put back.
+        _set_loguru_handler(_DEFAULT_HANDLER, None)
+        RUNTIME.undo.callback(_set_loguru_handler, _DEFAULT_HANDLER, default)
+    if RUNTIME.loguru_handler is None:
+        RUNTIME.undo.callback(_remove_our_loguru_handler)
+    _remove_our_loguru_handler()
     # A format function keeps loguru from rendering the exception, which `_sink` does itself.
-    _our_handler = logger.add(
+    RUNTIME.loguru_handler = logger.add(
         _sink, level=level, format=lambda _: "", colorize=False, backtrace=False, diagnose=False
     )
     if not isinstance(_core.patcher, _Patcher):
         logger.configure(patcher=_Patcher(_core.patcher))
+        RUNTIME.undo.callback(_remove_our_patcher)
+
+
+def _set_loguru_handler(number: int, handler: object) -> None:
+    with _core.lock:
+        handlers = {key: one for key, one in {**_core.handlers, number: handler}.items() if one}
+        _core.min_level = min((one.levelno for one in handlers.values()), default=math.inf)
+        _core.handlers = handlers
+
+
+def _remove_our_loguru_handler() -> None:
+    if RUNTIME.loguru_handler in _core.handlers:
+        logger.remove(RUNTIME.loguru_handler)
+    RUNTIME.loguru_handler = None
+
+
+def _remove_our_patcher() -> None:
+    if isinstance(_core.patcher, _Patcher):
+        _core.patcher = _core.patcher.earlier
 
 
 def _sink(message: "Message") -> None:
@@ -148,12 +174,12 @@ def _traceback(record: "Record") -> str | None:
 
 class _Patcher:
     def __init__(self, earlier: "Callable[[Record], None] | None") -> None:
-        self._earlier = earlier
+        self.earlier = earlier
 
     def __call__(self, record: "Record") -> None:
-        if self._earlier:
-            self._earlier(record)
-        if _core.handlers.keys() <= {_our_handler}:
+        if self.earlier:
+            self.earlier(record)
+        if _core.handlers.keys() <= {RUNTIME.loguru_handler}:
             return
         try:
             _clean(record)
@@ -187,10 +213,10 @@ class _Handler(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         # An exporter whose backend is down repeats itself several times for each batch.
-        is_repeat = record.name.startswith("opentelemetry.") and not is_due(
+        is_repeat = record.name.startswith("opentelemetry.") and not RUNTIME.is_due(
             (record.pathname, record.lineno)
         )
-        if not (progress.published or is_repeat):
+        if not (RUNTIME.thread.published or is_repeat):
             extra = {"logger": record.name, **_extra(record)}
             extra.pop("color_message", None)
             publish(
@@ -206,13 +232,18 @@ class _Handler(logging.Handler):
 _HANDLER = _Handler()
 
 
-def adopt_logging(level: str) -> None:
-    _guard_handlers()
+def _adopt_logging(level: str) -> None:
+    # A filter covers one logger or handler, and a record factory runs before `extra` is added.
+    RUNTIME.patch(logging.Logger, "callHandlers", _scrubbing_first)
     _HANDLER.setLevel(level)
     root = logging.getLogger()
-    for handler in root.handlers[:]:
-        if handler is _HANDLER or _is_default_console(handler):
-            root.removeHandler(handler)
+    for handler in filter(_is_default_console, root.handlers[:]):
+        root.removeHandler(handler)
+        RUNTIME.undo.callback(root.addHandler, handler)
+    if _HANDLER not in root.handlers:
+        RUNTIME.undo.callback(root.removeHandler, _HANDLER)
+    # Last, so that it sees whether a handler before it has passed the record to loguru.
+    root.removeHandler(_HANDLER)
     root.addHandler(_HANDLER)
 
 
@@ -221,22 +252,21 @@ def _is_default_console(handler: logging.Handler) -> bool:
     return type(handler) is logging.StreamHandler and handler.stream is sys.stderr
 
 
-@cache
-def _guard_handlers() -> None:
-    # A filter covers one logger or handler, and a record factory runs before `extra` is added.
-    call_handlers: Callable[..., None] = logging.Logger.callHandlers
-
+def _scrubbing_first(call_handlers: Callable[..., None]) -> object:
     @wraps(call_handlers)
-    def guarded(self: logging.Logger, record: logging.LogRecord) -> None:
+    def scrub_and_call_handlers(self: logging.Logger, record: logging.LogRecord) -> None:
+        if RUNTIME.thread.exporter_is_muted and self.name.startswith("opentelemetry.exporter."):
+            return
         try:
-            _clean_standard(record)
+            if RUNTIME.configuration:
+                _clean_standard(record)
         except Exception as error:
             report_drop("logs", "scrub_failed", error)
             return
-        progress.published = False
+        RUNTIME.thread.published = False
         call_handlers(self, record)
 
-    logging.Logger.callHandlers = guarded  # type: ignore[method-assign]
+    return scrub_and_call_handlers
 
 
 def _clean_standard(record: logging.LogRecord) -> None:

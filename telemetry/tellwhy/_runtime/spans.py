@@ -1,7 +1,6 @@
 """Traces: the tracer provider, and the one processor that sees a raw span."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +12,7 @@ from opentelemetry.sdk.trace import (
     ReadableSpan,
     Span,
     SpanProcessor,
+    Tracer,
     TracerProvider,
     sampling,
 )
@@ -21,29 +21,27 @@ from opentelemetry.trace import Link, SpanContext, Status
 
 from tellwhy._attributes import REQUEST_ID
 from tellwhy._context import current_request
-from tellwhy._runtime.environment import number_from
-from tellwhy._runtime.sinks import SPANS, report_drop
+from tellwhy._runtime.state import RUNTIME, report_drop
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
 
 
 class Boundary(SpanProcessor):
     def __init__(self, flush: Callable[[float], bool]) -> None:
         self._flush = flush
-        self.service = Resource.get_empty()
         self._resource_for: tuple[object, ...] = ()
-        self._resource = self.service
+        self._resource = Resource.get_empty()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if request := current_request.get():
             span.set_attribute(REQUEST_ID, request.id)
-        for processor in SPANS.receivers:
+        for processor in RUNTIME.spans.all:
             try:
                 processor.on_start(span, parent_context)
             except Exception as error:
                 report_drop("spans", "sink_failed", error, count=0)
 
     def on_end(self, span: ReadableSpan) -> None:
-        processors = SPANS.receivers
+        processors = RUNTIME.spans.all
         if not processors:
             return
         try:
@@ -65,9 +63,9 @@ class Boundary(SpanProcessor):
 
     def _clean_resource(self, resource: Resource) -> Resource:
         # Tuples compare by identity first, so this costs nothing while nothing changes.
-        source = (resource, self.service, revision())
+        source = (resource, RUNTIME.configuration, revision())
         if source != self._resource_for:
-            self._resource = clean_resource(resource.merge(self.service))
+            self._resource = clean_resource(resource)
             self._resource_for = source
         return self._resource
 
@@ -86,6 +84,9 @@ class SpanSink(SpanProcessor):
 
 
 def clean_resource(resource: Resource) -> Resource:
+    """Scrubbed, and under the configured service's name."""
+    if configuration := RUNTIME.configuration:
+        resource = resource.merge(configuration.service)
     return Resource(scrub_attributes(resource.attributes), resource.schema_url)
 
 
@@ -133,22 +134,72 @@ def _clean_scope(scope: InstrumentationScope, _revision: int) -> Instrumentation
     return InstrumentationScope(scope.name, scope.version, scope.schema_url, attributes)
 
 
+class _ConfiguredSampler(sampling.Sampler):
+    """A tracer keeps its sampler for good, and this lets `configure` change it all the same."""
+
+    def should_sample(self, *args: Any, **kwargs: Any) -> sampling.SamplingResult:
+        configuration = RUNTIME.configuration
+        sampler = configuration.sampler if configuration else sampling.ALWAYS_OFF
+        return sampler.should_sample(*args, **kwargs)
+
+    def get_description(self) -> str:
+        return "tellwhy"
+
+
+class _Tracer(Tracer):
+    """Code keeps its tracers for good. After `unconfigure` they follow the next provider."""
+
+    def __init__(self, original: Tracer) -> None:
+        vars(self).update(vars(original))
+
+    def start_span(self, *args: Any, **kwargs: Any) -> trace.Span:
+        provider = trace.get_tracer_provider()
+        if type(provider) is _Provider:
+            return super().start_span(*args, **kwargs)
+        scope = self._instrumentation_scope
+        theirs = provider.get_tracer(scope.name, scope.version, scope.schema_url, scope.attributes)
+        return theirs.start_span(*args, **kwargs)
+
+
 class _Provider(TracerProvider):
     def __init__(self, boundary: Boundary) -> None:
-        super().__init__(sampler=_sampler(), shutdown_on_exit=False)
+        super().__init__(sampler=_ConfiguredSampler(), shutdown_on_exit=False)
         super().add_span_processor(boundary)
+
+    def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
+        tracer = super().get_tracer(*args, **kwargs)
+        if type(tracer) is Tracer:
+            # Kept where the SDK looks for it, to hand it out again and to update it after a fork.
+            tracer = self._tracers[tracer._instrumentation_scope] = _Tracer(tracer)
+        return tracer
 
     def add_span_processor(self, span_processor: SpanProcessor) -> None:
         """Whatever is added later is behind the boundary too."""
-        SPANS.attached += (span_processor,)
+        RUNTIME.undo.enter_context(RUNTIME.spans.attach(span_processor))
 
 
-def install(boundary: Boundary) -> None:
-    provider = trace.get_tracer_provider()
+def install(flush: Callable[[float], bool]) -> None:
+    # OpenTelemetry has no public way to take back a provider or a processor.
+    provider: Any = trace.get_tracer_provider()
+    boundary = Boundary(flush)
     if isinstance(provider, trace.ProxyTracerProvider):
         trace.set_tracer_provider(_Provider(boundary))
+        RUNTIME.undo.callback(_unset_provider)
     elif hasattr(provider, "add_span_processor"):
         provider.add_span_processor(boundary)
+        RUNTIME.undo.callback(_remove_processor, provider, boundary)
+
+
+def _unset_provider() -> None:
+    trace._TRACER_PROVIDER = None
+    trace._TRACER_PROVIDER_SET_ONCE = type(trace._TRACER_PROVIDER_SET_ONCE)()
+
+
+def _remove_processor(provider: Any, boundary: Boundary) -> None:
+    if others := _processors_of(provider):
+        provider._active_span_processor._span_processors = tuple(
+            other for other in others if other is not boundary
+        )
 
 
 def service_resource(service_name: str) -> Resource:
@@ -156,32 +207,19 @@ def service_resource(service_name: str) -> Resource:
     return Resource({SERVICE_NAME: service_name}).merge(OTELResourceDetector().detect())
 
 
-def unprotected_exporters() -> list[str]:
-    """What the application's own provider feeds with raw spans, by class name."""
+def unprotected_exporters() -> list[type]:
+    """The classes of what the application's own provider feeds with raw spans."""
     provider = trace.get_tracer_provider()
+    if isinstance(provider, trace.ProxyTracerProvider):
+        return []
     if not isinstance(provider, TracerProvider):
-        return [type(provider).__name__]
-    return list(_exporters_of(provider))
+        return [type(provider)]
+    return [
+        type(getattr(processor, "span_exporter", processor))
+        for processor in _processors_of(provider)
+        if not isinstance(processor, Boundary)
+    ]
 
 
-def _exporters_of(provider: Any) -> Iterator[str]:
-    # The SDK has no public way to list its processors.
-    for processor in getattr(provider._active_span_processor, "_span_processors", ()):
-        if not isinstance(processor, Boundary):
-            yield type(getattr(processor, "span_exporter", processor)).__name__
-
-
-def _sampler() -> sampling.Sampler:
-    """The standard choices, except that a caller's sampled flag counts for nothing."""
-    name = os.environ.get("OTEL_TRACES_SAMPLER", "").strip().lower()
-    match name.removeprefix("parentbased_"):
-        case "" | "always_on":
-            return sampling.ALWAYS_ON
-        case "always_off":
-            return sampling.ALWAYS_OFF
-        case "traceidratio":
-            share = number_from("OTEL_TRACES_SAMPLER_ARG", 1.0, least=0, most=1)
-            return sampling.TraceIdRatioBased(share)
-    raise ValueError(
-        f"OTEL_TRACES_SAMPLER is {name!r}. Use always_on, always_off or traceidratio, or unset it."
-    )
+def _processors_of(provider: object) -> tuple[SpanProcessor, ...]:
+    return getattr(getattr(provider, "_active_span_processor", None), "_span_processors", ())

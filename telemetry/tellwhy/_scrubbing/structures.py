@@ -1,9 +1,11 @@
 """Scrubbing values that have keys: span attributes, log fields, JSON."""
 
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 from tellwhy._context import current_request
@@ -35,7 +37,8 @@ def _role(name: str) -> _Role:
 def scrub_value(value: Any, *, emails: bool = False, keep_clean_objects: bool = False) -> Any:
     """A scrubbed copy made of JSON's types. An entry whose key names a credential is blanked.
 
-    Any other object becomes its scrubbed `str()`, unless it is to be kept and shows no secret.
+    Any other object becomes its scrubbed `str()`. With `keep_clean_objects`, whatever shows no
+    secret is returned itself, so that it prints as its owner meant it to.
     """
     return _walk(value, _scrub_with_emails if emails else scrub, keep_clean_objects, ())
 
@@ -50,7 +53,7 @@ def scrub_attributes(
     if event_name and is_content_attribute(event_name):
         return {}
     request = current_request.get()
-    secrets = request.secrets if request else ()
+    secrets = () if request is None else request.secrets
     cleaned: dict[str, Any] = {}
     for name, value in (attributes or {}).items():
         role = _role(name[:200])
@@ -82,11 +85,23 @@ def _walk(value: Any, clean: Callable[[str], str], keep: bool, parents: tuple[in
         return _TOO_DEEP
     walk = partial(_walk, clean=clean, keep=keep, parents=(*parents, id(value)))
     if isinstance(value, Mapping):
-        return {
-            _scrub_object(key, clean, keep): MARK if _is_hidden(str(key), item) else walk(item)
-            for key, item in value.items()
-        }
-    return tuple(map(walk, value)) if isinstance(value, tuple) else list(map(walk, value))
+        pairs = list(value.items())
+        cleaned = [
+            (_scrub_object(key, clean, keep), MARK if _is_hidden(str(key), item) else walk(item))
+            for key, item in pairs
+        ]
+        return value if keep and _are_same(chain(*pairs), chain(*cleaned)) else dict(cleaned)
+    before = list(value)
+    after = list(map(walk, before))
+    if keep and _are_same(before, after):
+        return value
+    if isinstance(value, tuple):
+        return value._make(after) if keep and hasattr(value, "_make") else tuple(after)
+    return set(after) if keep and isinstance(value, set | frozenset) else after
+
+
+def _are_same(before: Iterable[object], after: Iterable[object]) -> bool:
+    return all(map(operator.is_, before, after))
 
 
 def _scrub_object(value: object, clean: Callable[[str], str], keep: bool) -> Any:

@@ -61,7 +61,7 @@ def revision() -> int:
 def scrub(text: str) -> str:
     """The text with `[redacted]` in place of each credential and each quoted prompt."""
     request = current_request.get()
-    return scrub_with(text, request.secrets if request else ())
+    return scrub_with(text, () if request is None else request.secrets)
 
 
 def scrub_with(text: str, request_secrets: Sequence[str]) -> str:

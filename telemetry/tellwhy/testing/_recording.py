@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tellwhy._runtime.sinks import EVENTS, LOGS, SPANS
+from tellwhy._runtime.state import RUNTIME
 from tellwhy._scrubbing import find_secrets
 from tellwhy._scrubbing.known import SHORTEST
 from tellwhy._scrubbing.text import holds_any
@@ -48,17 +48,27 @@ class Recording:
 
 @contextmanager
 def record() -> Iterator[Recording]:
-    """Keep what any thread records inside the block. Calls `configure` if nobody has yet."""
+    """Keep what any thread records inside the block. Calls `configure` if nobody has yet.
+
+    Afterwards the process is configured as it was before, or not at all.
+    """
     # pytest imports this module in every run, and most runs need no tracing.
-    from tellwhy._runtime.configure import configure
+    from tellwhy._runtime.configure import apply, configure, unconfigure
     from tellwhy._runtime.spans import SpanSink
 
-    if not LOGS.configured:
+    before = RUNTIME.configuration
+    if before is None:
         configure("tests")
     recording = Recording()
-    with (
-        SPANS.attach(SpanSink(recording.spans.append)),
-        LOGS.attach(recording.logs.append),
-        EVENTS.attach(recording.events.append),
-    ):
-        yield recording
+    try:
+        with (
+            RUNTIME.spans.attach(SpanSink(recording.spans.append)),
+            RUNTIME.logs.attach(recording.logs.append),
+            RUNTIME.events.attach(recording.events.append),
+        ):
+            yield recording
+    finally:
+        if before is None:
+            unconfigure()
+        elif RUNTIME.configuration is not before:
+            apply(before)
