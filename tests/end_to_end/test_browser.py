@@ -46,7 +46,7 @@ def test_from_a_pasted_sentence_to_the_cause_and_the_dark_account(serve, upstrea
     page.locator("summary").first.press("Enter")
     expect(page.get_by_text("tellwhy.error.sentence").first).to_be_visible()
     page.get_by_role("button", name="Copy").click()
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    expect(page.get_by_text("Copied.")).to_be_visible()
     reply = page.evaluate("navigator.clipboard.readText()")
     assert (sentence in reply, "Key limit" in reply) == (True, False)
 

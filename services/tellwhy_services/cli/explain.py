@@ -1,6 +1,7 @@
 """A request's story on the terminal."""
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,17 @@ from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.cli.output import BAD, GOOD, QUIET, WARN, text
 from tellwhy_services.queries import formatting
-from tellwhy_services.queries.formatting import FAULT_IN_WORDS
-from tellwhy_services.queries.search import MAX_PASTE_LENGTH, explain
+from tellwhy_services.queries.pastes import MAX_PASTE_LENGTH
+from tellwhy_services.queries.search import explain
 from tellwhy_services.queries.span_tree import most_telling
 from tellwhy_services.queries.views import Matches, RequestSummary, Span, Story, as_json
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
+
+_MAX_SPANS = 60
+_MAX_LINES = 20
+_MAX_DEPTH = 10
+_STYLE_OF_OUTCOME = {"failed": BAD, "succeeded": GOOD, "cancelled": WARN}
 
 
 # A pasted sentence may come without quotes, and hold words that begin with a dash.
@@ -34,7 +40,7 @@ def command(words: tuple[str, ...], as_json: bool) -> None:
     ID is a request id or a part of one, a trace id, the caller's or the provider's id, or a pasted
     sentence or log line. With - it is read from standard input.
 
-    Exits 1 unless exactly one request matches.
+    If several requests match, or one matches only by a few digits, it lists them and exits 1.
     """
     stdin = click.open_file("-", errors="replace")
     pasted = stdin.read(MAX_PASTE_LENGTH + 1) if words == ("-",) else " ".join(words)
@@ -46,7 +52,8 @@ def command(words: tuple[str, ...], as_json: bool) -> None:
 
 def _print(found: Story | Matches, only_json: bool) -> None:
     if isinstance(found, Matches):
-        click.echo(_why_no_story(found), err=True)
+        for line in _why_no_story(found):
+            output.console(stderr=True).print(text(line))
     if only_json:
         output.print_json(as_json(found))
     elif isinstance(found, Story):
@@ -55,29 +62,35 @@ def _print(found: Story | Matches, only_json: bool) -> None:
         print_requests(found.matches)
 
 
-def _why_no_story(found: Matches) -> str:
-    if not found.matches:
-        return f"No request matches. {formatting.reach(found, time.time())}"
-    count = f"More than {len(found.matches)}" if found.more else len(found.matches)
-    return f"{count} requests match. Give the id of one."
-
-
-_MAX_SPANS = 60
-_MAX_LINES = 20
-_DEEPEST = 10
-_STYLE_OF_OUTCOME = {"failed": BAD, "succeeded": GOOD, "cancelled": WARN}
+def _why_no_story(found: Matches) -> Iterator[str]:
+    if found.client_timeout:
+        yield formatting.CLIENT_TIMEOUT
+    if found.total:
+        listed = f" The latest {len(found.matches)} follow." if found.more else ""
+        count = "1 request matches" if found.total == 1 else f"{found.total:,} requests match"
+        yield f"{count}. {found.matched}{listed} Give the id of the one that you mean."
+    else:
+        yield f"No request matches. {formatting.reach(found, time.time())}"
+    for account in found.accounts:
+        command = f"tellwhy failures --account {shlex.quote(account.id)}"
+        yield f"For the account {account.name or account.id}, run: {command}"
 
 
 def print_story(story: Story) -> None:
     answer = " ".join(str(part) for part in (story.status, story.code) if part)
+    if story.outcome == "cancelled":
+        answer = story.outcome
     headline = text(story.summary, f"bold {_STYLE_OF_OUTCOME[story.outcome]}")
     output.console().print(headline, text(answer and f"({answer})"), end="\n\n")
     output.print_fields(_verdict(story))
-    if story.outcome == "failed":
+    if story.outcome != "succeeded":
         output.console().print()
     output.print_fields(_facts(story))
-    if len(story.attempts) > 1:
-        _section("Attempts of this call", _attempt_rows(story))
+    title, caveat = formatting.about_attempts(story)
+    if title:
+        _section(title, _attempt_rows(story))
+    if caveat:
+        output.console().print(Padding.indent(text(caveat, QUIET), 2))
     _section("Spans", _span_rows(story.spans), story.more_spans)
     _section("Logs", _log_rows(story), story.more_logs)
     _section("Events", _event_rows(story))
@@ -92,10 +105,17 @@ def print_requests(requests: Sequence[RequestSummary]) -> None:
     """Two lines each, so that an id is never folded and can be copied."""
     out = output.console()
     for one in requests:
-        result = text(one.code, BAD) if one.code else text("ok", GOOD)
+        result = _result(one)
         when = text(formatting.date_and_time(one.time).removesuffix(" UTC"), QUIET)
         first = Text("  ").join([when, _line(one.request_id), result])
-        about = (one.summary, one.account_name or one.account_id, one.connection, one.model)
+        summary = f"{one.summary} (a guess)" if one.basis == "status" else one.summary
+        about = (
+            summary,
+            one.account_name or one.account_id,
+            one.service,
+            one.connection,
+            one.model,
+        )
         second = _line(" · ".join(filter(None, about)))
         if out.is_terminal:
             out.print(first, soft_wrap=True)
@@ -105,12 +125,14 @@ def print_requests(requests: Sequence[RequestSummary]) -> None:
 
 
 def _verdict(story: Story) -> list[tuple[str, object]]:
-    again = story.served_again_at
+    again, guess = story.served_again_at, formatting.guess(story)
     return [
         ("Customer saw", story.sentence),
-        ("True cause", formatting.true_cause(story)),
+        ("Waiting for", story.waited_for),
+        ("Guessed cause" if guess else "True cause", formatting.true_cause(story)),
+        ("Not certain", guess and text(f"{guess} See `tellwhy unrecognised`.", WARN)),
         ("Detail", story.detail),
-        ("Whose fault", story.fault and FAULT_IN_WORDS[story.fault]),
+        ("Whose fault", formatting.whose_fault(story)),
         ("What to check", story.what_to_check),
         ("Since then", again and f"The account was served {formatting.ago(again, time.time())}."),
     ]
@@ -126,26 +148,29 @@ def _facts(story: Story) -> list[tuple[str, object]]:
         "Request": story.request_id,
         "Time": f"{formatting.date_and_time(story.time)}, {ago}{took}",
         "Account": named or story.account_id,
+        "Route": story.route,
         "Model": story.model and f"{story.model}{', streamed' if story.stream else ''}",
         "Connection": story.connection and f"{story.connection}{f', on {key}' if recorded else ''}",
         "Tokens": formatting.tokens(story),
         "Trace": story.trace_id,
         "Caller's id": story.client_request_id,
         "Provider's id": story.upstream_request_id,
-        "Source": None if recorded else "Spans and logs only: the gateway has no record of it.",
+        "Source": formatting.source(story),
+        "Matched": story.matched,
     }
     # As wide as the verdict's labels, so that the two blocks line up.
     return [(label.ljust(13), value and _line(value)) for label, value in facts.items()]
 
 
 def _attempt_rows(story: Story) -> Iterator[list[Text]]:
-    for number, attempt in enumerate(story.attempts, 1):
+    for attempt in story.attempts:
         this = attempt.request_id == story.request_id
         yield [
-            text(f"{'>' if this else ' '} {number}", "bold" if this else QUIET),
+            text(f"{'>' if this else ' '} {attempt.number}", "bold" if this else QUIET),
             text(f"+{attempt.time - story.attempts[0].time:.1f} s", QUIET),
-            text(attempt.request_id),
-            text(attempt.code, BAD) if attempt.code else text(attempt.summary, GOOD),
+            text(f"took {formatting.duration(attempt.duration_s or 0)}", QUIET),
+            _line(attempt.request_id),
+            _result(attempt),
         ]
 
 
@@ -154,9 +179,11 @@ def _span_rows(spans: Sequence[Span]) -> Iterator[list[Text]]:
     for span, branch in zip(shown, _branches(shown), strict=True):
         yield [
             Text.assemble(text(branch, QUIET), _line(span.name, 60)),
-            _line(span.service or "", 30, QUIET),
+            _line(formatting.span_place(span), 60, QUIET),
             text(formatting.duration(span.duration_s), QUIET),
-            _line(formatting.span_result(span), style=BAD if span.failed else GOOD),
+            _line(
+                formatting.span_result(span), style=_STYLE_OF_OUTCOME[formatting.span_outcome(span)]
+            ),
         ]
     if left_out := len(spans) - len(shown):
         yield [text(f"and {left_out:,} more, which --json gives", QUIET)]
@@ -167,7 +194,7 @@ def _branches(spans: Sequence[Span]) -> list[str]:
     branches: list[str] = []
     followed: set[int] = set()
     for span in reversed(spans):
-        depth = min(span.depth, _DEEPEST)
+        depth = min(span.depth, _MAX_DEPTH)
         rails = "".join("│  " if level in followed else "   " for level in range(1, depth))
         branches.append(rails + ("├─ " if depth in followed else "└─ ") if depth else "")
         followed = {level for level in followed if level < depth} | {depth}
@@ -206,6 +233,10 @@ def _grid(rows: list[list[Text]]) -> Table:
     for row in rows:
         grid.add_row(*row)
     return grid
+
+
+def _result(request: RequestSummary) -> Text:
+    return _line(formatting.result(request), style=_STYLE_OF_OUTCOME[request.outcome])
 
 
 def _line(value: str, longest: int = 300, style: str = "") -> Text:

@@ -9,12 +9,11 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tellwhy_services.errors import InputError
+from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.openapi import PROBLEM, Operation, document
 from tellwhy_services.inspector.parameters import Nothing, read_query, read_small_body, seconds_in
@@ -25,7 +24,8 @@ from tellwhy_services.queries.dark import failing_accounts
 from tellwhy_services.queries.events import events_after
 from tellwhy_services.queries.overview import overview
 from tellwhy_services.queries.requests import list_failures, summary_of_story
-from tellwhy_services.queries.search import explain
+from tellwhy_services.queries.search import Certainty, explain
+from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Accounts, Changes, Status
@@ -64,20 +64,20 @@ class Api:
 
     def search(self, given: parameters.Pasted) -> views.Matches:
         """The requests that a pasted id, sentence or log line could mean."""
-        found = explain(self._store, given.q)
+        found = explain(self._store, given.q, at_least=Certainty.CERTAIN, offset=given.offset)
         if isinstance(found, views.Matches):
             return found
-        return views.Matches(matches=[summary_of_story(found)], more=False, oldest=None)
+        return views.Matches(matches=[summary_of_story(found)], more=False, oldest=None, total=1)
 
     def request(self, given: Nothing, id: str) -> views.Story:
         """One request's whole story."""
         if isinstance(found := explain(self._store, id), views.Story):
             return found
-        raise HTTPException(404, "No single request has this id. /api/search lists the matches.")
+        raise NotFound("No single request has this id. /api/search lists the matches.")
 
     def failures(self, given: parameters.Failures) -> views.FailurePage:
         """Failed requests, the latest first."""
-        return list_failures(self._store, given.as_filter(), given.limit)
+        return list_failures(self._store, given.as_filter(), given.limit, given.cursor)
 
     def dark(self, given: parameters.Dark) -> list[views.DarkAccount]:
         """Accounts that have failed for a while, with no success since."""
@@ -93,9 +93,15 @@ class Api:
         """The analytics events, by cursor."""
         return events_after(self._store, given.after, given.limit, given.event)
 
+    def sinks(self, given: Nothing) -> list[views.Sink]:
+        """Each sink's backlog and last error."""
+        return list_sinks(self._settings, self._store)
+
     def list_accounts(self, given: parameters.Accounts) -> views.AccountPage:
-        """Every account."""
-        return accounts.list_accounts(self._settings, self._store, given.after, given.limit)
+        """The accounts, in alphabetical order."""
+        return accounts.list_accounts(
+            self._settings, self._store, given.q, given.after, given.limit
+        )
 
     def account(self, given: Nothing, id: str) -> views.AccountStory:
         """One account, by its id or name, and its latest requests."""
@@ -128,6 +134,7 @@ OPERATIONS = (
     Operation("GET", "/api/dark", Api.dark),
     Operation("GET", "/api/connections", Api.connections),
     Operation("GET", "/api/events", Api.events),
+    Operation("GET", "/api/sinks", Api.sinks),
     Operation("GET", "/api/accounts", Api.list_accounts),
     Operation("GET", "/api/accounts/{id}", Api.account),
     Operation("POST", "/api/accounts", Api.add_account, 201),

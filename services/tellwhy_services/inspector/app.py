@@ -20,11 +20,11 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 
 _STATUS_OF_ERROR: dict[type, int] = {NotFound: 404, Conflict: 409, StoreUnavailable: 503}
-_OPEN = ("/sign-in", "/static/")
+_OPEN = ("/sign-in", "/sign-out", "/static/")
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
@@ -58,12 +58,12 @@ class _AccessMiddleware:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        request, denial = Request(scope), None
+        request, denial = Request(scope, receive), None
         if scope["path"] != "/healthz":
             denial = self._access.check_address(request)
             if not denial and not scope["path"].startswith(_OPEN):
                 denial = self._access.check_right(request, _right_for(scope), time.time())
-        answer = _refusal(request, *denial) if denial else self._app
+        answer = await _error_response(request, *denial) if denial else self._app
         await answer(scope, receive, send_with_headers)
 
 
@@ -74,13 +74,15 @@ def _right_for(scope: Scope) -> Right:
     return Right.ADMIN if changes else Right.READ
 
 
-def _answer_error(request: Request, error: Exception) -> Response:
+async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return _refusal(request, error.status_code, error.detail)
-    return _refusal(request, _STATUS_OF_ERROR.get(type(error), 400), scrub(error.args[0]))
+        return await _error_response(request, error.status_code, error.detail)
+    return await _error_response(
+        request, _STATUS_OF_ERROR.get(type(error), 400), scrub(error.args[0])
+    )
 
 
-def _refusal(request: Request, status: int, why: str) -> Response:
+async def _error_response(request: Request, status: int, why: str) -> Response:
     """In the form that each kind of client expects."""
     path = request.scope["path"]
     if path.startswith("/v1/"):
@@ -88,7 +90,7 @@ def _refusal(request: Request, status: int, why: str) -> Response:
     elif path.startswith(("/api/", "/metrics", "/openapi.json")):
         response = api.problem(status, why)
     else:
-        response = pages.refusal(request, status, why)
+        response = await pages.error_page(request, status, why)
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response

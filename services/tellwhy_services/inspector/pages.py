@@ -2,28 +2,32 @@
 
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl, quote, urlencode
 
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from tellwhy._internal import declared_events
-from tellwhy_services.errors import StoreUnavailable, TellwhyError
+from tellwhy import scrub
+from tellwhy_services.errors import InputError
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access, Right
 from tellwhy_services.inspector.charts import chart, waterfall
 from tellwhy_services.inspector.parameters import read_query, read_small_body, seconds_in
-from tellwhy_services.inspector.rendering import render
+from tellwhy_services.inspector.rendering import pager_by_cursor, pager_by_offset, render
 from tellwhy_services.queries import accounts
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.events import latest_events
 from tellwhy_services.queries.overview import overview
+from tellwhy_services.queries.pastes import MAX_PASTE_LENGTH
 from tellwhy_services.queries.requests import list_failures
-from tellwhy_services.queries.search import explain, oldest
+from tellwhy_services.queries.search import PAGE_SIZE, Certainty, explain, oldest
+from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.queries.views import Matches, Story
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
@@ -35,24 +39,31 @@ def routes(settings: Settings, store: Store, access: Access) -> list[BaseRoute]:
     pages = _Pages(settings, store, access)
     return [
         Route("/", pages.overview),
-        Route("/search", pages.search, methods=["GET", "POST"]),
+        Route("/search", pages.search),
+        Route("/search", pages.paste, methods=["POST"]),
         Route("/requests/{id:path}", pages.request),
         Route("/failures", pages.failures),
         Route("/accounts", pages.accounts),
-        Route("/accounts/{id}", pages.account),
+        Route("/accounts/{id:path}", pages.account),
         Route("/connections", pages.connections),
         Route("/events", pages.events),
+        Route("/sinks", pages.sinks),
+        Route("/sign-in", pages.sign_in_form),
         Route("/sign-in", pages.sign_in, methods=["POST"]),
+        Route("/sign-out", pages.sign_out, methods=["POST"]),
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
     ]
 
 
-def refusal(request: Request, status: int, why: str) -> Response:
+async def error_page(request: Request, status: int, why: str) -> Response:
     if status != 401:
-        return render("refusal", status, why=why)
+        return render(request, "error", status, why=why)
+    if (request.method, request.scope["path"]) == ("POST", "/search"):
+        with suppress(HTTPException):
+            return _sign_in_page(request, status, await _form(request))
     query = request.scope["query_string"].decode("latin-1")
     address = f"{quote(request.scope['path'])}?{query}".removesuffix("?")
-    return render("sign_in", status, then=address if request.method == "GET" else "/")
+    return _sign_in_page(request, status, {"then": address if request.method == "GET" else "/"})
 
 
 class _Pages:
@@ -67,24 +78,40 @@ class _Pages:
         with self._store.read() as db:
             is_empty = not found.requests and oldest(db) is None
         gateway = self._settings.gateway.listen
-        return render(
-            "overview", it=found, chart=chart(found), since=since, empty=is_empty, gateway=gateway
-        )
+        shown = {"chart": chart(found), "since": since, "empty": is_empty, "gateway": gateway}
+        return render(request, "overview", it=found, **shown)
 
-    async def search(self, request: Request) -> Response:
+    async def paste(self, request: Request) -> Response:
         # The form posts, because what people paste can hold a key, and addresses are kept.
-        given = await _form(request) if request.method == "POST" else request.query_params
-        found = await run_in_threadpool(explain, self._store, given.get("q", ""))
+        pasted = (await _form(request)).get("q", "")
+        return await run_in_threadpool(self._search, request, pasted)
+
+    def search(self, request: Request) -> Response:
+        query = read_query(parameters.Listing, request.query_params)
+        return self._search(request, query.q, query.offset)
+
+    def _search(self, request: Request, pasted: str, offset: int = 0) -> Response:
+        if not pasted.strip():
+            return render(request, "matches", it=None)
+        try:
+            found = explain(self._store, pasted, at_least=Certainty.CERTAIN, offset=offset)
+        except InputError as error:
+            return render(request, "matches", 400, it=None, error=error, pasted=_kept(pasted))
         if isinstance(found, Story):
-            found_id = quote(found.request_id or found.trace_id or "", safe="")
-            return RedirectResponse(f"/requests/{found_id}", 303)
-        return _matches(found)
+            return _redirect("/requests", found.request_id or found.trace_id or "")
+        if found.total_accounts == 1 and not found.total:
+            return _redirect("/accounts", found.accounts[0].id)
+        if found.query and request.method == "POST":
+            page = "/search" if found.total else "/accounts"
+            return RedirectResponse(f"{page}?{urlencode({'q': found.query})}", 303)
+        return _matches(request, found, pasted)
 
     def request(self, request: Request) -> Response:
-        found = explain(self._store, request.path_params["id"])
+        given = request.path_params["id"]
+        found = explain(self._store, given, at_least=Certainty.CERTAIN)
         if isinstance(found, Matches):
-            return _matches(found)
-        return render("request", it=found, waterfall=waterfall(found.spans))
+            return _matches(request, found, given)
+        return render(request, "request", it=found, waterfall=waterfall(found.spans))
 
     def failures(self, request: Request) -> Response:
         wanted = {name: value for name, value in request.query_params.items() if value}
@@ -92,44 +119,88 @@ class _Pages:
         shown = {"wanted": wanted, "connections": connections}
         try:
             query = read_query(parameters.Failures, wanted)
-            page = list_failures(self._store, query.as_filter(), query.limit)
-        except StoreUnavailable:
-            raise
-        except TellwhyError as mistake:
-            return render("failures", 400, it=None, mistake=mistake.args[0], **shown)
-        return render("failures", 200, it=page, **shown)
+            page = list_failures(self._store, found := query.as_filter(), query.limit, query.cursor)
+        except InputError as error:
+            return render(request, "failures", 400, it=None, error=error, **shown)
+        pager = pager_by_cursor(request, page, len(page.failures))
+        return render(request, "failures", it=page, pager=pager, filter=found, **shown)
 
     def accounts(self, request: Request) -> Response:
-        query = read_query(parameters.Accounts, request.query_params)
-        page = accounts.list_accounts(self._settings, self._store, query.after, query.limit)
-        return render("accounts", it=page)
+        query = read_query(parameters.Listing, request.query_params)
+        listed, total = accounts.find_accounts(
+            self._settings, self._store, query.q, query.offset, query.limit
+        )
+        pager = pager_by_offset(request.url.path, request.query_params, query, total)
+        return render(request, "accounts", it=listed, pager=pager, part=query.q)
 
     def account(self, request: Request) -> Response:
-        who = request.path_params["id"]
-        return render("account", it=accounts.account_story(self._settings, self._store, who))
+        cursor = read_query(parameters.Paged, request.query_params).cursor
+        found = accounts.activity_of(self._settings, self._store, request.path_params["id"], cursor)
+        pager = pager_by_cursor(request, found.requests, len(found.requests.failures))
+        return render(request, "account", it=found, pager=pager)
 
     def connections(self, request: Request) -> Response:
-        return render("connections", it=list_connections(self._settings, self._store))
+        return render(request, "connections", it=list_connections(self._settings, self._store))
 
     def events(self, request: Request) -> Response:
-        query = read_query(parameters.Events, request.query_params)
-        found = latest_events(self._store, query.limit, query.event)
-        return render("events", it=found, wanted=query.event, names=sorted(declared_events()))
+        query = read_query(parameters.LatestEvents, request.query_params)
+        found = latest_events(self._store, query.event, query.limit, query.cursor)
+        pager = pager_by_cursor(request, found.page, len(found.events))
+        return render(request, "events", it=found, pager=pager, wanted=query.event)
+
+    def sinks(self, request: Request) -> Response:
+        return render(request, "sinks", it=list_sinks(self._settings, self._store))
+
+    def sign_in_form(self, request: Request) -> Response:
+        denial = self._access.check_right(request, Right.READ, time.time())
+        if denial and denial.status == 401:
+            return _sign_in_page(request, 200, {})
+        return RedirectResponse("/", 303)
 
     async def sign_in(self, request: Request) -> Response:
         form = await _form(request)
-        then = form["then"] if _OWN_ADDRESS.fullmatch(form.get("then", "")) else "/"
         if not self._access.is_token(Right.READ, form.get("token", "")):
-            return render("sign_in", 401, then=then, wrong=True)
-        response = RedirectResponse(then, 303)
+            return _sign_in_page(request, 401, form, wrong=True)
+        if pasted := form.get("q"):
+            response = await run_in_threadpool(self._search, request, pasted)
+        else:
+            response = RedirectResponse(_own_address(form), 303)
         over_tls = request.headers.get("origin", "").startswith("https://")
         session = self._access.new_session(time.time())
         response.set_cookie(COOKIE, session, SESSION_S, httponly=True, secure=over_tls)
         return response
 
+    def sign_out(self, request: Request) -> Response:
+        response = RedirectResponse("/sign-in", 303)
+        response.delete_cookie(COOKIE)
+        return response
 
-def _matches(found: Matches) -> Response:
-    return render("matches", 200 if found.matches else 404, it=found)
+
+def _matches(request: Request, found: Matches, pasted: str) -> Response:
+    listing = parameters.Listing(offset=found.offset, limit=PAGE_SIZE)
+    pager = pager_by_offset("/search", {"q": found.query or ""}, listing, found.total)
+    status = 200 if found.total or found.accounts else 404
+    return render(request, "matches", status, it=found, pager=pager, pasted=_kept(pasted))
+
+
+def _sign_in_page(
+    request: Request, status: int, form: dict[str, str], wrong: bool = False
+) -> Response:
+    pasted = _kept(form.get("q", ""))
+    return render(request, "sign_in", status, then=_own_address(form), pasted=pasted, wrong=wrong)
+
+
+def _kept(pasted: str) -> str:
+    """The paste as it is given back, for another try."""
+    return " ".join(scrub(pasted[: MAX_PASTE_LENGTH + 1]).split())
+
+
+def _own_address(form: dict[str, str]) -> str:
+    return form["then"] if _OWN_ADDRESS.fullmatch(form.get("then", "")) else "/"
+
+
+def _redirect(page: str, id_: str) -> Response:
+    return RedirectResponse(f"{page}/{quote(id_, safe='')}", 303)
 
 
 async def _form(request: Request) -> dict[str, str]:

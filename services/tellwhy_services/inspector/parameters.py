@@ -1,5 +1,6 @@
 """What a request may ask for. The pages and the API read theirs the same way."""
 
+import dataclasses
 import time
 from collections.abc import Mapping
 from typing import Annotated, TypeVar
@@ -10,12 +11,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from tellwhy_services.errors import InputError
+from tellwhy_services.queries.paging import Cursor
 from tellwhy_services.queries.requests import Filter
-from tellwhy_services.times import from_iso, parse_duration
+from tellwhy_services.times import parse_duration, parse_range
+
+_MAX_BYTES = 256 << 10
 
 Limit = Annotated[int, Meta(ge=1, le=1000)]
 TimeSpan = Annotated[str, Meta(description="A time span, such as 15m, 2h or 7d.")]
-When = Annotated[str, Meta(description="An RFC 3339 time, or a span before now, such as 2h.")]
+Offset = Annotated[int, Meta(ge=0, le=2**31, description="How many to leave out at the start.")]
+When = Annotated[str, Meta(description="A time in UTC, or a span before now, such as 2h.")]
+Name = Annotated[str, Meta(description="A whole name, or else a part of one in any case.")]
 Query = TypeVar("Query", bound=Struct)
 
 
@@ -29,6 +35,27 @@ class Recent(Struct):
 
 class Pasted(Struct):
     q: Annotated[str, Meta(description="Anything that `tellwhy explain` takes.")]
+    offset: Offset = 0
+
+
+class Listing(Struct):
+    q: str = ""
+    offset: Offset = 0
+    limit: Limit = 50
+
+
+class Paged(Struct):
+    before: Annotated[str, Meta(description="The `next` of another page.")] | None = None
+    after: Annotated[str, Meta(description="The `previous` of another page.")] | None = None
+    limit: Limit = 50
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.before, self.after)
+
+
+class LatestEvents(Paged):
+    event: str | None = None
 
 
 class Dark(Struct):
@@ -36,6 +63,7 @@ class Dark(Struct):
 
 
 class Accounts(Struct):
+    q: Annotated[str, Meta(description="A part of a name or an id, in any case.")] = ""
     after: str = ""
     limit: Limit = 100
 
@@ -46,22 +74,24 @@ class Events(Struct):
     event: str | None = None
 
 
-class Failures(Struct):
-    code: str | None = None
+class Failures(Paged):
+    code: Annotated[str, Meta(description="One of the six codes, or cancelled.")] | None = None
+    cause: str | None = None
     reason: str | None = None
-    account: Annotated[str, Meta(description="An account's id or name.")] | None = None
-    connection: str | None = None
-    model: str | None = None
+    account: Annotated[str, Meta(description="An account's id or name, or a part.")] | None = None
+    connection: Name | None = None
+    model: Name | None = None
+    service: Name | None = None
     since: When | None = None
     until: When | None = None
-    before: str | None = None
-    limit: Limit = 50
 
     def as_filter(self) -> Filter:
-        wanted = msgspec.structs.asdict(self)
-        del wanted["limit"]
-        wanted.update(since=_moment(self.since), until=_moment(self.until))
-        return Filter(**wanted)
+        try:
+            since, until = parse_range(self.since, self.until, time.time())
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Filter)}
+        return Filter(**given | {"since": since, "until": until})
 
 
 def read_query(kind: type[Query], parameters: Mapping[str, str]) -> Query:
@@ -78,18 +108,6 @@ def seconds_in(span: str) -> float:
         return parse_duration(span).total_seconds()
     except ValueError as error:
         raise InputError(str(error)) from None
-
-
-def _moment(text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
-        return from_iso(text)
-    except ValueError:
-        return time.time() - seconds_in(text)
-
-
-_MAX_BYTES = 256 << 10
 
 
 async def read_small_body(request: Request) -> bytes:

@@ -1,21 +1,72 @@
 """Templates, which escape everything, and the words that they share with the terminal."""
 
 import json
+import re
+import shlex
 import time
+from collections.abc import Mapping
+from functools import partial
 from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
+from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from tellwhy import Code
 from tellwhy._internal import printable
 from tellwhy_services.gateway.verdict import dollars
+from tellwhy_services.inspector.access import COOKIE
+from tellwhy_services.inspector.parameters import Listing
 from tellwhy_services.queries import formatting
-from tellwhy_services.queries.formatting import FAULT_IN_WORDS
+from tellwhy_services.queries.paging import Page
+from tellwhy_services.queries.views import FailurePage
 from tellwhy_services.times import in_words, iso
 
-_MAX_VALUE_LENGTH = 2000
+_MAX_VALUE_LENGTH = 8000
+
+
+class Pager(NamedTuple):
+    """`shown` rows of `total` follow the first `offset`. `previous` and `next` are addresses."""
+
+    total: int
+    offset: int
+    shown: int
+    previous: str | None
+    next: str | None
+
+
+def pager_by_cursor(request: Request, page: Page | FailurePage, shown: int) -> Pager:
+    kept = {name: value for name, value in request.query_params.items() if value}
+    link = partial(_address, "", kept | {"before": "", "after": ""})
+    previous = link(after=page.previous or "") if page.offset else None
+    return Pager(page.total, page.offset, shown, previous, page.next and link(before=page.next))
+
+
+def pager_by_offset(path: str, kept: Mapping[str, str], listing: Listing, total: int) -> Pager:
+    start, end = min(listing.offset, total), min(listing.offset + listing.limit, total)
+    previous = _address(path, kept, offset=max(start - listing.limit, 0)) if start else None
+    following = _address(path, kept, offset=end) if end < total else None
+    return Pager(total, start, end - start, previous, following)
+
+
+def _address(path: str, kept: Mapping[str, str], **changed: object) -> str:
+    query = {name: value for name, value in {**kept, **changed}.items() if value}
+    return f"{path}?{urlencode(query)}"
+
+
+def _prose(text: str | None) -> Markup:
+    """What is in backticks is code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(printable(text or ""))))
+
+
+def _hue(result: str | None) -> str:
+    """The class that colours it. Another service may send any text as a code."""
+    if result in (*Code, "ok", "cancelled"):
+        return str(result)
+    return "ok" if result == "succeeded" else "failed"
 
 
 def _shown(value: object) -> object:
@@ -26,7 +77,9 @@ def _shown(value: object) -> object:
 
 def _as_text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}…"
+    # A traceback names its exception at the end.
+    half = _MAX_VALUE_LENGTH // 2
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:half]} … {text[-half:]}"
 
 
 _templates = jinja2.Environment(
@@ -42,14 +95,25 @@ _templates.filters |= {
     "age": lambda moment: in_words(time.time() - moment),
     "as_text": _as_text,
     "dollars": dollars,
+    "hue": _hue,
     "in_words": in_words,
     "iso": iso,
     "number": "{:,}".format,
+    "prose": _prose,
+    "result": formatting.result,
+    "segment": partial(quote, safe=""),
+    "shell_word": shlex.quote,
 }
-_templates.globals |= {"CODES": list(Code), "FAULTS": FAULT_IN_WORDS, "formatting": formatting}
+_templates.globals |= {"CODES": list(Code), "formatting": formatting}
 
 
-def render(template: str, status: int = 200, **values: object) -> HTMLResponse:
+def render(request: Request, template: str, status: int = 200, **values: object) -> HTMLResponse:
     page = _templates.get_template(f"{template}.html")
-    known = {"page": template, "status": HTTPStatus(status), "now": time.time()}
+    known = {
+        "page": template,
+        "status": HTTPStatus(status),
+        "now": time.time(),
+        "posted": request.method == "POST",
+        "signed_in": COOKIE in request.cookies,
+    }
     return HTMLResponse(page.render(known | values), status)

@@ -1,13 +1,17 @@
 """Accounts as support sees them: no key, and how their requests have gone."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import select
 
+from tellwhy._internal import printable
+from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import views
 from tellwhy_services.queries.dark import failing_accounts
-from tellwhy_services.queries.requests import RECORDS, summary_of
+from tellwhy_services.queries.names import accounts_named, sort_key
+from tellwhy_services.queries.paging import Cursor
+from tellwhy_services.queries.requests import page_of_requests
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Account, Accounts
@@ -16,26 +20,77 @@ from tellwhy_services.store.schema import account_activity, requests
 _RECENT = 30
 
 
+class Listed(NamedTuple):
+    """`account` is None for one that was removed, or that only received spans have named."""
+
+    id: str
+    account: views.Account | None
+    dark: views.DarkAccount | None
+
+
+class Activity(NamedTuple):
+    who: Listed
+    last_success_at: views.Moment | None
+    requests: views.FailurePage
+
+
 def shown(account: Account) -> dict[str, Any]:
     """The fields of `views.Account`."""
     return account.as_json() | {"created_at": views.Moment(account.created_at)}
 
 
-def list_accounts(settings: Settings, store: Store, after: str, limit: int) -> views.AccountPage:
-    found = Accounts(store, settings).by_name(after, limit + 1)
-    page = [views.Account(**shown(account)) for account in found[:limit]]
-    return views.AccountPage(page, page[-1].name if len(found) > limit else None)
+def list_accounts(
+    settings: Settings, store: Store, part: str, after: str, limit: int
+) -> views.AccountPage:
+    """For programs that manage accounts, so only those that they can manage."""
+    with store.read() as db:
+        named = [(one.name, one.id) for one in accounts_named(db, part) if one.name]
+    start = sort_key(after)
+    later = [id_ for name, id_ in named if sort_key(name) > start]
+    page = [found for id_ in later[:limit] if (found := _registered(settings, store, id_))]
+    return views.AccountPage(page, page[-1].name if len(later) > limit else None, len(named))
+
+
+def find_accounts(
+    settings: Settings, store: Store, part: str, offset: int, limit: int
+) -> tuple[list[Listed], int]:
+    """One page of all who have `part` in their id or name, and how many they are."""
+    with store.read() as db:
+        found = accounts_named(db, part)
+    dark = {one.account_id: one for one in failing_accounts(store, time.time())}
+    ids = [one.id for one in found[offset : offset + limit]]
+    return [Listed(id_, _registered(settings, store, id_), dark.get(id_)) for id_ in ids], len(
+        found
+    )
+
+
+def activity_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> Activity:
+    account = _registered(settings, store, who)
+    account_id = account.id if account else printable(who)
+    served = select(account_activity.c.last_success_at).filter_by(account_id=account_id)
+    dark = next(iter(failing_accounts(store, time.time(), account_id)), None)
+    with store.read() as db:
+        page = page_of_requests(db, [requests.c.account_id == account_id], _RECENT, cursor)
+        state = db.execute(served).first()
+    if not (account or page.total or state):
+        raise NotFound(f'No account has the id or name "{who}".')
+    served_at = views.Moment.of(state and state.last_success_at)
+    return Activity(Listed(account_id, account, dark), served_at, page)
 
 
 def account_story(settings: Settings, store: Store, who: str) -> views.AccountStory:
     account = Accounts(store, settings).find(who)
-    latest = RECORDS.where(requests.c.account_id == account.id).order_by(requests.c.time.desc())
-    served = select(account_activity.c.last_success_at).filter_by(account_id=account.id)
-    dark = failing_accounts(store, time.time(), account.id)
-    with store.read() as db:
-        return views.AccountStory(
-            **shown(account),
-            dark=dark[0] if dark else None,
-            last_success_at=views.Moment.of(db.scalar(served)),
-            recent=list(map(summary_of, db.execute(latest.limit(_RECENT)))),
-        )
+    activity = activity_of(settings, store, account.id, Cursor())
+    return views.AccountStory(
+        **shown(account),
+        dark=activity.who.dark,
+        last_success_at=activity.last_success_at,
+        recent=activity.requests.failures,
+    )
+
+
+def _registered(settings: Settings, store: Store, who: str) -> views.Account | None:
+    try:
+        return views.Account(**shown(Accounts(store, settings).find(who)))
+    except NotFound:
+        return None

@@ -1,82 +1,93 @@
 """The other attempts of the same call. To the gateway, each is a request of its own.
 
-One attempt follows another that could be retried, when both have the same account, route, model
-and body size, and either the same trace or, from a stock SDK, the next attempt number.
+A retry has the account, route, model and size of a request that could be retried, and begins soon
+after it. That alone makes it possible. A shared trace or caller's id proves it. Where it could
+follow either of two requests, as when two calls retry side by side, it is joined to neither.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, or_
+from sqlalchemy import Connection, or_, select
 
 from tellwhy._internal import LONGEST_WAIT_S
-from tellwhy_services.queries.requests import RECORDS, Record
+from tellwhy_services.queries.requests import RECORDS, Condition, Record
 from tellwhy_services.store.schema import requests
 
-_MAX_EACH_WAY = 10
 _MAX_PAUSE_S = LONGEST_WAIT_S + 10
-_MAX_ATTEMPT_S = 600
+_MAX_CALL_S = 3600
+_MAX_READ_EACH_WAY = 1000
+_MAX_ALIKE_EACH_WAY = 50
 # The gateway closes a record just after its answer has gone out.
 _OVERLAP_S = 0.05
 
-_columns = requests.c
-_RETRIABLE = or_(_columns.should_retry, _columns.cancelled)
+
+class Call(NamedTuple):
+    """`attempts` are in order, and the request that was asked about is among them."""
+
+    attempts: list[Record]
+    proven: bool
 
 
-def attempts_of(db: Connection, record: Record) -> list[Record]:
-    """In order, with `record` among them."""
-    earlier = list(_walk(db, record, _previous))
-    return [*reversed(earlier), record, *_walk(db, record, _next)]
+def call_of(db: Connection, record: Record) -> Call:
+    if record.attempt == 0 and not _can_be_retried(record):
+        return Call([record], proven=True)
+    groups = {"trace_id": True, "client_request_id": True}
+    # Without the SDK's numbering, an account's next request is no hint at all.
+    if record.attempt is not None:
+        groups["account_id"] = False
+    for name, proves in groups.items():
+        if value := getattr(record, name):
+            chain = _chain(record, _alike(db, record, requests.c[name] == value))
+            if len(chain) > 1:
+                return Call(chain, proves)
+    return Call([record], proven=True)
 
 
-def _walk(
-    db: Connection, record: Record, step: Callable[[Connection, Record], Record | None]
-) -> Iterator[Record]:
-    for _ in range(_MAX_EACH_WAY):
-        if not (neighbour := step(db, record)):
-            return
-        yield (record := neighbour)
-
-
-def _previous(db: Connection, record: Record) -> Record | None:
-    if record.attempt == 0:
-        return None
-    pause = record.time - (_columns.time + _columns.duration_s)
-    began = record.time - _MAX_PAUSE_S - _MAX_ATTEMPT_S
-    return _nearest(
-        db,
-        record,
-        -1,
-        _RETRIABLE,
-        _columns.time > began,
-        _columns.time < record.time,
-        pause.between(-_OVERLAP_S, _MAX_PAUSE_S),
-    )
-
-
-def _next(db: Connection, record: Record) -> Record | None:
-    if not (record.should_retry or record.cancelled):
-        return None
-    ended = record.time + record.duration_s
-    soonest = max(record.time, ended - _OVERLAP_S)
-    return _nearest(db, record, 1, _columns.time > soonest, _columns.time <= ended + _MAX_PAUSE_S)
-
-
-def _nearest(
-    db: Connection, record: Record, direction: int, *conditions: ColumnElement[bool]
-) -> Record | None:
+def _alike(db: Connection, record: Record, group: Condition) -> list[Record]:
+    """The requests near `record` that could be of its call, itself included, in order."""
+    columns = requests.c
     # A request that is refused before its body is read has neither model nor size.
     alike = [
-        or_(_columns[name] == value, _columns[name].is_(None))
+        or_(columns[name] == value, columns[name].is_(None))
         for name in ("route", "model", "body_bytes")
         if (value := getattr(record, name)) is not None
     ]
-    query = RECORDS.where(_columns.account_id == record.account_id, *alike, *conditions)
-    query = query.order_by(_columns.time * direction).limit(1)
-    if record.attempt is not None:
-        query = query.where(_columns.attempt == record.attempt + direction)
-    same_trace = query.where(_columns.trace_id == record.trace_id)
-    found = db.execute(same_trace).first() if record.trace_id else None
-    # Without an account, only a trace can show that two requests came from one caller.
-    if not found and record.attempt is not None and record.account_id:
-        found = db.execute(query).first()
-    return found
+    found = [record]
+    for near, order in (
+        (columns.time.between(record.time - _MAX_CALL_S, record.time), columns.time.desc()),
+        (columns.time.between(record.time, record.time + _MAX_CALL_S), columns.time),
+    ):
+        nearest = select(columns.seq).where(group, near).order_by(order).limit(_MAX_READ_EACH_WAY)
+        query = RECORDS.where(columns.seq.in_(nearest), columns.seq != record.seq, *alike)
+        found += db.execute(query.order_by(order).limit(_MAX_ALIKE_EACH_WAY))
+    caller = record.account_id, record.service
+    same_caller = {one.seq: one for one in found if (one.account_id, one.service) == caller}
+    return sorted(same_caller.values(), key=lambda one: (one.time, one.seq))
+
+
+def _chain(record: Record, ordered: Sequence[Record]) -> list[Record]:
+    awaiting_retry: list[list[Record]] = []
+    own = []
+    for request in ordered:
+        fitting = [chain for chain in awaiting_retry if _follows(request, chain[-1])]
+        if len(fitting) == 1:
+            awaiting_retry.remove(chain := fitting[0])
+            chain.append(request)
+        else:
+            chain = [request]
+        if _can_be_retried(request):
+            awaiting_retry.append(chain)
+        if request.seq == record.seq:
+            own = chain
+    return own
+
+
+def _follows(request: Record, earlier: Record) -> bool:
+    pause = request.time - (earlier.time + earlier.duration_s)
+    number = None if earlier.attempt is None else earlier.attempt + 1
+    return bool(request.attempt == number and -_OVERLAP_S <= pause <= _MAX_PAUSE_S)
+
+
+def _can_be_retried(record: Record) -> bool:
+    return bool(record.should_retry or record.cancelled)

@@ -1,10 +1,29 @@
 """Times, sizes and facts in the words that the terminal and the pages share."""
 
+import re
+import shlex
 from datetime import UTC, datetime
 
 from tellwhy._internal import attributes as names
-from tellwhy_services.queries.views import Matches, Span, Story
+from tellwhy_services.queries.views import (
+    AccountName,
+    Matches,
+    Outcome,
+    RequestSummary,
+    Span,
+    Story,
+)
 from tellwhy_services.times import in_words
+
+CLIENT_TIMEOUT = (
+    "A timeout is raised by the caller's own client when it stops waiting, so it holds no request "
+    "id. The gateway records such a request as cancelled."
+)
+_FAULT_IN_WORDS = {
+    "customer": "the customer's: their allowance, key, plan or request.",
+    "operator": "ours: the customer can do nothing about it.",
+    "upstream": "the upstream's, or the way to it: not the customer's.",
+}
 
 
 def date_and_time(timestamp: float) -> str:
@@ -33,15 +52,101 @@ def span_result(span: Span) -> str:
     """Its HTTP status and its error, such as `402 allowance_exhausted`."""
     get = span.attributes.get
     status = get("http.response.status_code") or get("http.status_code")
-    error = (
-        get(names.ERROR_CODE) or get(names.ERROR_TYPE) or (span.failed and not status and "error")
-    )
+    error = get(names.ERROR_CODE) or get(names.ERROR_TYPE)
+    if span_outcome(span) == "cancelled":
+        error = "cancelled"
+    elif span.failed and not (status or error):
+        error = "error"
     return " ".join(dict.fromkeys(str(part)[:40] for part in (status, error) if part))
+
+
+def span_outcome(span: Span) -> Outcome:
+    if span.attributes.get(names.CANCELLED):
+        return "cancelled"
+    return "failed" if span.failed else "succeeded"
+
+
+def span_place(span: Span) -> str:
+    """Its service and, for a call upstream, the connection: one request may try several."""
+    connection = span.kind == "client" and span.attributes.get(names.CONNECTION)
+    return " ".join(filter(None, (span.service, connection and f"to {str(connection)[:60]}")))
+
+
+def result(request: Story | RequestSummary) -> str:
+    """Its code, or else `ok`, `cancelled` or `failed`."""
+    return request.code or ("ok" if request.outcome == "succeeded" else request.outcome)
+
+
+def about_attempts(story: Story) -> tuple[str | None, str | None]:
+    """A title, if there is anything to tell, and what is not certain."""
+    if len(story.attempts) > 1 and story.attempts_proven:
+        return "Attempts of this call", None
+    if len(story.attempts) > 1:
+        return "Possible attempts of this call", (
+            "These have the same account, model and size, and follow each other as retries do. "
+            "No trace or id proves that they are one call."
+        )
+    if story.attempts and story.attempts[0].number > 1:
+        return "This request is a retry", (
+            "The caller's SDK says so. Its earlier attempts are not stored, or cannot be told "
+            "apart from other calls of the account."
+        )
+    return None, None
 
 
 def true_cause(story: Story) -> str | None:
     """The names under which the cause can be searched for, such as `quota, key_cap`."""
     return ", ".join(filter(None, (story.cause, story.reason, story.transport_code))) or None
+
+
+def guess(story: Story) -> str | None:
+    """The warning for a cause that rests on the status alone."""
+    if story.basis != "status":
+        return None
+    status = f"status {story.upstream_status}" if story.upstream_status else "status"
+    return (
+        f"This is a guess from the {status} alone, because no rule knows the upstream's words. "
+        "Read the detail before you blame anyone."
+    )
+
+
+def whose_fault(story: Story) -> str | None:
+    if not story.fault:
+        return None
+    words = _FAULT_IN_WORDS[story.fault]
+    return f"Probably {words}" if guess(story) else words[0].upper() + words[1:]
+
+
+def source(story: Story) -> str | None:
+    if story.verdict_from == "gateway":
+        return None
+    sender = f" of {story.service}" if story.service else ""
+    return f"The spans and logs{sender}. Our gateway has no record of this request."
+
+
+def advice(text: str | None, account: AccountName | None, connection: str | None) -> str | None:
+    """A reason's advice, about this account and connection. Commands stay in backticks."""
+    if text is None:
+        return None
+    filled = {"VARIABLE": "NEW_UPSTREAM_KEY"}
+    if "VARIABLE" in text:
+        text += " Put the new key in the variable NEW_UPSTREAM_KEY first."
+    if account:
+        # A backtick would end the command early, and a dash would begin an option.
+        plain = account.name and "`" not in account.name and not account.name.startswith("-")
+        label = str(account.name) if plain else account.id
+        filled |= {
+            "ACCOUNT": shlex.quote(label),
+            "accounts rotate`": f"accounts rotate {shlex.quote(label)}`",
+            "give the account": f"give {label}",
+            "this account's": f"{label}'s",
+        }
+    if connection and "connections'" not in text:
+        for key in ("base_url", "api_key_env"):
+            filled[f"the connection's {key}"] = filled[key] = (
+                f"the {key} of connection {connection}"
+            )
+    return re.sub("|".join(map(re.escape, filled)), lambda found: filled[found[0]], text)
 
 
 def tokens(story: Story) -> str | None:
@@ -55,22 +160,21 @@ def reach(matches: Matches, now: float) -> str:
     return f"The store reaches back to {date_and_time(matches.oldest)}, {ago(matches.oldest, now)}."
 
 
-FAULT_IN_WORDS = {
-    "customer": "The customer's: their allowance, key, plan or request.",
-    "operator": "Ours: the customer can do nothing about it.",
-    "upstream": "The upstream's, or the way to it: not the customer's.",
-}
-
-
-def reply_to_customer(sentence: str, failed_at: float, served_again_at: float | None) -> str:
-    """Made only of what the customer was already told, so it can hold no upstream detail."""
-    paragraphs = [
-        f"We found your request of {_moment(failed_at)}. This is why it failed:",
-        sentence,
-    ]
-    if served_again_at:
+def reply_to_customer(story: Story) -> str | None:
+    """Made only of what the customer was told or did, so it can hold no upstream detail."""
+    found = f"We found your request of {_moment(story.time)}."
+    if story.outcome == "cancelled":
+        paragraphs = [
+            f"{found} Your client closed the connection after {duration(story.duration_s or 0)}, "
+            f"before we had finished answering. (req {story.request_id})"
+        ]
+    elif story.sentence:
+        paragraphs = [f"{found} This is why it failed:", story.sentence]
+    else:
+        return None
+    if story.served_again_at:
         paragraphs.append(
-            f"Your account has had a successful request since, on {_moment(served_again_at)}."
+            f"Your account has had a successful request since, on {_moment(story.served_again_at)}."
         )
     return "\n\n".join(paragraphs)
 

@@ -1,23 +1,74 @@
 """Request records as lists: filtered, counted and in pages."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, tuple_
+from sqlalchemy import Column, ColumnElement, Connection, Row, func, literal_column, select
 
 from tellwhy import Code
 from tellwhy._internal import printable, summarise
 from tellwhy_services.errors import InputError, NotFound
-from tellwhy_services.queries.views import FailurePage, Moment, RequestSummary, Story
+from tellwhy_services.queries import formatting
+from tellwhy_services.queries.names import accounts_named
+from tellwhy_services.queries.paging import Cursor, newest_first
+from tellwhy_services.queries.views import FailurePage, Moment, Outcome, RequestSummary, Story
 from tellwhy_services.store import Store
-from tellwhy_services.store.schema import accounts, requests
+from tellwhy_services.store.schema import accounts, request_counts, requests
 
 Record = Row[*tuple[Any, ...]]
+Condition = ColumnElement[bool]
 
 RECORDS = select(requests, accounts.c.name.label("account_name")).outerjoin(
     accounts, accounts.c.id == requests.c.account_id
 )
+FAILED = requests.c.code.is_not(None)
+# Spelled as its index is: SQLite does not see that `cancelled = 1` is the same.
+CANCELLED = literal_column("requests.cancelled") & requests.c.code.is_(None)
+# What a filter gives to ask for requests that have no such value.
+NONE = "-"
+
+_MAX_ACCOUNTS = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """`code` may also be `cancelled`. A name that nothing has is taken as a part, in any case."""
+
+    code: str | None = None
+    cause: str | None = None
+    reason: str | None = None
+    account: str | None = None
+    connection: str | None = None
+    model: str | None = None
+    service: str | None = None
+    since: float | None = None
+    until: float | None = None
+
+
+def list_failures(
+    store: Store, wanted: Filter, limit: int, cursor: Cursor | None = None
+) -> FailurePage:
+    """A filter that can match nothing, such as an unknown code, raises `InputError`."""
+    conditions = [_with_code(wanted.code), *_between(wanted.since, wanted.until)]
+    with store.read() as db:
+        # First, so that a failure that is written meanwhile does not seem to be missing.
+        counted = _counted(db, wanted)
+        if wanted.account:
+            conditions.append(_of_account(db, wanted.account))
+        for name in ("cause", "reason", "connection", "model", "service"):
+            if value := getattr(wanted, name):
+                conditions.append(_named(db, requests.c[name], value, conditions[0]))
+        page = page_of_requests(db, conditions, limit, cursor or Cursor())
+        page.not_stored = max(counted - page.total, 0)
+    return page
+
+
+def page_of_requests(
+    db: Connection, conditions: list[Condition], limit: int, cursor: Cursor
+) -> FailurePage:
+    page = newest_first(db, RECORDS, conditions, (requests.c.time, requests.c.seq), cursor, limit)
+    listed = list(map(summary_of, page.rows))
+    return FailurePage(listed, page.next, page.previous, page.total, page.offset)
 
 
 def summary_of(record: Record) -> RequestSummary:
@@ -25,19 +76,16 @@ def summary_of(record: Record) -> RequestSummary:
         request_id=record.id,
         time=Moment(record.time),
         summary=in_one_line(record),
-        duration_s=record.duration_s,
-        status=record.status,
-        code=record.code,
-        cause=record.cause,
-        reason=record.reason,
-        sentence=record.sentence,
-        detail=record.detail,
-        account_id=record.account_id,
-        account_name=record.account_name,
-        connection=record.connection,
-        model=record.model,
-        trace_id=record.trace_id,
+        outcome=outcome_of(record),
+        **{name: getattr(record, name) for name in _AS_RECORDED},
     )
+
+
+_AS_RECORDED = [
+    name
+    for name in RequestSummary.__struct_fields__
+    if name in RECORDS.selected_columns and name != "time"
+]
 
 
 def summary_of_story(story: Story) -> RequestSummary:
@@ -47,61 +95,71 @@ def summary_of_story(story: Story) -> RequestSummary:
     return RequestSummary(**fields)
 
 
+def outcome_of(record: Record) -> Outcome:
+    return "failed" if record.code else "cancelled" if record.cancelled else "succeeded"
+
+
 def in_one_line(record: Record) -> str:
     if record.code:
         return summarise(record.reason, record.cause, record.transport_code)
-    return "The caller hung up before the end" if record.cancelled else "The request succeeded"
+    if record.cancelled:
+        return f"The caller hung up after {formatting.duration(record.duration_s)}"
+    return "The request succeeded"
 
 
-@dataclass(frozen=True, slots=True)
-class Filter:
-    """`account` is an id or a name. `before` is the `next` of an earlier page."""
-
-    code: str | None = None
-    reason: str | None = None
-    account: str | None = None
-    connection: str | None = None
-    model: str | None = None
-    since: float | None = None
-    until: float | None = None
-    before: str | None = None
-
-
-def list_failures(store: Store, wanted: Filter, limit: int) -> FailurePage:
-    """A filter that can match nothing, such as an unknown code, raises `InputError`."""
-    if wanted.code and wanted.code not in list(Code):
-        raise InputError(f'"{wanted.code}" is not a code. Use one of: {", ".join(Code)}.')
-    columns = requests.c
-    query = RECORDS.where(columns.code.is_not(None))
-    for name in ("code", "reason", "connection", "model"):
+def _counted(db: Connection, wanted: Filter) -> int:
+    """What the overview counts for this filter, or 0 if its counts by the minute cannot say."""
+    since, until, counts = wanted.since, wanted.until, request_counts.c
+    by_the_minute = since is not None and not since % 60 and not (until or 0) % 60
+    if not by_the_minute or wanted.account or wanted.model or wanted.service:
+        return 0
+    query = select(func.sum(counts["count"])).where(counts.minute >= since)
+    query = query.where(counts.code == wanted.code if wanted.code else counts.code.in_(list(Code)))
+    if until is not None:
+        query = query.where(counts.minute < until)
+    for name in ("cause", "reason", "connection"):
         if value := getattr(wanted, name):
-            query = query.where(columns[name] == printable(value))
-    if wanted.since is not None:
-        query = query.where(columns.time >= wanted.since)
-    if wanted.until is not None:
-        query = query.where(columns.time < wanted.until)
-    if wanted.before:
-        query = query.where(tuple_(columns.time, columns.seq) < _position(wanted.before))
-    with store.read() as db:
-        if wanted.account:
-            query = query.where(columns.account_id == account_id_of(db, wanted.account))
-        rows = db.execute(query.order_by(columns.time.desc(), columns.seq.desc()).limit(limit + 1))
-        records = rows.all()
-    page = records[:limit]
-    older = f"{page[-1].time!r}_{page[-1].seq}" if len(records) > limit else None
-    return FailurePage(list(map(summary_of, page)), older)
+            query = query.where(counts[name] == ("" if value == NONE else printable(value)))
+    return int(db.scalar(query) or 0)
 
 
-def account_id_of(db: Connection, who: str) -> str:
+def _with_code(given: str | None) -> Condition:
+    code = (given or "").strip().lower()
+    if code == "cancelled":
+        return CANCELLED
+    if code and code not in list(Code):
+        raise InputError(f'"{given}" is not a code. Use one of: {", ".join(Code)}, cancelled.')
+    return FAILED & (requests.c.code == code) if code else FAILED
+
+
+def _between(since: float | None, until: float | None) -> list[Condition]:
+    if since is not None and until is not None and until < since:
+        raise InputError(
+            f"The range is backwards: since is {formatting.date_and_time(since)}, "
+            f"and until is {formatting.date_and_time(until)}."
+        )
+    return [
+        *([] if since is None else [requests.c.time >= since]),
+        *([] if until is None else [requests.c.time < until]),
+    ]
+
+
+def _named(db: Connection, column: Column[str], given: str, among: Condition) -> Condition:
+    if (name := printable(given.strip())) == NONE:
+        return column.is_(None)
+    if db.scalar(select(requests.c.seq).where(among, column == name).limit(1)):
+        return column == name
+    return column.icontains(name, autoescape=True)
+
+
+def _of_account(db: Connection, who: str) -> Condition:
     """A removed account is still found by its id, because its requests stay."""
     who = printable(who.strip())
-    column = accounts.c.id if who.startswith("acct_") else accounts.c.name
-    if found := db.scalar(select(accounts.c.id).where(column == who)):
-        return str(found)
-    raise NotFound(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
-
-
-def _position(cursor: str) -> tuple[float, int]:
-    if match := re.fullmatch(r"([0-9]{1,12}\.[0-9]{1,20})_([0-9]{1,18})", cursor):
-        return float(match[1]), int(match[2])
-    raise InputError("before: give the `next` of an earlier page, unchanged.")
+    if db.scalar(select(requests.c.seq).where(requests.c.account_id == who).limit(1)):
+        ids = [who]
+    elif not (ids := [account.id for account in accounts_named(db, who, exact_first=True)]):
+        raise NotFound(f'No account has "{who}" in its id or name.')
+    elif len(ids) > _MAX_ACCOUNTS:
+        raise InputError(f'Over {_MAX_ACCOUNTS:,} accounts match "{who}". Give more of the name.')
+    # As an expression it has no index, so only failures are read and not the accounts' successes.
+    return (requests.c.account_id + "").in_(ids)

@@ -1,110 +1,76 @@
-"""From pasted text to the requests that it could mean."""
+"""From pasted text to the requests that it could mean, by the surest search that finds any."""
 
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
+from sqlalchemy import Column, Connection, and_, func, or_, select
 
-from tellwhy._internal import printable
-from tellwhy_services.errors import InputError
-from tellwhy_services.queries.requests import RECORDS, summary_of, summary_of_story
+from tellwhy_services.queries.names import accounts_named
+from tellwhy_services.queries.pastes import (
+    MIN_TELLING_LENGTH,
+    IdPart,
+    SearchTerms,
+    only_words,
+    parse_paste,
+)
+from tellwhy_services.queries.requests import (
+    CANCELLED,
+    FAILED,
+    RECORDS,
+    Condition,
+    summary_of,
+    summary_of_story,
+)
 from tellwhy_services.queries.story import story_of_request, story_of_trace
 from tellwhy_services.queries.views import Matches, Moment, RequestSummary, Story
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import logs, requests, spans
 
-MAX_PASTE_LENGTH = 20_000
-_MAX_TERMS = 40
-_MIN_PART = 4
-
-_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
-# Editors turn hyphens into dashes, and mail and chat programs add marks that cannot be seen.
-_AS_TYPED = str.maketrans(
-    dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
-    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
-)
-_HYPHEN = r"\s{0,8}-[\s>]{0,8}"
-_UUID = re.compile(rf"[0-9a-f]{{8}}(?:{_HYPHEN}[0-9a-f]{{4}}){{3}}{_HYPHEN}[0-9a-f]{{12}}", re.I)
-_TRACE_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])", re.I)
-_ID = r"[A-Za-z0-9][\w.:/+=-]{0,199}"
-_LABELLED = re.compile(
-    r"(?:\(req\s{1,8}|(?:(?<![\w-])|\bx-)request[ _-]?id"
-    rf"[\\\"']{{0,2}}\s?[:=][\s\\\"']{{0,8}})({_ID})",
-    re.I | re.ASCII,
-)
-_WORD = re.compile(r"[A-Za-z0-9][\w.-]{5,199}", re.ASCII)
+PAGE_SIZE = 20
+MAX_MATCHES = 20_000
+# No index helps to find the middle of a foreign id, or a sentence, so only the latest are read.
+_RECENT_REQUESTS = 50_000
+_RECENT_FAILURES = 20_000
+# Our lists print this much of an id.
+_PRINTED_LENGTH = 8
+_MIN_SENTENCE_LENGTH = 16
+_MAX_NAME_LENGTH = 200
+_MAX_ACCOUNTS = 10
+_MAX_WITHOUT_RECORD = 200
+_FOREIGN_IDS = {"upstream_request_id": "provider's", "client_request_id": "caller's"}
 
 
-@dataclass(frozen=True, slots=True)
-class SearchTerms:
-    """`named` are given as request ids. `whole` is all of the text, on one line."""
+class Certainty(IntEnum):
+    """How far a single match can be trusted."""
 
-    whole: str
-    named: list[str]
-    uuids: list[str]
-    trace_ids: list[str]
-    words: list[str]
-
-    @property
-    def beginnings(self) -> list[str]:
-        """What may be the first part of an id."""
-        cut_short = [word for word in self.words if re.match(r"[0-9a-fA-F]{8}", word)]
-        parts = [self.whole] if " " not in self.whole else self.named or cut_short
-        return [part for part in parts if len(part) >= _MIN_PART]
+    CHANCE = 0
+    LIKELY = 1
+    CERTAIN = 2
 
 
-def parse_search(pasted: str) -> SearchTerms:
-    if len(pasted) > MAX_PASTE_LENGTH:
-        raise InputError(
-            f"That is over {MAX_PASTE_LENGTH:,} characters. Give the line that holds the id."
-        )
-    text = unicodedata.normalize("NFKC", _TERMINAL_STYLE.sub("", pasted)).translate(_AS_TYPED)
-    text = printable(" ".join(text.split()))
-    if not (whole := text.strip("\"'`“”‘’«»<>()[]*.,;:#… ")):  # noqa: RUF001
-        raise InputError("Give a request id or a part of one, a trace id, or a pasted sentence.")
-    trace_ids = _distinct(found.lower() for found in _TRACE_ID.findall(text))
-    uuids = [re.sub(r"[\s>]", "", found).lower() for found in _UUID.findall(text)]
-    words = (word.rstrip(".-") for word in _WORD.findall(text))
-    return SearchTerms(
-        whole=whole,
-        named=_distinct(found.rstrip(".:") for found in _LABELLED.findall(text)),
-        uuids=_distinct([*uuids, *map(_with_hyphens, trace_ids)]),
-        trace_ids=trace_ids,
-        words=_distinct(word for word in words if re.search(r"[0-9_]", word)),
-    )
+class _Found(NamedTuple):
+    """`query` finds the same again. The store holds all of its text, so it has no secret."""
+
+    ids: list[str]
+    matched: str
+    query: str
+    certainty: Certainty
 
 
-def _with_hyphens(digits: str) -> str:
-    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
-
-
-def _distinct(values: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(values))[:_MAX_TERMS]
-
-
-MAX_MATCHES = 20
-# No index helps to find the middle of an id, or a sentence, so only the latest records are read.
-_RECENT = 50_000
-_MIN_MIDDLE = 6
-_MIN_SENTENCE = 20
-
-
-def explain(store: Store, pasted: str) -> Story | Matches:
-    """The story if exactly one request matches. Empty or endless text raises `InputError`."""
-    terms = parse_search(pasted)
+def explain(
+    store: Store, pasted: str, *, at_least: Certainty = Certainty.LIKELY, offset: int = 0
+) -> Story | Matches:
+    """The story if one request matches, surely enough. Empty or endless text is an `InputError`."""
+    terms = parse_paste(pasted)
     with store.read() as db:
-        found = next(filter(None, _request_ids(db, terms)), [])
-        if len(found) == 1 and (story := story_of_request(db, found[0])):
-            return story
-        if not found and (trace_id := _lone_trace(db, terms)):
-            return story_of_trace(db, trace_id)
-        return Matches(
-            matches=_summaries(db, found[:MAX_MATCHES]),
-            more=len(found) > MAX_MATCHES,
-            oldest=oldest(db),
-        )
+        found = next((one for one in _searches(db, terms) if one.ids), None)
+        if found and len(found.ids) == 1 and found.certainty >= at_least:
+            if story := _story(db, found.ids[0]):
+                story.matched = None if found.certainty is Certainty.CERTAIN else found.matched
+                return story
+        return _matches(db, terms, found, offset)
 
 
 def oldest(db: Connection) -> Moment | None:
@@ -116,76 +82,176 @@ def oldest(db: Connection) -> Moment | None:
     return Moment.of(min((time for time in times if time is not None), default=None))
 
 
-def _request_ids(db: Connection, terms: SearchTerms) -> Iterator[list[str]]:
+def _matches(db: Connection, terms: SearchTerms, found: _Found | None, offset: int) -> Matches:
+    ids = found.ids if found else []
+    could_be_a_name = len(terms.whole) <= _MAX_NAME_LENGTH
+    named = accounts_named(db, terms.whole) if could_be_a_name else []
+    return Matches(
+        matches=_summaries(db, ids[offset : offset + PAGE_SIZE]),
+        more=len(ids) > offset + PAGE_SIZE,
+        oldest=oldest(db),
+        total=len(ids),
+        offset=offset,
+        matched=found.matched if found else None,
+        query=terms.whole if named else found.query if found else None,
+        accounts=named[:_MAX_ACCOUNTS],
+        total_accounts=len(named),
+        client_timeout=terms.tells_of_a_timeout and (not found or found.query == "timeout"),
+    )
+
+
+def _searches(db: Connection, terms: SearchTerms) -> Iterator[_Found]:
     """Callers choose their own ids and trace ids, so these never win over a request id."""
-    for ids in (terms.named, [terms.whole, *terms.uuids]):
-        yield _known(db, ids)
-    others = _spellings([terms.whole, *terms.named, *terms.uuids, *terms.words])
-    for column in (requests.c.upstream_request_id, requests.c.client_request_id):
-        yield _ids(db, requests.c.id, column.in_(others))
-    yield _known(db, terms.words)
-    if terms.trace_ids:
-        yield _of_traces(db, requests.c.trace_id.in_(terms.trace_ids), terms.trace_ids)
-    if parts := _spellings(terms.beginnings):
-        yield _union(_ids(db, column, _begins(column, parts)) for column in _REQUEST_ID_COLUMNS)
-        traces = _ids(db, spans.c.trace_id, _begins(spans.c.trace_id, parts))
-        yield _of_traces(db, _begins(requests.c.trace_id, parts), traces)
-    if not terms.trace_ids and not terms.uuids:
-        yield _among_recent(db, terms.whole)
+    yield _by_id(db, terms.named)
+    yield _by_id(db, [terms.whole, *terms.uuids])
+    given = _spellings([terms.whole, *terms.named, *terms.uuids])
+    yield from _by_foreign_id(db, given, Certainty.CERTAIN)
+    # A word of a longer text, such as a port, may be some caller's id by chance.
+    for word_length, certainty in ((16, Certainty.CERTAIN), (0, Certainty.LIKELY)):
+        words = [word for word in terms.words if len(word) >= word_length]
+        yield from _by_foreign_id(db, _spellings(words), certainty)
+        yield _by_id(db, words)._replace(certainty=certainty)
+    for trace_id in terms.trace_ids:
+        yield _by_trace(db, trace_id)
+    for part in terms.parts:
+        yield _by_part(db, part)
+        if not part.ends:
+            yield _by_trace(db, part.begins.lower())
+    for part in terms.parts:
+        yield from _by_middle(db, part, foreign=" " not in terms.whole)
+    # Whoever has a whole id wants that request, and not others that read the same.
+    if not set(map(str.lower, terms.named)) & set(terms.uuids):
+        yield _by_sentence(db, terms.whole)
+        if terms.tells_of_a_timeout:
+            matched = "These are the latest requests whose callers hung up."
+            yield _Found(_latest(db, CANCELLED), matched, "timeout", Certainty.CHANCE)
 
 
-_REQUEST_ID_COLUMNS = (requests.c.id, spans.c.request_id, logs.c.request_id)
-
-
-def _known(db: Connection, ids: list[str]) -> list[str]:
-    if not (spelled := _spellings(ids)):
-        return []
-    found = _union(_ids(db, column, column.in_(spelled)) for column in _REQUEST_ID_COLUMNS)
+def _by_id(db: Connection, ids: list[str]) -> _Found:
+    spelled = _spellings(ids)
+    found = _latest(db, requests.c.id.in_(spelled)) if spelled else []
+    if len({one.lower() for one in ids}) > len(found):
+        carried = (_distinct(db, column, column.in_(spelled)) for column in _CARRIED_IDS)
+        found = _union([found, *carried])
     # A span that spells a request's id in another case does not make it a second request.
-    return [one for one in found if one == one.lower() or one.lower() not in found]
+    found = [one for one in found if one == one.lower() or one.lower() not in found]
+    query = " ".join(f"(req {one})" for one in found)
+    return _Found(found, "The request id is in your text.", query, Certainty.CERTAIN)
 
 
-def _of_traces(db: Connection, recorded: ColumnElement[bool], trace_ids: list[str]) -> list[str]:
-    carrying = and_(spans.c.trace_id.in_(trace_ids), spans.c.request_id.is_not(None))
-    return _ids(db, requests.c.id, recorded) or _ids(db, spans.c.request_id, carrying)
+_CARRIED_IDS = (spans.c.request_id, logs.c.request_id)
 
 
-def _among_recent(db: Connection, text: str) -> list[str]:
-    if " " not in text and len(text) >= _MIN_MIDDLE:
-        columns = [requests.c.id, requests.c.client_request_id, requests.c.upstream_request_id]
-    elif len(text) >= _MIN_SENTENCE:
-        columns = [requests.c.sentence]
-    else:
-        return []
-    latest = db.scalar(select(func.max(requests.c.seq))) or 0
-    holding = or_(*(column.icontains(text, autoescape=True) for column in columns))
-    query = select(requests.c.id).where(requests.c.seq > latest - _RECENT, holding)
-    return list(db.scalars(query.order_by(requests.c.seq.desc()).limit(MAX_MATCHES + 1)))
+def _by_foreign_id(db: Connection, ids: list[str], certainty: Certainty) -> Iterator[_Found]:
+    for name, whose in _FOREIGN_IDS.items() if ids else ():
+        column = requests.c[name]
+        if stored := _distinct(db, column, column.in_(ids)):
+            matched = f"The {whose} id is {' or '.join(stored)}."
+            yield _Found(_latest(db, column.in_(stored)), matched, " ".join(stored), certainty)
 
 
-def _lone_trace(db: Connection, terms: SearchTerms) -> str | None:
-    """A trace in which no span has a request id."""
-    if parts := terms.trace_ids or [part.lower() for part in terms.beginnings]:
-        found = _ids(db, spans.c.trace_id, _begins(spans.c.trace_id, parts))
-        return found[0] if len(found) == 1 else None
-    return None
+def _by_trace(db: Connection, beginning: str) -> _Found:
+    """A trace in which no span has a request id stands for itself."""
+    traces = _distinct(db, spans.c.trace_id, _begins(spans.c.trace_id, beginning))
+    carrying = and_(spans.c.trace_id.in_(traces), spans.c.request_id.is_not(None))
+    ids = (
+        _latest(db, _begins(requests.c.trace_id, beginning))
+        or (traces and _distinct(db, spans.c.request_id, carrying))
+        or traces
+    )
+    matched = f"The trace id {'is' if len(beginning) == 32 else 'begins with'} {beginning}."
+    return _Found(ids, matched, beginning, _certainty(IdPart(beginning, "")))
+
+
+def _by_part(db: Connection, part: IdPart) -> _Found:
+    def fits(column: Column[str]) -> Condition:
+        beginnings = (_begins(column, one) for one in _spellings([part.begins]))
+        ending = column.endswith(part.ends, autoescape=True)
+        return and_(or_(*beginnings), ending) if part.begins else _scanning(ending)
+
+    ids = _latest(db, fits(requests.c.id))
+    if part.begins:
+        ids = _union([ids, *(_distinct(db, column, fits(column)) for column in _CARRIED_IDS)])
+    said = (f"{verb} with {text}" for verb, text in zip(part._fields, part, strict=True) if text)
+    query = "...".join(part).removesuffix("...")
+    return _Found(ids, f"The request id {' and '.join(said)}.", query, _certainty(part))
+
+
+def _by_middle(db: Connection, part: IdPart, foreign: bool) -> Iterator[_Found]:
+    if all(part) or len(text := "".join(part)) < MIN_TELLING_LENGTH:
+        return
+    certainty = min(_certainty(part), Certainty.LIKELY)
+    ids = _latest(db, _scanning(requests.c.id.contains(text.lower(), autoescape=True)))
+    yield _Found(ids, f"The request id contains {text}.", text, certainty)
+    if foreign:
+        recent = (
+            requests.c.seq > (db.scalar(select(func.max(requests.c.seq))) or 0) - _RECENT_REQUESTS
+        )
+        holding = or_(*(requests.c[name].icontains(text, autoescape=True) for name in _FOREIGN_IDS))
+        query = select(requests.c.id).where(recent, holding).order_by(requests.c.seq.desc())
+        matched = f"The caller's or the provider's id contains {text}."
+        yield _Found(list(db.scalars(query.limit(MAX_MATCHES))), matched, text, certainty)
+
+
+def _by_sentence(db: Connection, pasted: str) -> _Found:
+    """The sentence, or its message alone, may be inside the text. Or the text is a part of it."""
+    words = only_words(pasted)
+
+    @cache
+    def shared(sentence: str) -> str:
+        message = sentence.partition(" — ")[0]
+        for part in (sentence, message):
+            if len(said := only_words(part)) >= _MIN_SENTENCE_LENGTH and said in words:
+                return part
+        return words if words in only_words(sentence) else ""
+
+    if " " not in words or len(words) < _MIN_SENTENCE_LENGTH:
+        return _Found([], "", "", Certainty.CHANCE)
+    latest = select(requests.c.id, requests.c.sentence).where(FAILED)
+    rows = db.execute(latest.order_by(requests.c.time.desc()).limit(_RECENT_FAILURES))
+    texts = {id_: shared((sentence or "").partition(" (req ")[0]) for id_, sentence in rows}
+    best = max(texts.values(), key=len, default="")
+    ids = [id_ for id_, text in texts.items() if best and text == best]
+    matched = f"Your text has no id that is stored, but the customer was told: “{best}”"
+    return _Found(ids, matched, best, Certainty.LIKELY)
+
+
+def _certainty(part: IdPart) -> Certainty:
+    digits = "".join(part).replace("-", "")
+    if len(part.begins) >= _PRINTED_LENGTH:
+        return Certainty.CERTAIN
+    return Certainty.LIKELY if len(digits) >= MIN_TELLING_LENGTH else Certainty.CHANCE
+
+
+def _story(db: Connection, id_: str) -> Story | None:
+    return story_of_request(db, id_) or story_of_trace(db, id_)
 
 
 def _summaries(db: Connection, ids: list[str]) -> list[RequestSummary]:
     known = {row.id: summary_of(row) for row in db.execute(RECORDS.where(requests.c.id.in_(ids)))}
-    for request_id in set(ids) - known.keys():
-        if story := story_of_request(db, request_id):
-            known[request_id] = summary_of_story(story)
+    for id_ in set(ids) - known.keys():
+        if story := _story(db, id_):
+            known[id_] = summary_of_story(story)
     return sorted(known.values(), key=lambda summary: summary.time, reverse=True)
 
 
-def _ids(db: Connection, column: ColumnElement[str], where: ColumnElement[bool]) -> list[str]:
-    return list(db.scalars(select(column).distinct().where(where).limit(MAX_MATCHES + 1)))
+def _latest(db: Connection, where: Condition) -> list[str]:
+    query = select(requests.c.id).where(where).order_by(requests.c.time.desc())
+    return list(db.scalars(query.limit(MAX_MATCHES)))
 
 
-def _begins(column: ColumnElement[str], parts: list[str]) -> ColumnElement[bool]:
-    """Ranges, which an index serves in both databases. LIKE would not."""
-    return or_(*(and_(column >= part, column < f"{part}\U0010ffff") for part in parts))
+def _scanning(where: Condition) -> Condition:
+    """Reads the index of ids, which is a tenth of the size of the table."""
+    return requests.c.id.in_(select(requests.c.id).where(where).correlate(None))
+
+
+def _distinct(db: Connection, column: Column[str], where: Condition) -> list[str]:
+    return list(db.scalars(select(column).distinct().where(where).limit(_MAX_WITHOUT_RECORD)))
+
+
+def _begins(column: Column[str], part: str) -> Condition:
+    """A range, which an index serves in both databases. LIKE would not."""
+    return and_(column >= part, column < f"{part}\U0010ffff")
 
 
 def _spellings(ids: Iterable[str]) -> list[str]:

@@ -3,14 +3,25 @@
 from collections.abc import Collection
 from typing import Any
 
+from msgspec.structs import asdict
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
-from tellwhy._internal import what_to_check, whose_fault
+from tellwhy._internal import GatewayReason, what_to_check, whose_fault
 from tellwhy_services.queries import formatting, span_tree
-from tellwhy_services.queries.attempts import attempts_of
+from tellwhy_services.queries.attempts import call_of
+from tellwhy_services.queries.events import event_of
 from tellwhy_services.queries.hearsay import story_from_spans
-from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, summary_of
-from tellwhy_services.queries.views import Event, LogLine, Moment, Span, SpanEvent, Story
+from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, outcome_of, summary_of
+from tellwhy_services.queries.views import (
+    AccountName,
+    Attempt,
+    Event,
+    LogLine,
+    Moment,
+    Span,
+    SpanEvent,
+    Story,
+)
 from tellwhy_services.store import schema
 from tellwhy_services.store.schema import account_activity, events, logs, requests
 
@@ -24,7 +35,8 @@ _AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c a
 
 def story_of_request(db: Connection, request_id: str) -> Story | None:
     record = db.execute(RECORDS.where(requests.c.id == request_id)).first()
-    attempts = attempts_of(db, record) if record else []
+    call = call_of(db, record) if record else None
+    attempts = [] if not call else call.attempts if call.proven else [record]
     ids = [attempt.id for attempt in attempts] or [request_id]
     carrying, more = _read_spans(db, _spans.c.request_id.in_(ids))
     # With a record, a span from outside cannot draw the rest of its own trace into the story.
@@ -35,9 +47,10 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     spans = span_tree.about(ids, span_tree.in_tree_order([*carrying, *around]))
     unclaimed = and_(logs.c.trace_id.in_(traces), logs.c.request_id.is_(None))
     lines = _read_logs(db, logs.c.request_id.in_(ids), unclaimed)
-    if record:
+    if record and call:
         story = _as_recorded(db, record)
-        story.attempts = list(map(summary_of, attempts))
+        story.attempts = [_attempt(*numbered) for numbered in enumerate(call.attempts)]
+        story.attempts_proven = call.proven
     elif spans or lines:
         story = story_from_spans(request_id, spans, lines)
     else:
@@ -46,16 +59,19 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     return _with(story, spans, more or more_around, lines)
 
 
-def story_of_trace(db: Connection, trace_id: str) -> Story:
-    """For a stored trace in which no span has a request id."""
+def story_of_trace(db: Connection, trace_id: str) -> Story | None:
+    """For a trace in which no span has a request id."""
     found, more = _read_spans(db, _spans.c.trace_id == trace_id)
+    if not found:
+        return None
     spans = span_tree.in_tree_order(found)
     lines = _read_logs(db, logs.c.trace_id == trace_id)
     return _with(story_from_spans(None, spans, lines), spans, more, lines)
 
 
-def event_of(row: Record) -> Event:
-    return Event(**_fields(Event, row))
+def _attempt(index: int, record: Record) -> Attempt:
+    number = index if record.attempt is None else record.attempt
+    return Attempt(**asdict(summary_of(record)), number=number + 1)
 
 
 def _with(story: Story, spans: list[Span], more_spans: bool, lines: list[LogLine]) -> Story:
@@ -69,22 +85,43 @@ def _as_recorded(db: Connection, record: Record) -> Story:
     story = Story(
         request_id=record.id,
         time=Moment(record.time),
-        verdict_from="gateway",
-        outcome="failed" if record.code else "cancelled" if record.cancelled else "succeeded",
+        verdict_from="spans" if record.service else "gateway",
+        outcome=outcome_of(record),
         summary=in_one_line(record),
         account_name=record.account_name,
         **{name: getattr(record, name) for name in _AS_RECORDED},
     )
     if record.code:
         story.fault = whose_fault(record.code, record.cause, record.reason, record.transport_code)
-        story.what_to_check = what_to_check(
-            record.reason, record.transport_code, own_key=record.own_key
-        )
-        story.served_again_at = _served_again_at(db, record)
-        story.reply = record.sentence and formatting.reply_to_customer(
-            record.sentence, record.time, story.served_again_at
-        )
+        advice = what_to_check(record.reason, record.transport_code, own_key=record.own_key)
+    elif record.cancelled:
+        story.waited_for, advice = _why_cancelled(record)
+    else:
+        return story
+    account = record.account_id and AccountName(record.account_id, record.account_name)
+    story.what_to_check = formatting.advice(advice, account, record.connection)
+    story.served_again_at = _served_again_at(db, record)
+    story.reply = formatting.reply_to_customer(story)
     return story
+
+
+def _why_cancelled(record: Record) -> tuple[str, str]:
+    """What the caller was waiting for, and what to check."""
+    source = f"connection {record.connection}"
+    if record.unanswered_s is not None:
+        silence = formatting.duration(record.unanswered_s)
+        return (
+            f"An answer from {source}, which sent nothing in {silence}.",
+            "If the model is only slow, the caller needs a longer timeout, or to stream. "
+            f"If other callers give up too: {GatewayReason.NOT_ANSWERING.advice}",
+        )
+    if record.connection:
+        return (
+            f"The rest of the answer from {source}.",
+            "Often someone pressed stop. If not, check the caller's timeout, and any proxy "
+            "between the caller and the gateway.",
+        )
+    return "Nothing upstream: no connection had been called.", "Check the caller's own network."
 
 
 def _served_again_at(db: Connection, record: Record) -> Moment | None:
@@ -118,7 +155,7 @@ def _span(values: dict[str, Any]) -> Span:
 def _read_logs(db: Connection, *alternatives: ColumnElement[bool]) -> list[LogLine]:
     query = select(logs).where(or_(*alternatives)).order_by(logs.c.own.desc(), logs.c.time)
     rows = db.execute(query.limit(MAX_LOGS + 1))
-    return [LogLine(**_fields(LogLine, row)) for row in rows]
+    return list(map(_log_line, rows))
 
 
 def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
@@ -126,6 +163,6 @@ def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
     return [event_of(row) for row in sorted(db.execute(query), key=lambda row: row.seq)]
 
 
-def _fields(view: type[LogLine | Event], row: Record) -> dict[str, Any]:
-    fields = {name: getattr(row, name) for name in view.__struct_fields__}
-    return fields | {"time": Moment(row.time)}
+def _log_line(row: Record) -> LogLine:
+    fields = {name: getattr(row, name) for name in LogLine.__struct_fields__}
+    return LogLine(**fields | {"time": Moment(row.time)})

@@ -8,6 +8,8 @@ from msgspec import Struct
 from tellwhy._internal import Fault
 from tellwhy_services.times import iso
 
+Outcome = Literal["succeeded", "failed", "cancelled"]
+
 
 class Moment(float):
     """Unix seconds, which JSON shows as RFC 3339."""
@@ -27,11 +29,13 @@ class RequestSummary(Struct, kw_only=True):
     request_id: str
     time: Moment
     summary: str
+    outcome: Outcome
     duration_s: float | None = None
     status: int | None = None
     code: str | None = None
     cause: str | None = None
     reason: str | None = None
+    basis: str | None = None
     sentence: str | None = None
     detail: str | None = None
     account_id: str | None = None
@@ -39,6 +43,13 @@ class RequestSummary(Struct, kw_only=True):
     connection: str | None = None
     model: str | None = None
     trace_id: str | None = None
+    service: str | None = None
+
+
+class Attempt(RequestSummary, kw_only=True):
+    """`number` counts from 1."""
+
+    number: int
 
 
 class SpanEvent(Struct):
@@ -90,8 +101,11 @@ class Event(Struct, kw_only=True):
 class Story(Struct, kw_only=True):
     """One request's whole story.
 
-    The verdict is the gateway's own record. Only where it has none is `verdict_from` "spans".
-    `attempts` holds every attempt of the call, this one included, and `spans` is in tree order.
+    The verdict is the gateway's own record. Only where it has none is `verdict_from` "spans", and
+    `service` then names who sent them. A `basis` of "status" makes the cause a guess.
+    `attempts` includes this request. Unless `attempts_proven`, the others only look like retries
+    of it, and their spans and logs are left out. `spans` is in tree order.
+    `matched` says how the request was found, if that was not by a sure id.
     """
 
     request_id: str | None
@@ -99,13 +113,16 @@ class Story(Struct, kw_only=True):
     time: Moment
     duration_s: float | None = None
     verdict_from: Literal["gateway", "spans"]
-    outcome: Literal["succeeded", "failed", "cancelled"]
+    outcome: Outcome
     summary: str
     code: str | None = None
     sentence: str | None = None
     cause: str | None = None
     reason: str | None = None
+    basis: str | None = None
     detail: str | None = None
+    unanswered_s: float | None = None
+    waited_for: str | None = None
     fault: Fault | None = None
     what_to_check: str | None = None
     reply: str | None = None
@@ -118,6 +135,7 @@ class Story(Struct, kw_only=True):
     connection: str | None = None
     own_key: bool = False
     model: str | None = None
+    service: str | None = None
     route: str | None = None
     stream: bool = False
     input_tokens: int | None = None
@@ -125,7 +143,9 @@ class Story(Struct, kw_only=True):
     client_request_id: str | None = None
     upstream_request_id: str | None = None
     served_again_at: Moment | None = None
-    attempts: list[RequestSummary] = []
+    matched: str | None = None
+    attempts: list[Attempt] = []
+    attempts_proven: bool = True
     spans: list[Span] = []
     more_spans: bool = False
     logs: list[LogLine] = []
@@ -133,19 +153,44 @@ class Story(Struct, kw_only=True):
     events: list[Event] = []
 
 
+class AccountName(Struct):
+    """`name` is null for an account that only other services' spans have named."""
+
+    id: str
+    name: str | None
+
+
 class Matches(Struct, kw_only=True):
-    """Several requests, or none. `oldest` is how far back the store reaches."""
+    """The requests that a text could mean, the latest first, and the accounts that it names.
+
+    `matched` says what they have in common with the text. `query` finds them again, and holds
+    nothing but stored text. `oldest` is how far back the store reaches.
+    """
 
     matches: list[RequestSummary]
     more: bool
     oldest: Moment | None
+    total: int
+    offset: int = 0
+    matched: str | None = None
+    query: str | None = None
+    accounts: list[AccountName] = []
+    total_accounts: int = 0
+    client_timeout: bool = False
 
 
 class FailurePage(Struct):
-    """The latest first. `next` is the `before` of the page after this one."""
+    """The latest first. Give `next` as `before`, or `previous` as `after`, for another page.
+
+    `not_stored` is how many more the overview counts, of which no record is kept.
+    """
 
     failures: list[RequestSummary]
     next: str | None
+    previous: str | None
+    total: int
+    offset: int
+    not_stored: int = 0
 
 
 class DarkAccount(Struct, kw_only=True):
@@ -204,6 +249,26 @@ class Connection(Struct):
     troubles: list[Trouble]
 
 
+class Sink(Struct, kw_only=True):
+    """`backlog` counts the events that wait for it, and `attempts` the failures in a row."""
+
+    name: str
+    type: str
+    destination: str
+    state: Literal["up_to_date", "behind", "failing", "stopped"]
+    backlog: int
+    attempts: int
+    last_error: str | None
+    oldest_waiting_at: Moment | None
+    last_delivered_at: Moment | None
+    last_error_at: Moment | None
+    next_attempt_at: Moment | None
+
+    @property
+    def is_failing(self) -> bool:
+        return self.state in ("failing", "stopped")
+
+
 class Overview(Struct, kw_only=True):
     """`dark` has every account that has failed with no success since, for however long."""
 
@@ -215,6 +280,7 @@ class Overview(Struct, kw_only=True):
     causes: list[FrequentCause]
     dark: list[DarkAccount]
     unhealthy: list[Connection]
+    failing_sinks: list[Sink]
 
 
 class Account(Struct, kw_only=True):
@@ -244,6 +310,7 @@ class AccountPage(Struct):
 
     accounts: list[Account]
     next: str | None
+    total: int
 
 
 class EventPage(Struct):

@@ -1,0 +1,53 @@
+"""Accounts by any part of their id or name, whatever its case and accents."""
+
+import unicodedata
+from collections.abc import Collection
+
+from sqlalchemy import Connection, null, select
+
+from tellwhy_services.queries.views import AccountName
+from tellwhy_services.store.schema import account_activity, accounts
+
+
+def accounts_named(db: Connection, part: str, *, exact_first: bool = False) -> list[AccountName]:
+    """In alphabetical order, and last those that only other services' spans have named.
+
+    With `exact_first`, an account whose whole id or name is `part` hides the rest.
+    """
+    # Compared here, because SQLite knows the case of ASCII letters only.
+    registered = select(accounts.c.id, accounts.c.name).where(accounts.c.name.is_not(None))
+    seen = account_activity.c.account_id
+    unregistered = select(seen, null()).where(seen.not_in(select(accounts.c.id)))
+    wanted = fold(part.strip())
+    found = [
+        AccountName(id_, name)
+        for id_, name in db.execute(registered.union_all(unregistered))
+        if wanted in fold(name or "") or wanted in _searchable(id_, wanted)
+    ]
+    if exact_first:
+        exact = [one for one in found if part in (one.id, one.name)]
+        alike = [one for one in found if wanted in (fold(one.id), fold(one.name or ""))]
+        found = exact or alike or found
+    return sorted(found, key=lambda one: (one.name is None, sort_key(one.name or one.id)))
+
+
+def names_of(db: Connection, ids: Collection[str | None]) -> dict[str, str]:
+    named = select(accounts.c.id, accounts.c.name).where(accounts.c.name.is_not(None))
+    return {row.id: row.name for row in db.execute(named.where(accounts.c.id.in_(ids)))}
+
+
+def sort_key(name: str) -> tuple[str, str]:
+    return fold(name), name
+
+
+def fold(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+def _searchable(account_id: str, wanted: str) -> str:
+    """A short word, such as "ada", is in many a random id by chance."""
+    folded = fold(account_id)
+    return folded if len(wanted) >= 6 or not folded.startswith("acct_") else ""

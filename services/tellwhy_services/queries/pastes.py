@@ -1,0 +1,124 @@
+"""What can be searched for in whatever someone pasted: an id, a log line or a whole e-mail."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tellwhy._internal import printable
+from tellwhy_services.errors import InputError
+
+MAX_PASTE_LENGTH = 20_000
+# Fewer digits than this are somewhere in one of any few thousand ids.
+MIN_TELLING_LENGTH = 6
+_MIN_PART_LENGTH = 4
+_MAX_TERMS = 40
+_MAX_PARTS = 4
+
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
+# Editors turn hyphens into dashes, and mail and chat programs add marks that cannot be seen.
+_AS_TYPED = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
+    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
+)
+_HYPHEN = r"\s{0,8}-[\s>]{0,8}"
+_UUID = re.compile(rf"[0-9a-f]{{8}}(?:{_HYPHEN}[0-9a-f]{{4}}){{3}}{_HYPHEN}[0-9a-f]{{12}}", re.I)
+_TRACE_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])", re.I)
+_ID = r"[A-Za-z0-9][\w.:/+=-]{0,199}"
+_LABELLED = re.compile(
+    r"(?:\(req\s{1,8}|(?:(?<![\w-])|\bx-)request[ _-]?id"
+    rf"[\\\"']{{0,2}}\s?[:=][\s\\\"']{{0,8}})({_ID})",
+    re.I | re.ASCII,
+)
+_WORD = re.compile(r"[A-Za-z0-9][\w.-]{5,199}", re.ASCII)
+_DIGITS = r"[0-9a-f][0-9a-f-]{2,34}"
+_GAP = r"(?:\.{2,3}|\*{1,30})"
+_PART_OF_UUID = re.compile(
+    r"(?P<label>\b(?:req(?:uest)?|id|(?P<ends>end(?:s|ing) (?:with|in))|(?:begin|start)s with)\b"
+    r"[\s:=#\"'`]{0,4})?"
+    rf"(?P<gap>{_GAP}-?)?(?<![0-9a-z_])(?P<first>{_DIGITS})"
+    rf"(?: ?{_GAP} ?-?(?P<last>{_DIGITS}))?(?![\w-])"
+)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_CLIENT_TIMEOUT = re.compile(
+    r"timeout|timed out|AbortError|operation was aborted|deadline exceeded", re.I
+)
+_JSON_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
+
+
+class IdPart(NamedTuple):
+    """An id that `begins` and `ends` so. Either may be empty."""
+
+    begins: str
+    ends: str
+
+
+@dataclass(frozen=True, slots=True)
+class SearchTerms:
+    """`whole` is all of the text on one line, and `named` are given as request ids."""
+
+    whole: str
+    named: list[str]
+    uuids: list[str]
+    trace_ids: list[str]
+    words: list[str]
+    parts: list[IdPart]
+
+    @property
+    def tells_of_a_timeout(self) -> bool:
+        return bool(_CLIENT_TIMEOUT.search(self.whole))
+
+
+def parse_paste(pasted: str) -> SearchTerms:
+    if len(pasted) > MAX_PASTE_LENGTH:
+        raise InputError(
+            f"That is over {MAX_PASTE_LENGTH:,} characters. Give the line that holds the id."
+        )
+    text = unicodedata.normalize("NFKC", _TERMINAL_STYLE.sub("", pasted)).translate(_AS_TYPED)
+    text = printable(" ".join(text.split()))
+    if not (whole := text.strip("\"'`“”‘’«»<>()[]*.,;:#… ")):  # noqa: RUF001
+        raise InputError("Give a request id or a part of one, a trace id, or a pasted sentence.")
+    trace_ids = _distinct(found.lower() for found in _TRACE_ID.findall(text))
+    uuids = [re.sub(r"[\s>]", "", found).lower() for found in _UUID.findall(text)]
+    words = (word.rstrip(".-") for word in _WORD.findall(text))
+    named = _distinct(found.rstrip(".:") for found in _LABELLED.findall(text))
+    parts = [*_parts_of_uuids(_UUID.sub(" ", text).lower(), alone=" " not in whole)]
+    # Another service's ids may have any shape.
+    parts += [IdPart(one, "") for one in (named if " " in whole else [whole]) if len(one) <= 200]
+    parts = [part for part in dict.fromkeys(parts) if len("".join(part)) >= _MIN_PART_LENGTH]
+    return SearchTerms(
+        whole=whole,
+        named=named,
+        uuids=_distinct([*uuids, *map(_with_hyphens, trace_ids)]),
+        trace_ids=trace_ids,
+        words=_distinct(word for word in words if re.search(r"[0-9_]", word)),
+        parts=parts[:_MAX_PARTS],
+    )
+
+
+def only_words(text: str) -> str:
+    """What is left of a sentence however it was quoted, wrapped or escaped on its way here."""
+    unescaped = _JSON_ESCAPE.sub(lambda found: chr(int(found[1] or "20", 16)), text)
+    return " ".join(re.findall(r"\w+", unescaped.casefold()))
+
+
+def _parts_of_uuids(text: str, alone: bool) -> Iterator[IdPart]:
+    """Those that are called an id come first. An order number or a date is none."""
+    for found in sorted(_PART_OF_UUID.finditer(text), key=lambda found: not found["label"]):
+        first = found["first"]
+        mixed = re.search("[a-f]", first) and re.search("[0-9]", first)
+        if _DATE.match(first):
+            continue
+        if found["last"]:
+            yield IdPart(first, found["last"])
+        elif alone or found["label"] or (mixed and len(first) >= MIN_TELLING_LENGTH):
+            yield IdPart("", first) if found["ends"] or found["gap"] else IdPart(first, "")
+
+
+def _with_hyphens(digits: str) -> str:
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(values))[:_MAX_TERMS]
