@@ -5,7 +5,7 @@ import click
 
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.queries import phrases, views
+from tellwhy_services.queries import formatting, views
 from tellwhy_services.queries.dark import failing_accounts
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
@@ -38,13 +38,13 @@ def command(at_least: timedelta | None, as_json: bool) -> None:
         click.echo("No account is dark.")
     if recent := len(failing) - len(dark):
         click.echo(
-            f"{phrases.counted(recent, 'account')} began to fail in the last {in_words(seconds)}. "
+            f"{formatting.counted(recent, 'account')} began to fail in the last {in_words(seconds)}. "
             "`tellwhy dark --for 0` lists all."
         )
 
 
 def _print_account(account: views.DarkAccount, now: float) -> None:
-    failures = phrases.counted(account.failures, "failure")
+    failures = formatting.counted(account.failures, "failure")
     output.console().print(
         output.text(account.account_name, "bold"),
         output.text(f"({account.account_id})", output.QUIET),
@@ -54,7 +54,7 @@ def _print_account(account: views.DarkAccount, now: float) -> None:
         [
             ("  Code", account.code),
             ("  Cause", account.summary),
-            ("  Latest", f"{account.request_id}, {phrases.ago(account.last_failure_at, now)}"),
+            ("  Latest", f"{account.request_id}, {formatting.ago(account.last_failure_at, now)}"),
         ]
     )
     click.echo()

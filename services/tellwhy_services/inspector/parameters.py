@@ -91,7 +91,7 @@ class Failures(Paged):
         except ValueError as error:
             raise InputError(str(error)) from None
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Filter)}
-        return Filter(**given | {"since": since, "until": until})
+        return dataclasses.replace(Filter(**given), since=since, until=until)
 
 
 def read_query(kind: type[Query], parameters: Mapping[str, str]) -> Query:

@@ -107,7 +107,7 @@ _templates.filters |= {
 _templates.globals |= {"CODES": list(Code), "formatting": formatting}
 
 
-def render(request: Request, template: str, status: int = 200, **values: object) -> HTMLResponse:
+def render(request: Request, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
     page = _templates.get_template(f"{template}.html")
     known = {
         "page": template,

@@ -15,7 +15,7 @@ from tellwhy._internal import (
 from tellwhy_services.queries.names import names_of
 from tellwhy_services.queries.paging import Cursor, Page, newest_first
 from tellwhy_services.queries.requests import Record
-from tellwhy_services.queries.views import Event, EventPage, Moment
+from tellwhy_services.queries.views import Event, EventPage, Moment, view_of
 from tellwhy_services.store import Store
 from tellwhy_services.store.events import Selection, read_page
 from tellwhy_services.store.schema import events
@@ -59,5 +59,4 @@ def latest_events(store: Store, name: str | None, limit: int, cursor: Cursor) ->
 
 
 def event_of(row: Record) -> Event:
-    fields = {name: getattr(row, name) for name in Event.__struct_fields__}
-    return Event(**fields | {"time": Moment(row.time)})
+    return view_of(Event, row._asdict())

@@ -68,7 +68,7 @@ def span_outcome(span: Span) -> Outcome:
 
 def span_place(span: Span) -> str:
     """Its service and, for a call upstream, the connection: one request may try several."""
-    connection = span.kind == "client" and span.attributes.get(names.CONNECTION)
+    connection = span.attributes.get(names.CONNECTION) if span.kind == "client" else None
     return " ".join(filter(None, (span.service, connection and f"to {str(connection)[:60]}")))
 
 

@@ -14,7 +14,7 @@ def list_sinks(settings: Settings, store: Store) -> list[Sink]:
 
 
 def _sink(status: dict[str, Any]) -> Sink:
-    times = {
+    times: dict[str, Any] = {
         name: Moment(from_iso(at)) for name, at in status.items() if at and name.endswith("_at")
     }
     return Sink(**status | times)

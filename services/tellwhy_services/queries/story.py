@@ -21,6 +21,7 @@ from tellwhy_services.queries.views import (
     Span,
     SpanEvent,
     Story,
+    view_of,
 )
 from tellwhy_services.store import schema
 from tellwhy_services.store.schema import account_activity, events, logs, requests
@@ -36,7 +37,7 @@ _AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c a
 def story_of_request(db: Connection, request_id: str) -> Story | None:
     record = db.execute(RECORDS.where(requests.c.id == request_id)).first()
     call = call_of(db, record) if record else None
-    attempts = [] if not call else call.attempts if call.proven else [record]
+    attempts = [] if not (record and call) else call.attempts if call.proven else [record]
     ids = [attempt.id for attempt in attempts] or [request_id]
     carrying, more = _read_spans(db, _spans.c.request_id.in_(ids))
     # With a record, a span from outside cannot draw the rest of its own trace into the story.
@@ -155,14 +156,9 @@ def _span(values: dict[str, Any]) -> Span:
 def _read_logs(db: Connection, *alternatives: ColumnElement[bool]) -> list[LogLine]:
     query = select(logs).where(or_(*alternatives)).order_by(logs.c.own.desc(), logs.c.time)
     rows = db.execute(query.limit(MAX_LOGS + 1))
-    return list(map(_log_line, rows))
+    return [view_of(LogLine, row._asdict()) for row in rows]
 
 
 def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
     query = select(events).where(events.c.request_id.in_(request_ids))
     return [event_of(row) for row in sorted(db.execute(query), key=lambda row: row.seq)]
-
-
-def _log_line(row: Record) -> LogLine:
-    fields = {name: getattr(row, name) for name in LogLine.__struct_fields__}
-    return LogLine(**fields | {"time": Moment(row.time)})

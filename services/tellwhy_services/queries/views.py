@@ -1,6 +1,7 @@
 """What the commands, the pages and the JSON API show. Field names are public and never change."""
 
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from tellwhy._internal import Fault
 from tellwhy_services.times import iso
 
+View = TypeVar("View", bound=Struct)
 Outcome = Literal["succeeded", "failed", "cancelled"]
 
 
@@ -17,6 +19,13 @@ class Moment(float):
     @classmethod
     def of(cls, timestamp: float | None) -> Self | None:
         return None if timestamp is None else cls(timestamp)
+
+
+def view_of(view: type[View], row: Mapping[str, Any]) -> View:
+    """From a row that has its fields, of which one is a `time`."""
+    fields: dict[str, Any] = {name: row[name] for name in view.__struct_fields__}
+    fields["time"] = Moment(row["time"])
+    return view(**fields)
 
 
 def as_json(view: object) -> Any:
