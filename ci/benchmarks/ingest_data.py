@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from msgspec.structs import asdict
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
@@ -13,8 +12,8 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from tellwhy._asgi.record import RequestRecord
 from tellwhy_services.store import Store, schema
+from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.rows import span_row
-from tellwhy_services.store.tally import Tally
 from tellwhy_services.store.writes import insert_new
 
 BATCH_SPANS = 512
@@ -55,14 +54,10 @@ def fill_with_a_day(store: Store, spans: int) -> list[RequestRecord]:
 
 
 def _write(store: Store, records: list[RequestRecord]) -> None:
-    tally = Tally()
-    for record in records:
-        tally.add(record)
     rows = [span_row(span) for record in records for span in _spans(record)]
     with store.write() as db:
-        insert_new(db, schema.requests, list(map(asdict, records)))
         insert_new(db, schema.spans, rows)
-        tally.write(db)
+        add_requests(db, records)
 
 
 def _records(count: int, seed: int) -> Iterator[RequestRecord]:

@@ -220,6 +220,15 @@ class Activity(Struct, omit_defaults=True):
         if witnessed:
             self._witness(failure.at)
 
+    def remove_failure(self, failure: FailedCall, *, on_key: bool) -> None:
+        self.total_failures -= 1
+        (self.on_key if on_key else self.general).remove_failure(failure)
+
+    def unbind_from_key(self) -> None:
+        """From now on, any success clears what only one on the key would have."""
+        self.general.merge(self.on_key)
+        self.on_key = Streak()
+
     def add_unanswered(self, connection: str, failure: FailedCall) -> None:
         self.unanswered.setdefault(connection, Streak()).add_failure(failure)
         self._witness(failure.at)

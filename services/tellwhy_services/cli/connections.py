@@ -6,8 +6,11 @@ import click
 from tellwhy._internal import what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
+from tellwhy_services.queries import formatting, views
+from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
+from tellwhy_services.store.activity import change_activity
 from tellwhy_services.store.health import Health, read_health, reset_health, troubles_of
 from tellwhy_services.times import in_words
 
@@ -21,17 +24,17 @@ def command(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand:
         return
     settings = load_settings(config_path())
+    now = time.time()
     with open_store(settings) as store:
+        connections = list_connections(settings, store, now)
         rows = read_health(store)
-    troubles = {section.name: troubles_of(section.name, rows) for section in settings.connections}
     if as_json:
-        output.print_json([_as_json(name, found) for name, found in troubles.items()])
-    elif not troubles:
+        output.print_json([_as_json(one, troubles_of(one.name, rows)) for one in connections])
+    elif not connections:
         click.echo("The config has no connections. Add a [[connections]] table.")
     else:
-        for name, found in troubles.items():
-            for health in found or [Health(name)]:
-                print_health(health, time.time())
+        for connection in connections:
+            _print_connection(connection, rows, now)
 
 
 @command.command()
@@ -44,35 +47,79 @@ def reset(name: str, as_json: bool) -> None:
     settings.connection(name)
     with open_store(settings) as store:
         reset_health(store, name)
+        with store.write() as db:
+            change_activity(db, ("connection", name), lambda one: one.clear_until(time.time()))
+        connection = next(one for one in list_connections(settings, store) if one.name == name)
     if as_json:
-        output.print_json(_as_json(name, []))
+        output.print_json(_as_json(connection, []))
     else:
         output.console().print(output.text(f"{name} is reset. Gateways see it within two seconds."))
 
 
-def _as_json(name: str, troubles: list[Health]) -> dict[str, Any]:
-    """The latest trouble, and under `troubles` all of them: each model can have its own."""
+def _as_json(connection: views.Connection, troubles: list[Health]) -> dict[str, Any]:
+    """Its state and its latest trouble. `troubles` has all, as each model can have its own."""
 
     def one(health: Health) -> dict[str, Any]:
         advice = what_to_check(health.reason, health.transport_code)
         return health.as_json() | {"what_to_check": advice}
 
-    return one(troubles[0] if troubles else Health(name)) | {"troubles": list(map(one, troubles))}
+    shown = views.as_json(connection)
+    latest = one(troubles[0] if troubles else Health(connection.name))
+    unknown = {name: shown[name] for name in latest if latest[name] is None and name in shown}
+    return {**shown, **latest, **unknown, "troubles": list(map(one, troubles))}
 
 
-def print_health(health: Health, now: float) -> None:
+def _print_connection(connection: views.Connection, rows: list[Health], now: float) -> None:
+    troubles = troubles_of(connection.name, rows)
+    whole = next((health for health in troubles if not health.model), Health(connection.name))
+    served_at = connection.last_success_at
+    title = output.text(connection.name, "bold")
+    output.console().print(title, output.text(*_state_in_words(connection, now)))
+    if connection.since:
+        output.print_fields(
+            [
+                ("  Cause", f"{connection.summary} ({connection.reason})"),
+                ("  Last error", whole.last_error),
+                ("  Last failure", formatting.ago(connection.last_failure_at or now, now)),
+                ("  Last success", formatting.ago(served_at, now) if served_at else "never"),
+                ("  Cooldown", _cooldown(whole, now)),
+                ("  Request", connection.request_id),
+                ("  What to check", connection.what_to_check),
+            ]
+        )
+    for health in troubles:
+        if health.model:
+            _print_model(health, now)
+
+
+def _state_in_words(connection: views.Connection, now: float) -> tuple[str, str]:
+    match connection.state:
+        case "never_called":
+            return "never called", output.QUIET
+        case "no_success":
+            return "called, with no success yet", output.QUIET
+        case "ok":
+            served = formatting.ago(connection.last_success_at or now, now)
+            return f"ok, last success {served}", output.GOOD
+        case "untried":
+            failed = formatting.ago(connection.last_failure_at or now, now)
+            return f"untried since it failed {failed}", output.QUIET
+    lasted = in_words(now - (connection.since or now))
+    failures = formatting.counted(connection.failures, "failure")
+    return f"{connection.state.replace('_', ' ')} for {lasted}, {failures}", output.BAD
+
+
+def _print_model(health: Health, now: float) -> None:
+    lasted = in_words(now - (health.failing_since or now))
     title = output.text(health.connection, "bold")
-    if not health.last_error:
-        output.console().print(title, output.text("no errors", output.GOOD))
-        return
-    which = f" on {health.model}" if health.model else ""
-    state = f"failing{which} for {in_words(now - (health.failing_since or now))}"
-    output.console().print(title, output.text(state, output.BAD))
-    ago = in_words(now - (health.last_error_at or now))
+    output.console().print(
+        title, output.text(f"failing on {health.model} for {lasted}", output.BAD)
+    )
+    failed = formatting.ago(health.last_error_at or now, now)
     output.print_fields(
         [
             ("  Last error", health.last_error),
-            ("  Cause", f"{health.last_error_type} ({health.reason}), {ago} ago"),
+            ("  Cause", f"{health.last_error_type} ({health.reason}), {failed}"),
             ("  Cooldown", _cooldown(health, now)),
             ("  Request", health.last_request_id),
             ("  What to check", what_to_check(health.reason, health.transport_code)),

@@ -16,9 +16,8 @@ from tellwhy_services.gateway.verdict import Payer, entry_for
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.accounts import Accounts, Status
-from tellwhy_services.store.recorder import request_row
+from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.rows import SERVICE
-from tellwhy_services.store.tally import Tally
 from tellwhy_services.store.writes import append_events, insert_new
 from tellwhy_services.times import iso
 
@@ -56,14 +55,10 @@ def fill(settings: Settings, store: Store, now: float) -> None:
         known = replace(customer, id=accounts.add(name=customer.name, status=status)[0].id)
         records += [_request(settings, known, at, now, chance) for at in _times(known, now, chance)]
     records.sort(key=lambda record: record.time)
-    tally = Tally()
-    for record in records:
-        tally.add(record)
     with store.write() as db:
-        insert_new(db, schema.requests, list(map(request_row, records)))
         insert_new(db, schema.spans, [span for record in records for span in _spans(record)])
         append_events(db, [_event(one) for one in records if one.code == Code.ALLOWANCE_EXHAUSTED])
-        tally.write(db)
+        add_requests(db, records)
 
 
 def _times(customer: _Customer, now: float, chance: random.Random) -> Iterator[float]:

@@ -20,7 +20,7 @@ from tellwhy_services.inspector.parameters import Nothing, read_query, read_smal
 from tellwhy_services.keys import clean_key
 from tellwhy_services.queries import accounts, views
 from tellwhy_services.queries.connections import list_connections
-from tellwhy_services.queries.dark import failing_accounts
+from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.events import events_after
 from tellwhy_services.queries.overview import overview
 from tellwhy_services.queries.requests import list_failures, summary_of_story
@@ -83,7 +83,7 @@ class Api:
         """Accounts that have failed for a while, with no success since."""
         usual = self._settings.alerts.dark_after.total_seconds()
         at_least = usual if given.at_least is None else seconds_in(given.at_least)
-        return failing_accounts(self._store, time.time() - at_least)
+        return dark_accounts(self._settings, self._store, time.time(), for_s=at_least).accounts
 
     def connections(self, given: Nothing) -> list[views.Connection]:
         """Each upstream, its troubles and what to check."""

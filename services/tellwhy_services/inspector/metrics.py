@@ -4,7 +4,6 @@ Each label is a word of our own or a connection's name in the config. Callers ch
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
@@ -18,21 +17,22 @@ from prometheus_client.core import (
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
-from sqlalchemy import select
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from tellwhy import Code
 from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.queries.connections import list_connections
+from tellwhy_services.queries.dark import dark_accounts
+from tellwhy_services.queries.views import Connection
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, schema, tally
-from tellwhy_services.store.health import WHOLE_CONNECTION, Health, read_health, troubles_of
+from tellwhy_services.store import Store, tally
 
 
 def routes(store: Store, settings: Settings) -> list[Route]:
     registry = CollectorRegistry()
-    registry.register(_FromStore(store, [connection.name for connection in settings.connections]))
+    registry.register(_FromStore(store, settings))
 
     def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
@@ -42,17 +42,16 @@ def routes(store: Store, settings: Settings) -> list[Route]:
 
 
 class _FromStore(Collector):
-    def __init__(self, store: Store, connections: list[str]) -> None:
+    def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
-        self._connections = connections
+        self._settings = settings
 
     def collect(self) -> Iterator[Metric]:
-        totals: defaultdict[str, dict[str, float]] = defaultdict(dict)
         try:
-            health = read_health(self._store)
+            connections = list_connections(self._settings, self._store)
+            dark = dark_accounts(self._settings, self._store, time.time(), limit=0).total
             with self._store.read() as db:
-                for metric, label, value in db.execute(select(schema.totals)):
-                    totals[metric][label] = value
+                totals = tally.read_totals(db)
         except StoreUnavailable:
             # No counters at all, because zeros would be read as a reset.
             yield _store_up(False)
@@ -60,7 +59,8 @@ class _FromStore(Collector):
         yield _store_up(True)
         yield _requests(totals[tally.REQUESTS])
         yield _durations(totals[tally.DURATION_BUCKET], totals[tally.DURATION_SUM].get("", 0))
-        yield from _connections({name: troubles_of(name, health) for name in self._connections})
+        yield from _connections(connections)
+        yield GaugeMetricFamily("tellwhy_dark_accounts", "How many accounts are dark.", value=dark)
         yield _dropped(totals[tally.DROPPED])
 
 
@@ -89,22 +89,24 @@ def _durations(counts: Mapping[str, float], total_s: float) -> Metric:
     )
 
 
-def _connections(troubles: Mapping[str, list[Health]]) -> list[Metric]:
+def _connections(connections: list[Connection]) -> list[Metric]:
     def gauge(name: str, meaning: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"tellwhy_connection_{name}", meaning, labels=["connection"])
 
     up = gauge("up", "0 from a failure of the whole connection until its next success.")
+    dark = gauge("dark", "1 while it is dark.")
     models = gauge("failing_models", "How many models fail on their own.")
     level = gauge("backoff_level", "The highest backoff level of the connection or its models.")
     cooldown = gauge("cooldown_seconds", "What is left of the longest cooldown.")
-    for name, found in troubles.items():
-        of_models = sum(health.model != WHOLE_CONNECTION for health in found)
-        until = max((health.cooldown_until or 0 for health in found), default=0)
-        up.add_metric([name], len(found) == of_models)
-        models.add_metric([name], of_models)
-        level.add_metric([name], max((health.backoff_level for health in found), default=0))
+    for connection in connections:
+        name, found = connection.name, connection.troubles
+        until = max((trouble.cooldown_until or 0 for trouble in found), default=0)
+        up.add_metric([name], connection.since is None)
+        dark.add_metric([name], connection.state == "dark")
+        models.add_metric([name], sum(trouble.model is not None for trouble in found))
+        level.add_metric([name], max((trouble.backoff_level for trouble in found), default=0))
         cooldown.add_metric([name], max(until - time.time(), 0))
-    return [up, models, level, cooldown]
+    return [up, dark, models, level, cooldown]
 
 
 def _dropped(counts: Mapping[str, float]) -> Metric:

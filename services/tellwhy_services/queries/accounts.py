@@ -3,19 +3,18 @@
 import time
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
-
 from tellwhy._internal import printable
 from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import views
-from tellwhy_services.queries.dark import failing_accounts
+from tellwhy_services.queries.dark import dark_accounts, failing_account
 from tellwhy_services.queries.names import accounts_named, sort_key
 from tellwhy_services.queries.paging import Cursor
 from tellwhy_services.queries.requests import page_of_requests
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Account, Accounts
-from tellwhy_services.store.schema import account_activity, requests
+from tellwhy_services.store.activity import read_activities
+from tellwhy_services.store.schema import requests
 
 _RECENT = 30
 
@@ -57,7 +56,7 @@ def find_accounts(
     """One page of all who have `part` in their id or name, and how many they are."""
     with store.read() as db:
         found = accounts_named(db, part)
-    dark = {one.account_id: one for one in failing_accounts(store, time.time())}
+    dark = {one.account_id: one for one in dark_accounts(settings, store, time.time()).accounts}
     ids = [one.id for one in found[offset : offset + limit]]
     return [Listed(id_, _registered(settings, store, id_), dark.get(id_)) for id_ in ids], len(
         found
@@ -67,14 +66,13 @@ def find_accounts(
 def activity_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> Activity:
     account = _registered(settings, store, who)
     account_id = account.id if account else printable(who)
-    served = select(account_activity.c.last_success_at).filter_by(account_id=account_id)
-    dark = next(iter(failing_accounts(store, time.time(), account_id)), None)
+    dark = failing_account(settings, store, account_id)
     with store.read() as db:
         page = page_of_requests(db, [requests.c.account_id == account_id], _RECENT, cursor)
-        state = db.execute(served).first()
+        state = read_activities(db, [("account", account_id)]).get(("account", account_id))
     if not (account or page.total or state):
         raise NotFound(f'No account has the id or name "{who}".')
-    served_at = views.Moment.of(state and state.last_success_at)
+    served_at = views.Moment.of(state.general.last_success_at if state else None)
     return Activity(Listed(account_id, account, dark), served_at, page)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from sqlalchemy import Connection, null, select
 
 from tellwhy_services.queries.views import AccountName
-from tellwhy_services.store.schema import account_activity, accounts
+from tellwhy_services.store.schema import accounts, activity
 
 
 def accounts_named(db: Connection, part: str, *, exact_first: bool = False) -> list[AccountName]:
@@ -16,8 +16,10 @@ def accounts_named(db: Connection, part: str, *, exact_first: bool = False) -> l
     """
     # Compared here, because SQLite knows the case of ASCII letters only.
     registered = select(accounts.c.id, accounts.c.name).where(accounts.c.name.is_not(None))
-    seen = account_activity.c.account_id
-    unregistered = select(seen, null()).where(seen.not_in(select(accounts.c.id)))
+    seen = activity.c.subject
+    unregistered = select(seen, null()).where(
+        activity.c.kind == "account", seen.not_in(select(accounts.c.id))
+    )
     wanted = fold(part.strip())
     found = [
         AccountName(id_, name)

@@ -7,12 +7,13 @@ from sqlalchemy import func, select
 from tellwhy import Code
 from tellwhy._internal import summarise
 from tellwhy_services.queries.connections import list_connections
-from tellwhy_services.queries.dark import failing_accounts
+from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.queries.views import FrequentCause, Moment, Overview, Period
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import request_counts
+from tellwhy_services.store.tally import CANCELLED
 
 _MAX_PERIODS = 60
 _MAX_CAUSES = 8
@@ -37,21 +38,27 @@ def overview(settings: Settings, store: Store, span_s: float, now: float) -> Ove
     with store.read() as db:
         for at, code, cause, reason, connection, total in db.execute(query):
             period, count = periods[at], int(total)
-            if code:
+            if code == CANCELLED:
+                period.cancelled += count
+            elif code:
                 period.failed[code] = period.failed.get(code, 0) + count
                 failures[code] += count
                 causes[code, cause, reason, connection] += count
             else:
                 period.ok += count
+    cancelled = sum(period.cancelled for period in periods.values())
+    dark = dark_accounts(settings, store, now)
     return Overview(
         since=Moment(first * period_s),
         period_s=period_s,
-        requests=sum(period.ok for period in periods.values()) + sum(failures.values()),
+        requests=sum(period.ok for period in periods.values()) + sum(failures.values()) + cancelled,
+        cancelled=cancelled,
         failures=failures,
         periods=list(periods.values()),
         causes=[_cause(*labelled, count) for labelled, count in causes.most_common(_MAX_CAUSES)],
-        dark=failing_accounts(store, now),
-        unhealthy=[one for one in list_connections(settings, store) if one.troubles],
+        not_dark_yet=dark.not_yet,
+        dark=dark.accounts,
+        unhealthy=[one for one in list_connections(settings, store) if one.since or one.troubles],
         failing_sinks=[sink for sink in list_sinks(settings, store) if sink.is_failing],
     )
 

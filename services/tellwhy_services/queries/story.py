@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, and_, or_, select
 from tellwhy._internal import GatewayReason, what_to_check, whose_fault
 from tellwhy_services.queries import formatting, span_tree
 from tellwhy_services.queries.attempts import call_of
+from tellwhy_services.queries.dark import served_again_at
 from tellwhy_services.queries.events import event_of
 from tellwhy_services.queries.hearsay import story_from_spans
 from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, outcome_of, summary_of
@@ -24,7 +25,7 @@ from tellwhy_services.queries.views import (
     view_of,
 )
 from tellwhy_services.store import schema
-from tellwhy_services.store.schema import account_activity, events, logs, requests
+from tellwhy_services.store.schema import events, logs, requests
 
 MAX_SPANS = 20_000
 MAX_LOGS = 200
@@ -126,14 +127,7 @@ def _why_cancelled(record: Record) -> tuple[str, str]:
 
 
 def _served_again_at(db: Connection, record: Record) -> Moment | None:
-    """The account's latest success, if it came after this request and nothing has failed since."""
-    activity = account_activity.c
-    query = select(activity.last_success_at).where(
-        activity.account_id == record.account_id,
-        activity.last_success_at > record.time,
-        activity.failing_since.is_(None),
-    )
-    return Moment.of(db.scalar(query))
+    return served_again_at(db, record.account_id, record.time + record.duration_s)
 
 
 def _read_spans(db: Connection, where: ColumnElement[bool]) -> tuple[list[Span], bool]:

@@ -203,17 +203,33 @@ class FailurePage(Struct):
 
 
 class DarkAccount(Struct, kw_only=True):
-    """`failures` counts those since its last success. `code` and `request_id` are the latest's."""
+    """`failures` counts those that no success has cleared.
+
+    `code` and `request_id` are of the latest failure that cannot pass by itself, or else of the
+    latest. One that is not `registered` is known only from received spans, and its name is its id.
+    """
 
     account_id: str
     account_name: str
+    registered: bool
     since: Moment
     failures: int
     code: str
+    reason: str | None
     summary: str | None
     request_id: str
     last_failure_at: Moment
     last_success_at: Moment | None
+
+
+class DarkPage(Struct, kw_only=True):
+    """The worst first. Those in `not_yet` will be dark unless a call succeeds soon."""
+
+    accounts: list[DarkAccount]
+    total: int
+    offset: int
+    not_yet: list[DarkAccount]
+    total_not_yet: int
 
 
 class Period(Struct):
@@ -222,6 +238,7 @@ class Period(Struct):
     start: Moment
     ok: int
     failed: dict[str, int]
+    cancelled: int = 0
 
 
 class FrequentCause(Struct, kw_only=True):
@@ -250,11 +267,29 @@ class Trouble(Struct, kw_only=True):
     cooldown_until: Moment | None
 
 
-class Connection(Struct):
-    """It is healthy when it has no `troubles`."""
+ConnectionState = Literal[
+    "never_called", "no_success", "ok", "untried", "failing", "not_answering", "dark"
+]
+
+
+class Connection(Struct, kw_only=True):
+    """`no_success` has been called, but has neither served a request nor failed. `untried` had
+    a stray failure, and no call since. From `untried` on, `since` to `request_id` say what failed.
+
+    `troubles` is what the circuit breaker holds, for the connection and for single models.
+    """
 
     name: str
     models: list[str]
+    state: ConnectionState
+    last_success_at: Moment | None
+    since: Moment | None = None
+    failures: int = 0
+    last_failure_at: Moment | None = None
+    reason: str | None = None
+    summary: str | None = None
+    what_to_check: str | None = None
+    request_id: str | None = None
     troubles: list[Trouble]
 
 
@@ -279,14 +314,16 @@ class Sink(Struct, kw_only=True):
 
 
 class Overview(Struct, kw_only=True):
-    """`dark` has every account that has failed with no success since, for however long."""
+    """`dark` is what `tellwhy dark` lists. Those in `not_dark_yet` have not failed for so long."""
 
     since: Moment
     period_s: int
     requests: int
+    cancelled: int
     failures: dict[str, int]
     periods: list[Period]
     causes: list[FrequentCause]
+    not_dark_yet: list[DarkAccount]
     dark: list[DarkAccount]
     unhealthy: list[Connection]
     failing_sinks: list[Sink]

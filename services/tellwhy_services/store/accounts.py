@@ -8,14 +8,15 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, TypedDict, Unpack
 
-from sqlalchemy import Connection, Row, delete, exc, select, update
+from sqlalchemy import Connection, Row, exc, select, update
 
 from tellwhy._internal import printable
 from tellwhy_services.errors import Conflict, NotFound, SetupError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
+from tellwhy_services.store.activity import forget_account, forget_own_key
 from tellwhy_services.store.database import Store, take_numbers, upsert
-from tellwhy_services.store.schema import account_activity, accounts, alerts
+from tellwhy_services.store.schema import accounts
 from tellwhy_services.times import iso
 
 _LONGEST_NAME = 200
@@ -96,7 +97,11 @@ class Accounts:
     def change(self, who: str, **changes: Unpack[Changes]) -> Account:
         with self._store.write() as db:
             revision = _next_revision(db)
-            return _save(db, self._changed(_find(db, who), changes), revision)
+            before = _find(db, who)
+            account = _save(db, self._changed(before, changes), revision)
+            if before.sealed_upstream_key and not account.sealed_upstream_key:
+                forget_own_key(db, account.id)
+            return account
 
     def rotate(self, who: str) -> tuple[Account, str]:
         """The account and its new key. The old one stops working."""
@@ -112,8 +117,7 @@ class Accounts:
             revision = _next_revision(db)
             account = _find(db, who)
             _save(db, Account(account.id, None, None, Status.NONE, account.created_at), revision)
-            db.execute(delete(account_activity).filter_by(account_id=account.id))
-            db.execute(delete(alerts).filter_by(kind="account", subject=account.id))
+            forget_account(db, account.id)
             return account
 
     def find(self, who: str) -> Account:

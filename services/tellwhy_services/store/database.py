@@ -1,6 +1,6 @@
 """An open database, and the few things in which SQLite and PostgreSQL differ."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -8,10 +8,12 @@ from typing import Any, Self
 import msgspec
 from sqlalchemy import (
     JSON,
+    ColumnElement,
     Connection,
     Engine,
     Table,
     Text,
+    any_,
     bindparam,
     cast,
     exc,
@@ -25,6 +27,8 @@ from sqlalchemy.dialects import sqlite
 from tellwhy import describe_failure
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store.schema import JsonText, json_text, sequences
+
+_TURN = int.from_bytes(b"twwrite")
 
 
 class Store:
@@ -96,6 +100,27 @@ def upsert_rows(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]])
         source = select(func.json_populate_recordset(shape, cast(given, JSON)).table_valued(*names))
     # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
     return upsert(db, table).from_select(names, source.where(true()))
+
+
+def is_among(
+    db: Connection, column: ColumnElement[str], texts: Iterable[str]
+) -> ColumnElement[bool]:
+    """`IN` with one parameter, however many the texts are. A statement may have only so many."""
+    given = bindparam(None, msgspec.json.encode(list(texts)).decode(), Text)
+    if db.dialect.name == "sqlite":
+        return column.in_(select(func.json_each(given).table_valued("value")))
+    listed = select(func.json_array_elements_text(cast(given, JSON))).scalar_subquery()
+    return column == any_(func.array(listed))
+
+
+def take_turn(db: Connection) -> None:
+    """Wait for the rows that all writers share, and keep them until this transaction ends.
+
+    One lock for all of them cannot deadlock. SQLite has only one writer anyway.
+    """
+    if db.dialect.name != "sqlite" and db.info.get("turn") is not db.get_transaction():
+        db.execute(select(func.pg_advisory_xact_lock(_TURN)))
+        db.info["turn"] = db.get_transaction()
 
 
 def take_numbers(connection: Connection, sequence: str, count: int = 1) -> range:

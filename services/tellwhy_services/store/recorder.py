@@ -1,12 +1,13 @@
 """Takes records, spans, log lines and events off the request's path, and writes them in batches."""
 
+import itertools
 import threading
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loguru import logger
-from msgspec.structs import asdict
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from sqlalchemy import Connection
 
@@ -15,6 +16,7 @@ from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import rows, schema
 from tellwhy_services.store.database import Store
+from tellwhy_services.store.requests import add_requests, add_unstored
 from tellwhy_services.store.tally import DROPPED, Tally
 from tellwhy_services.store.writes import append_events, insert_new, insert_own_spans
 
@@ -29,32 +31,37 @@ class _Item(NamedTuple):
 
 class Recorder(SpanProcessor):
     """While the store is away, items wait in three bounded queues, so that a flood of successes
-    pushes out no failure, and a flood of failures no event. What does not fit is counted.
+    pushes out no failure, and a flood of failures no event. What does not fit is counted, and a
+    request that gets no row still counts in the metrics and the streaks.
     """
 
     def __init__(self, store: Store, queue_size: int = 20_000) -> None:
         self._store = store
         self._queue_size = queue_size
+        self._id = uuid.uuid4().hex
+        self._log_numbers = itertools.count()
         self._events: deque[_Item] = deque()
         self._failures: deque[_Item] = deque()
         self._routine: deque[_Item] = deque()
-        self._tally = Tally()
-        self._unwritten_tally: Tally | None = None
+        self._unstored = Tally()
+        # Once offered to the store, a tally stays as it is, under its number, until it is in.
+        self._offered = Tally()
+        self._batch_number = 0
         self._drops_written: Mapping[tuple[str, str], int] = {}
         self._tally_lock = threading.Lock()
         self._write_lock = threading.Lock()
         self._outage = Outage("Writing to the store")
 
     def add_request(self, record: RequestRecord) -> None:
-        with self._tally_lock:
-            self._tally.add(record)
-        self._put(self._failures if record.code else self._routine, "requests", record)
+        if not self._put(self._failures if record.code else self._routine, "requests", record):
+            with self._tally_lock:
+                self._unstored.add(record)
 
     def on_end(self, span: ReadableSpan) -> None:
         self._put(self._failures if rows.span_failed(span) else self._routine, "spans", span)
 
     def add_log(self, line: Mapping[str, Any]) -> None:
-        self._put(self._failures, "logs", line)
+        self._put(self._failures, "logs", (line, f"{self._id}-{next(self._log_numbers)}"))
 
     def add_event(self, event: Mapping[str, Any]) -> None:
         self._put(self._events, "events", event)
@@ -79,7 +86,7 @@ class Recorder(SpanProcessor):
         self._outage.ended()
         return True
 
-    def _put(self, queue: deque[_Item], signal: str, value: object) -> None:
+    def _put(self, queue: deque[_Item], signal: str, value: object) -> bool:
         request = current_request.get()
         if request and not request.stored:
             count_drop(signal, "flood")
@@ -87,6 +94,8 @@ class Recorder(SpanProcessor):
             count_drop(signal, "store_backlog")
         else:
             queue.append(_Item(signal, value))
+            return True
+        return False
 
     def _write_batch(self) -> bool:
         """True if more is waiting. Items leave their queue only once they are committed."""
@@ -96,18 +105,24 @@ class Recorder(SpanProcessor):
             taken.append((queue, count := min(len(queue), room)))
             room -= count
         items = [queue[index] for queue, count in taken for index in range(count)]
-        tally = self._unwritten_tally = self._unwritten_tally or self._take_tally()
-        if items or tally:
-            self._commit(items, tally)
-        self._unwritten_tally = None
+        if not (is_retry := bool(self._offered)):
+            self._offered = self._take_tally()
+            self._batch_number += 1
+        refused = self._commit(items, self._offered) if items or self._offered else []
+        self._offered = Tally()
         for queue, count in taken:
             for _ in range(count):
                 queue.popleft()
-        return room == 0
+        for signal, value in refused:
+            count_drop(signal, "refused")
+            if signal == "requests":
+                with self._tally_lock:
+                    self._unstored.add(value)
+        return room == 0 or is_retry or any(signal == "requests" for signal, _ in refused)
 
     def _take_tally(self) -> Tally:
         with self._tally_lock:
-            tally, self._tally = self._tally, Tally()
+            tally, self._unstored = self._unstored, Tally()
         drops = dict(dropped())
         for key, count in drops.items():
             if new := count - self._drops_written.get(key, 0):
@@ -115,35 +130,32 @@ class Recorder(SpanProcessor):
         self._drops_written = drops
         return tally
 
-    def _commit(self, items: list[_Item], tally: Tally) -> None:
+    def _commit(self, items: list[_Item], tally: Tally) -> list[_Item]:
+        """Gives the items that the database refuses."""
         try:
             with self._store.write() as db:
                 _insert(db, items)
-                tally.write(db)
+                add_unstored(db, tally, self._id, self._batch_number)
         except StoreUnavailable:
             raise
         except Exception as error:
             # Halve the batch until the item that the database refuses stands alone.
             if len(items) + bool(tally) > 1:
                 middle = (len(items) + 1) // 2
-                self._commit(items[:middle], Tally())
-                self._commit(items[middle:], tally)
-            else:
-                signal = items[0].signal if items else "counts"
-                count_drop(signal, "refused")
-                if signal != "logs":
-                    logger.opt(exception=error).error("The store refused one of the {}.", signal)
+                return self._commit(items[:middle], Tally()) + self._commit(items[middle:], tally)
+            signal, value = items[0] if items else ("counts", None)
+            if signal != "logs":
+                logger.opt(exception=error).error("The store refused one of the {}.", signal)
+            return [_Item(signal, value)]
+        return []
 
 
 def _insert(db: Connection, items: list[_Item]) -> None:
     values = defaultdict(list)
     for signal, value in items:
         values[signal].append(value)
-    append_events(db, values["events"])
-    insert_new(db, schema.requests, list(map(request_row, values["requests"])))
     insert_own_spans(db, list(map(rows.span_row, values["spans"])))
-    insert_new(db, schema.logs, list(map(rows.log_row, values["logs"])))
-
-
-def request_row(record: RequestRecord) -> dict[str, Any]:
-    return {name: value for name, value in asdict(record).items() if name in schema.requests.c}
+    insert_new(db, schema.logs, list(itertools.starmap(rows.log_row, values["logs"])))
+    # These come last, because other writers wait from here until the commit.
+    add_requests(db, values["requests"])
+    append_events(db, values["events"])

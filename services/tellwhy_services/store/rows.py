@@ -1,6 +1,5 @@
 """The process's own spans and log lines as rows. They have been scrubbed."""
 
-import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -50,9 +49,9 @@ def span_row(span: ReadableSpan) -> Row:
     }
 
 
-def log_row(line: Mapping[str, Any]) -> Row:
+def log_row(line: Mapping[str, Any], digest: str) -> Row:
     return {
-        "digest": uuid.uuid4().hex,
+        "digest": digest,
         "time": datetime.fromisoformat(line["time"]).timestamp(),
         "request_id": line.get("request_id"),
         "trace_id": line.get("trace_id"),

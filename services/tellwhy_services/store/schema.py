@@ -110,6 +110,8 @@ requests = Table(
     Column("inference", Boolean, nullable=False, server_default=true()),
     Column("unanswered_s", Double),
     Column("basis", Text),
+    Column("received_at", Double),
+    _index_where("ix_requests_received", "received_at IS NOT NULL", "received_at", "seq"),
     Index("ix_requests_account", "account_id", "time"),
     _index_where("ix_requests_failed", "code IS NOT NULL", "time"),
     _index_where("ix_requests_client_id", "client_request_id IS NOT NULL", "client_request_id"),
@@ -194,7 +196,7 @@ events = Table(
 )
 
 # Every request, whether or not its record was kept. An empty text stands for none, and `minute`
-# is the time at which the minute began.
+# is the time at which the minute began. `code` may also be `cancelled`.
 request_counts = Table(
     "request_counts",
     metadata,
@@ -215,17 +217,24 @@ totals = Table(
     Column("value", Double, nullable=False),
 )
 
-# `failures` counts those since the last success, and `failing_since` is null when there are none.
-account_activity = Table(
-    "account_activity",
+# The last batch of counts that each process wrote, so that a repeated one is not counted twice.
+writers = Table(
+    "writers",
     metadata,
-    Column("account_id", Id, primary_key=True),
-    Column("last_success_at", Double),
-    Column("failing_since", Double, index=True),
-    Column("failures", BigInteger, nullable=False),
-    Column("last_failure_at", Double),
-    Column("last_code", Text),
-    Column("last_request_id", Text),
+    Column("id", Text, primary_key=True),
+    Column("batch", BigInteger, nullable=False),
+    Column("written_at", Double, nullable=False),
+)
+
+# Each account and connection that has had a call. `state` is its `Activity` in JSON.
+activity = Table(
+    "activity",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("subject", Id, primary_key=True),
+    Column("may_count", Boolean, nullable=False, index=True),
+    Column("updated_at", Double, nullable=False),
+    Column("state", Text, nullable=False),
 )
 
 # See `Health`. An empty `model` stands for the whole connection.
@@ -260,6 +269,8 @@ alerts = Table(
     Column("since", Double, nullable=False),
     Column("fired_at", Double, nullable=False),
     Column("recovering_since", Double),
+    Column("successes_before", BigInteger),
+    Column("failures_before", BigInteger),
 )
 
 # A sink has had every event up to `cursor`. One process serves it, while its lease lasts.

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table
 
-from tellwhy_services.store.database import take_numbers, upsert_rows
+from tellwhy_services.store.database import take_numbers, take_turn, upsert_rows
 from tellwhy_services.store.schema import events, spans
 
 
@@ -31,6 +31,7 @@ def append_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> N
     """Add events, in their wire form, to the end of the stream."""
     if not wire_events:
         return
+    take_turn(db)
     numbers = take_numbers(db, "events", len(wire_events))
     rows = [
         {**event, "seq": seq, "time": datetime.fromisoformat(event["time"]).timestamp()}

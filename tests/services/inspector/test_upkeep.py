@@ -5,12 +5,12 @@ import time
 
 from sqlalchemy import select
 
+from tellwhy._internal import ConnectionFailure
 from tellwhy._runtime.events import CapExhausted, to_wire
 from tellwhy_services import alerts
 from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.events import read_page
-from tellwhy_services.store.health import Health, write_health
 from tellwhy_services.store.retention.sweeper import Sweeper
 from tellwhy_services.store.writes import append_events
 from tests.support.gateway import add_account
@@ -44,13 +44,14 @@ def test_an_account_is_announced_once_each_way_and_does_not_flap(settings, store
 
 
 def test_a_connection_is_announced_and_shows_in_the_metrics(client, settings, store):
-    dead = {"failing_since": 1, "last_error": "No.", "last_error_type": "credential"}
-    write_health(store, [Health("provider", updated_at=1, **dead)])
-    record_request(store, 1, "upstream_unavailable", model="chosen-by-a-caller")
+    dead = (ConnectionFailure("provider", "bad_key"),)
+    record_request(
+        store, 1, "upstream_unavailable", model="chosen-by-a-caller", connection_failures=dead
+    )
     metrics = client.get("/metrics").text
     for now in (1000, 1001):
         alerts.check(settings, store, now)
-    write_health(store, [Health("provider", updated_at=2)])
+    record_request(store, 1500, connection="provider")
     for now in (2000, 3000):
         alerts.check(settings, store, now)
     assert announced(store) == ["connection_dark", "connection_recovered"]

@@ -5,7 +5,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import SetupError, StoreUnavailable
 from tellwhy_services.store import schema
 from tellwhy_services.store.opening import open_sqlite
 
@@ -36,6 +36,8 @@ def test_a_file_that_is_no_database_is_named_and_kept(tmp_path):
     path = tmp_path / "tellwhy.db"
     path.write_text("something else" * 100)
 
-    with pytest.raises(SetupError, match=r"tellwhy\.db cannot be used: file is not a database"):
+    with pytest.raises(
+        StoreUnavailable, match=r"tellwhy\.db cannot be used: file is not a database"
+    ):
         open_sqlite(path)
     assert path.read_text() == "something else" * 100

@@ -46,20 +46,3 @@ def test_a_record_that_the_database_refuses_costs_no_other(store):
     assert recorder.write_waiting()
 
     assert {row.id for row in rows(store, schema.requests)} == {"a", "b"}
-
-
-def test_a_streak_spans_batches_and_ends_only_with_a_real_success(store):
-    recorder = Recorder(store)
-
-    def failures_after(*requests):
-        for request in requests:
-            recorder.add_request(request)
-        recorder.write_waiting()
-        return rows(store, schema.account_activity)[0].failures
-
-    mine = {"account_id": "acct_1"}
-    assert failures_after(record("1", **mine), record("2", "allowance_exhausted", **mine)) == 1
-    assert failures_after(record("3", "allowance_exhausted", **mine)) == 2
-    assert failures_after(record("4", route="/v1/models", **mine)) == 2
-    assert failures_after(record("5", cancelled=True, **mine)) == 2
-    assert failures_after(record("6", **mine)) == 0

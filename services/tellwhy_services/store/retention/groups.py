@@ -49,14 +49,15 @@ def _in_failed_trace(table: Table) -> Condition:
 
 # Callers choose trace ids, so only its request makes one of the gateway's spans a failure's.
 OWN = _split(
-    (requests.c.time, true(), requests.c.code.is_not(None)),
+    (requests.c.time, requests.c.received_at.is_(None), requests.c.code.is_not(None)),
     *[(t.c.time, t.c.received_at.is_(None), _shows_failure(t)) for t in (spans, logs)],
 )
 RECEIVED = _split(
+    (requests.c.received_at, requests.c.received_at.is_not(None), requests.c.code.is_not(None)),
     *[
         (t.c.received_at, t.c.received_at.is_not(None), _shows_failure(t) | _in_failed_trace(t))
         for t in (spans, logs)
-    ]
+    ],
 )
 
 

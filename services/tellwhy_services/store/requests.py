@@ -1,0 +1,157 @@
+"""The one way by which request records enter the store: their rows, counts and streaks.
+
+Each function works inside the caller's transaction, and can be given the same records again.
+Call them after the bulk inserts of that transaction, because other writers then wait for it.
+"""
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select, update
+
+from tellwhy._internal import RequestRecord
+from tellwhy_services.store.activity import change_activity
+from tellwhy_services.store.database import is_among, take_turn, upsert, upsert_rows
+from tellwhy_services.store.schema import requests, writers
+from tellwhy_services.store.tally import Tally
+from tellwhy_services.streaks import Activities, Activity, account_failure, is_success
+
+# A received record that is older than this is history. It moves no metric and raises no alert.
+HISTORY_AFTER_S = 3600
+# A success from the future would clear every failure until then.
+_MAX_CLOCK_LEAD_S = 60
+_MAX_REPLAYED = 5000
+_FIELDS = [name for name in RequestRecord.__struct_fields__ if name in requests.c]
+
+
+def add_requests(db: Connection, records: Sequence[RequestRecord]) -> list[RequestRecord]:
+    """Store and count those whose ids are new, and give them.
+
+    The gateway's own record also takes the place of a received one with the same id.
+    """
+    now = time.time()
+    by_id: dict[str, RequestRecord] = {}
+    for record in records:
+        if record.service is None:
+            by_id[record.id] = record
+        else:
+            by_id.setdefault(record.id, _not_in_the_future(record, now))
+    new = _insert_new(db, by_id, now)
+    tally = Tally()
+    for record in new:
+        del by_id[record.id]
+        if _is_history(record, now):
+            tally.count(record)
+            tally.activities.add(record, witnessed=False)
+        else:
+            tally.add(record)
+    tally.write(db)
+    _replace_received(db, [record for record in by_id.values() if record.service is None], now)
+    return new
+
+
+def revise_requests(db: Connection, records: Sequence[RequestRecord]) -> list[RequestRecord]:
+    """Put each in the place of the received record with its id, and give those that changed it."""
+    now = time.time()
+    return _replace_received(db, [_not_in_the_future(record, now) for record in records], now)
+
+
+def add_unstored(db: Connection, tally: Tally, writer: str, batch: int) -> None:
+    """Count requests that get no row. A `writer` numbers its batches, so a repeat is known."""
+    if not tally:
+        return
+    take_turn(db)
+    noted = {"batch": batch, "written_at": time.time()}
+    noting = (
+        upsert(db, writers)
+        .values(id=writer, **noted)
+        .on_conflict_do_update(index_elements=["id"], set_=noted, where=writers.c.batch < batch)
+    )
+    if db.execute(noting.returning(writers.c.id)).first():
+        tally.write(db)
+
+
+def read_requests(db: Connection, ids: Iterable[str]) -> dict[str, RequestRecord]:
+    """Those that are stored, by id. They come without `connection_failures`."""
+    rows = db.execute(select(*requests.c[*_FIELDS]).where(is_among(db, requests.c.id, ids)))
+    return {row.id: RequestRecord(**row._asdict()) for row in rows}
+
+
+def _insert_new(db: Connection, by_id: dict[str, RequestRecord], now: float) -> list[RequestRecord]:
+    if not by_id:
+        return []
+    rows = [_row(record, now) for record in by_id.values()]
+    insert = upsert_rows(db, requests, rows).on_conflict_do_nothing()
+    inserted: Collection[str]
+    if db.dialect.name == "sqlite":
+        # Its driver would give up the GIL for each returned row, and nobody else is writing.
+        inserted = by_id.keys() - read_requests(db, by_id).keys()
+        db.execute(insert)
+    else:
+        inserted = set(db.scalars(insert.returning(requests.c.id)))
+    return [record for record in by_id.values() if record.id in inserted]
+
+
+def _replace_received(
+    db: Connection, records: Sequence[RequestRecord], now: float
+) -> list[RequestRecord]:
+    """The metrics keep the first word on a request, because a counter must never go down."""
+    if not records:
+        return []
+    take_turn(db)
+    stored = read_requests(db, (record.id for record in records))
+    tally, changed = Tally(), []
+    for record in {record.id: record for record in records}.values():
+        old = stored.get(record.id)
+        if old is None or old.service is None or old == record:
+            continue
+        db.execute(update(requests).filter_by(id=record.id).values(_row(record, now)))
+        if old.account_id:
+            change_activity(db, ("account", old.account_id), partial(_take_back, db, old, record))
+        tally.count(old, -1)
+        tally.count(record)
+        tally.activities.add(record, witnessed=not _is_history(record, now))
+        changed.append(record)
+    tally.write(db)
+    return changed
+
+
+def _take_back(db: Connection, old: RequestRecord, new: RequestRecord, activity: Activity) -> None:
+    if old.code:
+        failure, on_key = account_failure(old)
+        activity.remove_failure(failure, on_key=on_key)
+    elif is_success(old) and old.time >= activity.general.cleared_until:
+        if is_success(new) and (new.account_id, new.own_key) == (old.account_id, old.own_key):
+            return
+        # What this success cleared is gone from the streak, and only the rows can bring it back.
+        latest = (
+            select(*requests.c[*_FIELDS])
+            .where(requests.c.account_id == old.account_id, requests.c.id != old.id)
+            .order_by(requests.c.time.desc())
+        )
+        replayed = Activities()
+        for row in db.execute(latest.limit(_MAX_REPLAYED)):
+            replayed.add(RequestRecord(**row._asdict()))
+        activity.general = replayed[activity.subject].general
+        if old.own_key:
+            activity.on_key = replayed[activity.subject].on_key
+
+
+def _row(record: RequestRecord, now: float) -> dict[str, Any]:
+    row = asdict(record)
+    del row["connection_failures"]
+    row["received_at"] = None if record.service is None else now
+    return row
+
+
+def _is_history(record: RequestRecord, now: float) -> bool:
+    return record.service is not None and now - record.time - record.duration_s > HISTORY_AFTER_S
+
+
+def _not_in_the_future(record: RequestRecord, now: float) -> RequestRecord:
+    if record.time + record.duration_s <= now + _MAX_CLOCK_LEAD_S:
+        return record
+    return replace(record, time=now - record.duration_s)
