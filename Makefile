@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c ci/constraints.txt
 
-.PHONY: demo test check pins
+.PHONY: demo test check lowest pins
 
 demo: .venv/.base  ## Replay the incident through the real services
 	@$(BIN)/tellwhy demo
@@ -15,6 +15,9 @@ check: .venv/.dev  ## Style, types and our own guardrails
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/tellwhy lint
+
+lowest:  ## Install the library alone, then everything, at the lower bounds, and run each
+	$(PYTHON) ci/lowest.py
 
 pins:  ## Pin the newest versions that resolve; needs uv
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \

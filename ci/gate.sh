@@ -13,6 +13,7 @@ recordings=$(mktemp -d)
 trap 'rm -rf "$recordings"' EXIT
 TELLWHY_TEST_NO_SKIPS=1 TELLWHY_TEST_RECORDINGS=$recordings make test
 make check
+make lowest
 
 # The same promises, on what the end-to-end tests recorded.
 .venv/bin/tellwhy audit "$recordings"/*.log
