@@ -1,0 +1,99 @@
+"""A request's story claims no more than the store proves."""
+
+import time
+
+import pytest
+
+from tellwhy._internal import REASONS
+from tellwhy_services.queries import formatting
+from tellwhy_services.queries.search import explain
+from tellwhy_services.queries.views import AccountName
+from tests.support.gateway import add_account
+from tests.support.records import record_request
+
+START = time.time() - 600
+TRACE = {"trace_id": "ab" * 16}
+
+
+@pytest.fixture
+def store(sqlite_store):
+    return sqlite_store
+
+
+def call(store, *starts, numbered=True, **fields):
+    """One call's attempts, each of which takes a second and may be retried."""
+    alike = {"account_id": "acct_1", "model": "m", "body_bytes": 80, "should_retry": True} | fields
+    return [
+        record_request(
+            store,
+            START + start,
+            "upstream_unavailable",
+            duration_s=1,
+            attempt=number if numbered else None,
+            **alike,
+        )
+        for number, start in enumerate(starts)
+    ]
+
+
+def attempts(store, request_id):
+    story = explain(store, request_id)
+    return [one.request_id for one in story.attempts], story.attempts_proven
+
+
+@pytest.mark.parametrize(
+    ("shared", "proven"), [(TRACE, True), ({"client_request_id": "job-1"}, True), ({}, False)]
+)
+def test_calls_that_follow_each_other_keep_their_own_attempts(store, shared, proven):
+    for made in [call(store, 0, 2, 4, **shared), call(store, 10, 12, 14, **shared)]:
+        assert [attempts(store, one) for one in made] == [(made, proven)] * 3
+
+
+@pytest.mark.parametrize("shared", [TRACE, {}])
+@pytest.mark.parametrize("numbered", [True, False])
+def test_calls_that_retry_side_by_side_are_never_mixed(store, shared, numbered):
+    for starts in ((0, 2, 4), (0.1, 1.9, 4.1)):
+        made = call(store, *starts, numbered=numbered, **shared)
+    assert [attempts(store, one)[0] for one in made] == [[one] for one in made]
+
+
+def test_a_trace_of_its_own_tells_a_call_from_its_twin(store):
+    made = call(store, 0, 2, 4, numbered=False, **TRACE)
+    call(store, 0.1, 1.9, 4.1, numbered=False, trace_id="cd" * 16)
+    call(store, 0.1, 1.9, account_id="acct_2", numbered=False, **TRACE)
+    assert attempts(store, made[1]) == (made, True)
+
+
+def test_a_cause_from_the_status_alone_is_a_guess_on_the_page_and_the_terminal(
+    client, cli, store, store_toml
+):
+    (cli.folder / "tellwhy.toml").write_text(store_toml)
+    fields = {"cause": "request", "reason": "bad_request", "upstream_status": 400}
+    guessed = record_request(store, START, "bad_request", basis="status", **fields)
+    known = record_request(store, START, "bad_request", basis="field", **fields)
+
+    for shown in (client.get(f"/requests/{guessed}").text, cli("explain", guessed).stdout):
+        assert "guess from the status 400 alone" in shown
+        assert ("Probably the customer" in shown, "True cause" in shown) == (True, False)
+    assert "guess" not in client.get(f"/requests/{known}").text.lower()
+
+
+def test_advice_names_the_account_in_a_command_that_can_be_run(client, settings, store):
+    account = add_account(settings, store, "<b>Ann's</b> $(shop)")[0]
+    reason = {"reason": "subscription_past_due", "account_id": account.id}
+    request_id = record_request(store, START, "subscription_inactive", **reason)
+
+    advice = client.get(f"/api/requests/{request_id}").json()["what_to_check"]
+    page = client.get(f"/requests/{request_id}").text
+
+    assert """`tellwhy accounts set '<b>Ann'"'"'s</b> $(shop)' --status active`""" in advice
+    assert "<code>tellwhy accounts set &#39;&lt;b&gt;Ann" in page
+    assert "`" not in page
+
+
+@pytest.mark.parametrize("reason", REASONS.values())
+def test_no_advice_keeps_a_placeholder(reason):
+    advice = formatting.advice(reason.advice, AccountName("acct_1", "Ann"), "main")
+    assert not {"ACCOUNT", "VARIABLE"} & set(advice.replace("`", " ").split())
+    if "base_url" in advice and "connections'" not in advice:
+        assert "base_url of connection main" in advice

@@ -1,0 +1,38 @@
+import pytest
+
+from tellwhy_services.queries.formatting import date_and_time
+from tellwhy_services.times import from_iso, iso, parse_range, parse_time
+
+NOW = from_iso("2026-12-26T10:15:00Z")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (date_and_time(NOW - 900), "26T10:00"),
+        (iso(NOW - 900), "26T10:00"),
+        ("26 December 2026 at 10:00 UTC", "26T10:00"),
+        ("2026-12-26 11:00 +01:00", "26T10:00"),
+        (" 2026-12-26  9:05 utc", "26T09:05"),
+        ("2026-12-25", "25T00:00"),
+        ("10:00", "26T10:00"),
+        ("9:05:00.000 UTC", "26T09:05"),
+        ("23:30", "25T23:30"),
+        ("2 hours ago", "26T08:15"),
+        ("now", "26T10:15"),
+    ],
+)
+def test_a_time_is_read_as_we_print_it_and_as_people_type_it(typed, meant):
+    assert parse_time(typed, NOW) == from_iso(f"2026-12-{meant}")
+
+
+@pytest.mark.parametrize("typed", ["10", "25:00", "12/11/2026", "0001-01-01", "10:00 PST", ""])
+def test_what_is_no_time_or_could_be_two_is_refused_with_examples(typed):
+    with pytest.raises(ValueError, match="10:00 or"):
+        parse_time(typed, NOW)
+
+
+def test_the_end_of_a_range_is_on_the_day_of_its_start():
+    assert parse_range("10:00", "10:30", NOW) == (NOW - 900, NOW + 900)
+    assert parse_range("2026-12-25 10:00", "10:15", NOW)[1] == NOW - 86_400
+    assert parse_range("7d", "10:00", NOW)[1] == NOW - 900
