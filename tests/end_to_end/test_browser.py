@@ -59,7 +59,7 @@ def test_from_a_pasted_sentence_to_the_cause_and_the_dark_account(serve, upstrea
 
     page.get_by_role("link", name="Overview").click()
     page.locator("#dark").get_by_role("link", name=MARKUP).click()
-    expect(page.get_by_role("main")).to_contain_text("Dark for")
+    expect(page.get_by_role("main")).to_contain_text("Failing for")
 
     page.set_viewport_size({"width": 360, "height": 700})
     for path in (

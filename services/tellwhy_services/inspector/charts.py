@@ -16,6 +16,7 @@ _MIN_SIZE = 1.0
 
 class Block(NamedTuple):
     code: str
+    requests: int
     top: float
     height: float
 
@@ -41,14 +42,16 @@ class Row(NamedTuple):
 
 def chart(overview: Overview) -> Chart:
     periods = overview.periods
-    highest = max(period.ok + sum(period.failed.values()) for period in periods) or 1
+    highest = max(period.ok + period.cancelled + sum(period.failed.values()) for period in periods)
     width = 100 / len(periods)
     bars = [
         Bar(period, index * width, width, _stack(period, highest))
         for index, period in enumerate(periods)
     ]
     span_s = len(periods) * overview.period_s
-    form = "%H:%M" if span_s <= 86_400 else "%b %d"
+    form = (
+        "%H:%M" if span_s <= 86_400 else "%b %d" if overview.period_s >= 86_400 / 2 else "%a %H:%M"
+    )
     moments = (overview.since + span_s * tick / _TICKS for tick in range(_TICKS))
     return Chart(bars, highest, [f"{datetime.fromtimestamp(at, UTC):{form}}" for at in moments])
 
@@ -70,8 +73,9 @@ def waterfall(spans: Sequence[Span]) -> list[Row]:
 def _stack(period: Period, highest: int) -> list[Block]:
     """Failures stand on the axis, where their heights can be compared."""
     blocks, top = [], 100.0
-    for code, count in [*((code, period.failed.get(code)) for code in Code), ("ok", period.ok)]:
+    failed = ((code.value, period.failed.get(code, 0)) for code in Code)
+    for code, count in [*failed, ("cancelled", period.cancelled), ("ok", period.ok)]:
         if count:
             height = min(max(count / highest * 100, _MIN_SIZE), top)
-            blocks.append(Block(code, top := top - height, height))
+            blocks.append(Block(code, count, top := top - height, height))
     return blocks

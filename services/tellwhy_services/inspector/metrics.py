@@ -1,11 +1,11 @@
 """`/metrics` for Prometheus. The counts come from the store, so they cover every process.
 
-Each label is a word of our own or a connection's name in the config. Callers choose none.
+Each label is a word of our own or a name in the config. Callers choose none.
 """
 
 import time
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import (
@@ -21,11 +21,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tellwhy import Code
+from tellwhy import Cause, Code
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
-from tellwhy_services.queries.views import Connection
+from tellwhy_services.queries.sinks import list_sinks
+from tellwhy_services.queries.views import Connection, Sink
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, tally
 
@@ -50,6 +51,7 @@ class _FromStore(Collector):
         try:
             connections = list_connections(self._settings, self._store)
             dark = dark_accounts(self._settings, self._store, time.time(), limit=0).total
+            sinks = list_sinks(self._settings, self._store)
             with self._store.read() as db:
                 totals = tally.read_totals(db)
         except StoreUnavailable:
@@ -58,9 +60,11 @@ class _FromStore(Collector):
             return
         yield _store_up(True)
         yield _requests(totals[tally.REQUESTS])
+        yield _failures(totals[tally.FAILURES], [one.name for one in connections])
         yield _durations(totals[tally.DURATION_BUCKET], totals[tally.DURATION_SUM].get("", 0))
         yield from _connections(connections)
         yield GaugeMetricFamily("tellwhy_dark_accounts", "How many accounts are dark.", value=dark)
+        yield from _sinks(sinks)
         yield _dropped(totals[tally.DROPPED])
 
 
@@ -75,6 +79,17 @@ def _requests(counts: Mapping[str, float]) -> Metric:
     # A series that starts at zero lets `increase()` see the first failure.
     for code in ("ok", "cancelled", *map(str, Code)):
         family.add_metric([code], counts.get(code, 0))
+    return family
+
+
+def _failures(counts: Mapping[str, float], connections: list[str]) -> Metric:
+    family = CounterMetricFamily(
+        "tellwhy_failures",
+        "Failed requests. A label is empty where no connection was called, or no cause is known.",
+        labels=["connection", "cause"],
+    )
+    for connection, cause in product([*connections, ""], [*map(str, Cause), ""]):
+        family.add_metric([connection, cause], counts.get(f"{cause} {connection}", 0))
     return family
 
 
@@ -107,6 +122,21 @@ def _connections(connections: list[Connection]) -> list[Metric]:
         level.add_metric([name], max((trouble.backoff_level for trouble in found), default=0))
         cooldown.add_metric([name], max(until - time.time(), 0))
     return [up, dark, models, level, cooldown]
+
+
+def _sinks(sinks: list[Sink]) -> list[Metric]:
+    def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"tellwhy_sink_{name}", meaning, labels=["sink"])
+
+    up = gauge("up", "0 while its deliveries fail, or have been stopped.")
+    backlog = gauge("backlog", "How many events wait for it.")
+    age = gauge("backlog_age_seconds", "How long the oldest of them has waited.")
+    now = time.time()
+    for sink in sinks:
+        up.add_metric([sink.name], not sink.is_failing)
+        backlog.add_metric([sink.name], sink.backlog)
+        age.add_metric([sink.name], max(now - (sink.oldest_waiting_at or now), 0))
+    return [up, backlog, age]
 
 
 def _dropped(counts: Mapping[str, float]) -> Metric:

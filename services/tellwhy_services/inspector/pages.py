@@ -22,7 +22,9 @@ from tellwhy_services.inspector.parameters import read_query, read_small_body, s
 from tellwhy_services.inspector.rendering import pager_by_cursor, pager_by_offset, render
 from tellwhy_services.queries import accounts
 from tellwhy_services.queries.connections import list_connections
+from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.events import latest_events
+from tellwhy_services.queries.incidents import incidents_among
 from tellwhy_services.queries.overview import overview
 from tellwhy_services.queries.pastes import MAX_PASTE_LENGTH
 from tellwhy_services.queries.requests import list_failures
@@ -43,6 +45,7 @@ def routes(settings: Settings, store: Store, access: Access) -> list[BaseRoute]:
         Route("/search", pages.paste, methods=["POST"]),
         Route("/requests/{id:path}", pages.request),
         Route("/failures", pages.failures),
+        Route("/dark", pages.dark),
         Route("/accounts", pages.accounts),
         Route("/accounts/{id:path}", pages.account),
         Route("/connections", pages.connections),
@@ -77,9 +80,39 @@ class _Pages:
         found = overview(self._settings, self._store, seconds_in(since), time.time())
         with self._store.read() as db:
             is_empty = not found.requests and oldest(db) is None
-        gateway = self._settings.gateway.listen
-        shown = {"chart": chart(found), "since": since, "empty": is_empty, "gateway": gateway}
-        return render(request, "overview", it=found, **shown)
+        return render(
+            request,
+            "overview",
+            it=found,
+            chart=chart(found),
+            since=since,
+            empty=is_empty,
+            gateway=self._settings.gateway.listen,
+            connections=list_connections(self._settings, self._store),
+            names={one.account_id: one.account_name for one in found.dark + found.not_dark_yet},
+            in_incidents={id_ for incident in found.incidents for id_ in incident.account_ids},
+        )
+
+    def dark(self, request: Request) -> Response:
+        query = read_query(parameters.DarkListing, request.query_params)
+        found = dark_accounts(self._settings, self._store, time.time())
+        failing, incident = found.accounts + found.not_yet, None
+        if query.incident:
+            incidents = incidents_among(self._store, failing)
+            incident = next((one for one in incidents if one.key == query.incident), None)
+            ids = set(incident.account_ids if incident else ())
+            failing = [one for one in failing if one.account_id in ids]
+        return render(
+            request,
+            "dark",
+            it=found,
+            listed=failing[query.offset :][: query.limit],
+            pager=pager_by_offset("/dark", request.query_params, query, len(failing)),
+            not_yet={one.account_id for one in found.not_yet},
+            dark_after=self._settings.alerts.dark_after.total_seconds(),
+            wanted=query.incident,
+            incident=incident,
+        )
 
     async def paste(self, request: Request) -> Response:
         # The form posts, because what people paste can hold a key, and addresses are kept.

@@ -44,6 +44,10 @@ class Listing(Struct):
     limit: Limit = 50
 
 
+class DarkListing(Listing):
+    incident: str | None = None
+
+
 class Paged(Struct):
     before: Annotated[str, Meta(description="The `next` of another page.")] | None = None
     after: Annotated[str, Meta(description="The `previous` of another page.")] | None = None

@@ -22,6 +22,7 @@ from tellwhy_services.inspector.access import COOKIE
 from tellwhy_services.inspector.parameters import Listing
 from tellwhy_services.queries import formatting
 from tellwhy_services.queries.paging import Page
+from tellwhy_services.queries.requests import NONE
 from tellwhy_services.queries.views import FailurePage
 from tellwhy_services.times import in_words, iso
 
@@ -59,7 +60,7 @@ def _address(path: str, kept: Mapping[str, str], **changed: object) -> str:
 
 def _prose(text: str | None) -> Markup:
     """What is in backticks is code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(printable(text or ""))))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text or "")))))
 
 
 def _hue(result: str | None) -> str:
@@ -104,7 +105,7 @@ _templates.filters |= {
     "segment": partial(quote, safe=""),
     "shell_word": shlex.quote,
 }
-_templates.globals |= {"CODES": list(Code), "formatting": formatting}
+_templates.globals |= {"CODES": list(Code), "NONE": NONE, "formatting": formatting}
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> HTMLResponse:

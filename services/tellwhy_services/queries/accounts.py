@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tellwhy._internal import printable
 from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import views
-from tellwhy_services.queries.dark import dark_accounts, failing_account
+from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.names import accounts_named, sort_key
 from tellwhy_services.queries.paging import Cursor
 from tellwhy_services.queries.requests import page_of_requests
@@ -20,11 +20,15 @@ _RECENT = 30
 
 
 class Listed(NamedTuple):
-    """`account` is None for one that was removed, or that only received spans have named."""
+    """`account` is None for one that was removed, or that only received spans have named.
+
+    `failing` is its streak, which may not have lasted long enough for `is_dark`.
+    """
 
     id: str
     account: views.Account | None
-    dark: views.DarkAccount | None
+    failing: views.DarkAccount | None
+    is_dark: bool
 
 
 class Activity(NamedTuple):
@@ -56,24 +60,20 @@ def find_accounts(
     """One page of all who have `part` in their id or name, and how many they are."""
     with store.read() as db:
         found = accounts_named(db, part)
-    dark = {one.account_id: one for one in dark_accounts(settings, store, time.time()).accounts}
-    ids = [one.id for one in found[offset : offset + limit]]
-    return [Listed(id_, _registered(settings, store, id_), dark.get(id_)) for id_ in ids], len(
-        found
-    )
+    return _listed(settings, store, [one.id for one in found[offset:][:limit]]), len(found)
 
 
 def activity_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> Activity:
     account = _registered(settings, store, who)
     account_id = account.id if account else printable(who)
-    dark = failing_account(settings, store, account_id)
+    (listed,) = _listed(settings, store, [account_id])
     with store.read() as db:
         page = page_of_requests(db, [requests.c.account_id == account_id], _RECENT, cursor)
         state = read_activities(db, [("account", account_id)]).get(("account", account_id))
-    if not (account or page.total or state):
+    if not (account or page.total or listed.failing):
         raise NotFound(f'No account has the id or name "{who}".')
     served_at = views.Moment.of(state.general.last_success_at if state else None)
-    return Activity(Listed(account_id, account, dark), served_at, page)
+    return Activity(listed, served_at, page)
 
 
 def account_story(settings: Settings, store: Store, who: str) -> views.AccountStory:
@@ -81,10 +81,19 @@ def account_story(settings: Settings, store: Store, who: str) -> views.AccountSt
     activity = activity_of(settings, store, account.id, Cursor())
     return views.AccountStory(
         **shown(account),
-        dark=activity.who.dark,
+        dark=activity.who.failing,
         last_success_at=activity.last_success_at,
         recent=activity.requests.failures,
     )
+
+
+def _listed(settings: Settings, store: Store, ids: list[str]) -> list[Listed]:
+    found = dark_accounts(settings, store, time.time())
+    dark = {one.account_id: one for one in found.accounts}
+    failing = dark | {one.account_id: one for one in found.not_yet}
+    return [
+        Listed(id_, _registered(settings, store, id_), failing.get(id_), id_ in dark) for id_ in ids
+    ]
 
 
 def _registered(settings: Settings, store: Store, who: str) -> views.Account | None:

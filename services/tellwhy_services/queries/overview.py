@@ -8,6 +8,7 @@ from tellwhy import Code
 from tellwhy._internal import summarise
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
+from tellwhy_services.queries.incidents import incidents_among
 from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.queries.views import FrequentCause, Moment, Overview, Period
 from tellwhy_services.settings import Settings
@@ -58,6 +59,7 @@ def overview(settings: Settings, store: Store, span_s: float, now: float) -> Ove
         causes=[_cause(*labelled, count) for labelled, count in causes.most_common(_MAX_CAUSES)],
         not_dark_yet=dark.not_yet,
         dark=dark.accounts,
+        incidents=incidents_among(store, dark.accounts + dark.not_yet),
         unhealthy=[one for one in list_connections(settings, store) if one.since or one.troubles],
         failing_sinks=[sink for sink in list_sinks(settings, store) if sink.is_failing],
     )

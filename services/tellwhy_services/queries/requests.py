@@ -13,6 +13,7 @@ from tellwhy_services.queries.names import accounts_named
 from tellwhy_services.queries.paging import Cursor, newest_first
 from tellwhy_services.queries.views import FailurePage, Moment, Outcome, RequestSummary, Story
 from tellwhy_services.store import Store
+from tellwhy_services.store.database import is_among
 from tellwhy_services.store.schema import accounts, request_counts, requests
 
 Record = Row[*tuple[Any, ...]]
@@ -26,8 +27,6 @@ FAILED = requests.c.code.is_not(None)
 CANCELLED = literal_column("requests.cancelled") & requests.c.code.is_(None)
 # What a filter gives to ask for requests that have no such value.
 NONE = "-"
-
-_MAX_ACCOUNTS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +113,7 @@ def _counted(db: Connection, wanted: Filter) -> int:
     if not by_the_minute or wanted.account or wanted.model or wanted.service:
         return 0
     query = select(func.sum(counts["count"])).where(counts.minute >= since)
-    query = query.where(counts.code == wanted.code if wanted.code else counts.code.in_(list(Code)))
+    query = query.where(counts.code.in_([wanted.code] if wanted.code else list(map(str, Code))))
     if until is not None:
         query = query.where(counts.minute < until)
     for name in ("cause", "reason", "connection"):
@@ -159,7 +158,5 @@ def _of_account(db: Connection, who: str) -> Condition:
         ids = [who]
     elif not (ids := [account.id for account in accounts_named(db, who, exact_first=True)]):
         raise NotFound(f'No account has "{who}" in its id or name.')
-    elif len(ids) > _MAX_ACCOUNTS:
-        raise InputError(f'Over {_MAX_ACCOUNTS:,} accounts match "{who}". Give more of the name.')
     # As an expression it has no index, so only failures are read and not the accounts' successes.
-    return (requests.c.account_id + "").in_(ids)
+    return is_among(db, requests.c.account_id + "", ids)

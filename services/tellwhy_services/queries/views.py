@@ -313,6 +313,26 @@ class Sink(Struct, kw_only=True):
         return self.state in ("failing", "stopped")
 
 
+class Incident(Struct, kw_only=True):
+    """Several accounts, dark or soon to be, that fail in one place for one reason."""
+
+    service: str | None
+    connection: str | None
+    code: str
+    reason: str | None
+    summary: str | None
+    what_to_check: str | None
+    since: Moment
+    failures: int
+    request_id: str
+    account_ids: list[str]
+
+    @property
+    def key(self) -> str:
+        """The same for as long as it lasts, whoever is in it."""
+        return " ".join(filter(None, (self.service, self.connection, self.code, self.summary)))
+
+
 class Overview(Struct, kw_only=True):
     """`dark` is what `tellwhy dark` lists. Those in `not_dark_yet` have not failed for so long."""
 
@@ -325,6 +345,7 @@ class Overview(Struct, kw_only=True):
     causes: list[FrequentCause]
     not_dark_yet: list[DarkAccount]
     dark: list[DarkAccount]
+    incidents: list[Incident]
     unhealthy: list[Connection]
     failing_sinks: list[Sink]
 

@@ -14,6 +14,7 @@ from tellwhy_services.streaks import Activities
 
 # The metrics of the `totals` table, and what their labels are.
 REQUESTS = "requests"  # the code, `ok` or `cancelled`
+FAILURES = "failures"  # the cause and our connection, with a space between; either may be empty
 DURATION_BUCKET = "duration_bucket"  # the bucket's upper bound; buckets do not include each other
 DURATION_SUM = "duration_sum"  # none
 DROPPED = "dropped"  # the signal and the reason, with a space between
@@ -38,6 +39,9 @@ class Tally:
 
     def add(self, record: RequestRecord) -> None:
         self.totals[REQUESTS, record.code or (CANCELLED if record.cancelled else "ok")] += 1
+        if record.code:
+            connection = record.connection if record.service is None else None
+            self.totals[FAILURES, f"{record.cause or ''} {connection or ''}"] += 1
         bucket = _BOUND_LABELS[bisect_left(DURATION_BOUNDS_S, record.duration_s)]
         self.totals[DURATION_BUCKET, bucket] += 1
         self.totals[DURATION_SUM, ""] += record.duration_s
