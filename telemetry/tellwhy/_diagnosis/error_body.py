@@ -1,85 +1,132 @@
-"""What an error body says: its words, its codes and the status that it wraps."""
+"""What an error body says: its messages, its codes and the status that it wraps."""
 
-import contextlib
 import html
+import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from urllib.parse import unquote
-
-import msgspec
+from functools import lru_cache
+from itertools import islice
 
 from tellwhy._scrubbing import scrub
 
-_MAX_TEXT = 4000
+MAX_TEXT = 4000
+_MAX_JSON_BYTES = 4 << 20
 _MAX_PAGE_BYTES = 64 << 10
 _MAX_VALUES = 400
+_MAX_MESSAGES = 8
+_MAX_CODES = 24
+_MAX_CODE_LENGTH = 120
 
 # Field names, as `code_key` spells them.
-_WORDS = {"message", "msg", "error", "errors", "detail", "details", "title", "raw"}
-_WORDS |= {"statusmsg", "errormessage", "errormsg", "errmsg", "description", "errordescription"}
+_MESSAGES = {"message", "msg", "error", "errors", "detail", "details", "title", "raw", "errmsg"}
+_MESSAGES |= {"statusmsg", "errormessage", "errormsg", "description", "errordescription"}
+_MESSAGES |= {"statusmessage", "faultstring", "originalmessage", "messageen", "cause", "err"}
 _CODES = {"code", "type", "status", "reason", "errorcode", "errortype", "statuscode", "httpcode"}
-_CODES |= {"limitsource", "quotaid", "finishreason", "errcode"}
+_CODES |= {"limitsource", "quotaid", "finishreason", "nativefinishreason", "errcode", "blockreason"}
+_CODES |= {"httpstatus", "httpstatuscode", "upstreamstatus", "name", "errorname", "kind"}
 # A completion, or the caller's own request handed back. Neither is evidence.
 _NEVER_READ = {"content", "delta", "text", "input", "flaggedinput", "failedgeneration", "body"}
 _NEVER_READ |= {"messages", "prompt", "output", "toolcalls", "usage", "ctx", "links", "logprobs"}
+_NEVER_READ |= {"system", "instructions", "tools", "functions", "function", "parameters", "schema"}
+_NEVER_READ |= {"inputschema", "request", "requestbody", "payload", "contents", "previouserrors"}
 
-_QUOTED_FIELD = re.compile(r"""["'](\w{1,30})["']: ?["']?([\w.:+-]{1,80})""")
-_QUOTED_STATUS = re.compile(r"\b(?:error code|status(?: code)?|HTTP)[:= ]+([45]\d\d)\b", re.I)
-_PAGE = re.compile(r"\s*<[!a-z?]", re.IGNORECASE)
-_MARKUP = re.compile(r"<(script|style|svg)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.IGNORECASE | re.DOTALL)
+_QUOTED_FIELD = re.compile(r"""["'](\w{1,30})["']: ?["']?([\w.:+-]{1,80}+)(?! \w)""")
+_QUOTED_STATUS = re.compile(
+    r"\b(?:error code|status(?:[ _]?code)?|HTTP(?: error)?|returned)[:= (]{1,3}([45]\d\d)\b", re.I
+)
+_FIRST_MESSAGE = re.compile(
+    r"""["'](?:message|msg|error|detail)["']\s{0,9}:\s{0,9}(["'])((?:(?!\1)[^\\]|\\.){1,8000}+)"""
+)
+_OBJECT = re.compile(r"""\s{0,99}(?:\[\s{0,99})?\{\s{0,99}["']""")
+_PAGE = re.compile(r"\s{0,999}<[!a-z?]", re.IGNORECASE)
+_MARKUP = re.compile(r"<(script|style|svg)\b.*?(?:</\1>|\Z)|<[^<>]*+>", re.IGNORECASE | re.DOTALL)
+_ESCAPE = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|([\"'nrt]))?")
+_STATUS = re.compile(r"[45][0-9][0-9]")
 
 
+@lru_cache(maxsize=2048)
 def code_key(code: str) -> str:
     return re.sub(r"[\W_]", "", code).lower()
 
 
 @dataclass
-class Report:
-    """`status` is the innermost one. `words` are scrubbed, with the outermost message first."""
+class ErrorBody:
+    """`messages` are scrubbed, with the outermost first.
 
-    status: int
-    words: list[str] = field(default_factory=list)
+    `codes` stood in fields of their own. `quoted_codes` stood inside a message, where a caller's
+    words can stand too. `names_an_error` is true if a field's name says that it holds one.
+    """
+
+    messages: list[str] = field(default_factory=list)
     codes: list[str] = field(default_factory=list)
+    quoted_codes: list[str] = field(default_factory=list)
     fields: dict[str, str] = field(default_factory=dict)
     is_json: bool = False
     is_page: bool = False
+    names_an_error: bool = False
 
     @property
     def text(self) -> str:
-        return " | ".join(self.words)[:_MAX_TEXT]
+        return " | ".join(self.messages)[:MAX_TEXT]
+
+    @property
+    def status(self) -> int | None:
+        """The status that a field gives."""
+        return min((int(code) for code in self.codes if _STATUS.fullmatch(code)), default=None)
+
+    @property
+    def quoted_status(self) -> int | None:
+        quoted = [code for code in self.quoted_codes if _STATUS.fullmatch(code)]
+        quoted += [] if self.is_page else _QUOTED_STATUS.findall(self.text)
+        return min(map(int, quoted), default=None)
 
 
-def read_report(status: int, body: bytes) -> Report:
-    report = Report(status)
-    document = None
-    with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
-        document = msgspec.json.decode(body.decode("utf-8-sig", "replace"))
+def read_error_body(body: bytes) -> ErrorBody:
+    error = ErrorBody()
+    document = _decode(body)
     if isinstance(document, dict | list):
-        report.is_json = True
-        for name, value in _values(document):
-            _note(report, name, value)
-    else:
-        text = body[:_MAX_PAGE_BYTES].decode("utf-8-sig", "replace")
-        if _PAGE.match(text):
-            report.is_page = True
-            text = html.unescape(_MARKUP.sub(" ", text))
-        _note_words(report, document if isinstance(document, str) else text)
-    report.status = _innermost_status(report)
-    return report
+        error.is_json = True
+        for name, value in _values(document, error):
+            _note(error, name, value)
+        return error
+    text = body[:_MAX_PAGE_BYTES].decode("utf-8-sig", "replace")
+    if _PAGE.match(text):
+        error.is_page = True
+        text = " ".join(html.unescape(_MARKUP.sub(" ", text)).split())
+    elif _OBJECT.match(text):
+        # JSON that is cut short or too large. The rest of it may be a prompt or a completion.
+        message = _FIRST_MESSAGE.search(text)
+        text = message[2] if message else ""
+    _note_message(error, document if isinstance(document, str) else text)
+    return error
 
 
-def _values(document: object) -> Iterator[tuple[str, str]]:
+def _decode(body: bytes) -> object:
+    """As leniently as servers write: half an emoji, `NaN` and a raw newline all pass."""
+    if len(body) > _MAX_JSON_BYTES:
+        return None
+    try:
+        return _JSON.decode(body.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+_JSON = json.JSONDecoder(strict=False)
+
+
+def _values(document: object, error: ErrorBody) -> Iterator[tuple[str, str]]:
     """Names and values, the shallowest first. A list's items go by the name of the list."""
-    queue = deque([("error", document)])
+    queue = deque([("message", document)])
     for _ in range(_MAX_VALUES):
         if not queue:
             return
         name, value = queue.popleft()
-        if isinstance(value, dict) and "role" not in value:
-            named = ((code_key(key[:40]), value[key]) for key in list(value)[:50])
-            queue.extend(pair for pair in named if pair[0] not in _NEVER_READ)
+        if value and name.startswith(("err", "detail", "fault", "baseresp")):
+            error.names_an_error = True
+        if isinstance(value, dict):
+            queue.extend(_members(value))
         elif isinstance(value, list) and name == "loc":
             yield "param", ".".join(str(part)[:80] for part in value[:8] if part != "body")
         elif isinstance(value, list):
@@ -88,39 +135,47 @@ def _values(document: object) -> Iterator[tuple[str, str]]:
             yield name, str(value)
 
 
-def _note(report: Report, name: str, value: str) -> None:
-    if name in _WORDS and len(report.words) < 8:
-        _note_words(report, value)
-    elif name in _CODES and len(value) <= 120:
-        report.codes.append(value)
+def _members(value: dict[str, object]) -> Iterator[tuple[str, object]]:
+    # A failed response repeats the request, down to the caller's own metadata.
+    if "role" in value or "output" in value or value.get("object") == "response":
+        value = {name: value.get(name) for name in ("error", "code", "message", "status")}
+    for key in islice(value, 50):
+        if (name := code_key(key[:40])) not in _NEVER_READ:
+            yield name, value[key]
+
+
+def _note(error: ErrorBody, name: str, value: str) -> None:
+    if name in _MESSAGES or (name == "reason" and value.count(" ") > 3):
+        _note_message(error, value)
+    elif name in _CODES:
+        if 0 < len(value) <= _MAX_CODE_LENGTH and len(error.codes) < _MAX_CODES:
+            error.codes.append(value)
     elif len(value) <= 200:
-        report.fields.setdefault(name, value)
+        error.fields.setdefault(name, value)
 
 
-def _note_words(report: Report, words: str) -> None:
+def _note_message(error: ErrorBody, message: str) -> None:
+    if len(error.messages) >= _MAX_MESSAGES or sum(map(len, error.messages)) >= MAX_TEXT:
+        return
     # Twice what is kept, so that no secret is cut in two before it is scrubbed.
-    words = words[: _MAX_PAGE_BYTES if report.is_page else 2 * _MAX_TEXT]
-    if " " not in words and "%20" in words:
-        words = unquote(words)
+    message = message[: 2 * MAX_TEXT]
+    if " " not in message:
+        message = message.replace("%20", " ")
     # A relay quotes its upstream's error as JSON or as a Python dict, to any depth.
-    words = re.sub(r"\\+([\"'n]|(?=u[0-9a-f]{4}))?", _unescaped, words)
-    words = " ".join(scrub(words).split())[:_MAX_TEXT]
-    if words and not any(words in earlier for earlier in report.words):
-        report.words.append(words)
-        for name, value in _QUOTED_FIELD.findall(words):
-            if code_key(name) not in _WORDS:
-                _note(report, code_key(name), value)
+    if "\\" in message:
+        message = _ESCAPE.sub(_unescaped, message)
+    message = " ".join(scrub(message).split())[:MAX_TEXT]
+    if not message or any(message in earlier for earlier in error.messages):
+        return
+    error.messages.append(message)
+    for key, value in _QUOTED_FIELD.findall(message)[:_MAX_CODES]:
+        if (name := code_key(key)) in _CODES:
+            error.quoted_codes.append(value)
+        elif name not in _MESSAGES:
+            error.fields.setdefault(name, value)
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    return " " if escape[1] == "n" else escape[1] or "\\"
-
-
-def _innermost_status(report: Report) -> int:
-    """A 200 or a relay's 5xx says less than a status quoted inside it."""
-    if 300 <= report.status < 500:
-        return report.status
-    quoted = [code for code in report.codes if re.fullmatch(r"[45]\d\d", code, re.ASCII)]
-    if not report.is_page:
-        quoted += _QUOTED_STATUS.findall(report.text)
-    return min(map(int, quoted), default=report.status)
+    if escape[1]:
+        return chr(int(escape[1], 16))
+    return " " if escape[2] in ("n", "r", "t") else escape[2] or "\\"

@@ -3,15 +3,10 @@
 import re
 from collections.abc import Collection, Iterator, Set
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
-from itertools import islice
 
 from tellwhy._diagnosis.error_body import code_key
 from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
-
-# Each may be searched for in the whole request.
-_MAX_PHRASES = 4
 
 
 @dataclass(frozen=True)
@@ -20,7 +15,7 @@ class Rule:
 
     The error has one of `statuses`; it has one of `codes`, compared without case or punctuation;
     its message matches one of the regular expressions in `says` and none in `unless`, without
-    case. `scope` replaces the reason's usual one.
+    case. `scope` replaces the reason's usual one. A pattern that does not compile is a ValueError.
     """
 
     name: str
@@ -33,31 +28,52 @@ class Rule:
     scope: Scope | None = None
 
     def __post_init__(self) -> None:
-        for name in ("codes", "says", "unless"):
-            if isinstance(getattr(self, name), str):
-                raise TypeError(f"{name} of rule {self.name!r} is one string. Give a list.")
+        for name in ("statuses", "codes", "says", "unless"):
+            if isinstance(value := getattr(self, name), str | int):
+                kind = "string" if isinstance(value, str) else "number"
+                raise TypeError(f"{name} of rule {self.name!r} is one {kind}. Give a list.")
+        # Whatever could fail does so here, and not in the middle of someone's outage.
+        conditions = _Conditions(
+            frozenset(self.statuses or ()),
+            frozenset(code_key(str(code)) for code in self.codes or ()),
+            [self._compile(pattern) for pattern in self.says or ()],
+            [self._compile(pattern) for pattern in self.unless or ()],
+        )
+        scope = self.scope and Scope(self.scope)
+        vars(self).update(reason=Reason(self.reason), scope=scope, _conditions=conditions)
 
-    def _grounds(self, status: int, code_keys: Set[str], text: str) -> Iterator[str]:
-        """Each phrase or code by which the rule applies. A status alone gives an empty one."""
-        if self.statuses and status not in self.statuses:
-            return
-        if self.codes and self._code_keys.isdisjoint(code_keys):
-            return
-        if self.unless and self._unless.search(text):
-            return
-        if self.says:
-            yield from (phrase[0] for phrase in islice(self._says.finditer(text), _MAX_PHRASES))
-        else:
-            yield from self._code_keys & code_keys or [""]
+    def _compile(self, pattern: str) -> re.Pattern[str]:
+        if not isinstance(pattern, str):
+            raise TypeError(f"Rule {self.name!r} has the pattern {pattern!r}. Give a string.")
+        try:
+            return re.compile(pattern, re.IGNORECASE)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(
+                f"Rule {self.name!r} has a bad pattern, {pattern!r}: {error}"
+            ) from None
 
-    @cached_property
-    def _code_keys(self) -> frozenset[str]:
-        return frozenset(map(code_key, self.codes))
 
-    @cached_property
-    def _says(self) -> re.Pattern[str]:
-        return re.compile("|".join(self.says), re.IGNORECASE)
+@dataclass(frozen=True, slots=True)
+class _Conditions:
+    statuses: frozenset[int]
+    codes: frozenset[str]
+    says: list[re.Pattern[str]]
+    unless: list[re.Pattern[str]]
 
-    @cached_property
-    def _unless(self) -> re.Pattern[str]:
-        return re.compile("|".join(self.unless), re.IGNORECASE)
+
+def matches(
+    rule: Rule, statuses: Set[int], codes: Set[str], text: str
+) -> Iterator[tuple[int, int] | None]:
+    """Each stretch of the text by which the rule applies, or one None if it asks for no words."""
+    wanted: _Conditions = vars(rule)["_conditions"]
+    if wanted.statuses and wanted.statuses.isdisjoint(statuses):
+        return
+    if wanted.codes and wanted.codes.isdisjoint(codes):
+        return
+    if any(pattern.search(text) for pattern in wanted.unless):
+        return
+    if not wanted.says:
+        yield None
+    for pattern in wanted.says:
+        if phrase := pattern.search(text):
+            yield phrase.span()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from tellwhy._diagnosis.error_body import Report
+from tellwhy._diagnosis.error_body import ErrorBody
 
 _NUMBER = r"\d{1,13}(?:\.\d{1,12})?"
 _UNIT = (
@@ -25,7 +25,8 @@ _SAID = re.compile(
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "秒": 1, "分": 60, "小": 3600}
 _FIELDS = (
     *("retryafter", "retryafterseconds", "retrydelay", "quotaresetdelay", "resetsinseconds"),
-    *("estimatedtime", "resetsat", "resetat", "xratelimitreset"),
+    *("resetseconds", "resetafter", "resetin", "waitseconds", "estimatedtime"),
+    *("resetsat", "resetat", "resettime", "xratelimitreset"),
 )
 _RESET_HEADER = re.compile(r"rate-?limit.*reset")
 
@@ -36,14 +37,17 @@ def wait_in_headers(headers: Mapping[str, str]) -> float | None:
     return _seconds(headers.get("retry-after"), _now(headers))
 
 
-def wait_in_body(report: Report, headers: Mapping[str, str]) -> float | None:
-    if (milliseconds := _seconds(report.fields.get("retryafterms"), 0)) is not None:
+def wait_in_fields(error: ErrorBody, headers: Mapping[str, str]) -> float | None:
+    if (milliseconds := _seconds(error.fields.get("retryafterms"), 0)) is not None:
         return milliseconds / 1000
-    now = _now(headers)
-    for name in _FIELDS:
-        if (wait := _seconds(report.fields.get(name), now)) is not None:
-            return wait
-    said = _SAID.search(report.text.lower())
+    given = (
+        _seconds(error.fields[name], _now(headers)) for name in _FIELDS if name in error.fields
+    )
+    return next((wait for wait in given if wait is not None), None)
+
+
+def wait_in_message(message: str) -> float | None:
+    said = _SAID.search(message.lower())
     return _span(said[1]) if said else None
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tellwhy import Cause, Reason, Rule, Scope, diagnose
+from tellwhy import Reason, Rule, Scope, diagnose
 from tellwhy.testing import Reply
 
 
@@ -124,10 +124,14 @@ MEANINGS = {
         (400, error("max_tokens must be greater than the thinking budget, which it exceeds")),
         (400, error("Error while downloading the image: 403 access denied")),
         (400, error("This model does not support concurrent tool calls")),
-        (501, error("This server does not support embeddings.")),
     ],
     "unparseable": [(500, error("[json.exception.parse_error.101] parse error at line 1"))],
-    "unknown_route": [(404, ""), (200, '{"error": "Unknown endpoint: POST /chat"}')],
+    "unknown_route": [
+        (404, ""),
+        (405, ""),
+        (501, error("This server does not support embeddings.")),
+        (200, '{"error": "Unknown endpoint: POST /chat"}'),
+    ],
     "bad_request": [(400, ""), (422, "{}"), (200, error("No.", type="invalid_request_error"))],
     "overloaded": [
         (529, ""),
@@ -197,18 +201,61 @@ def test_the_scope_says_how_far_it_reaches(status, message, scope):
 
 
 @pytest.mark.parametrize(
-    "written", ["insufficient credits", "INSUFFICIENT\\ncredits", "\\u0069nsufficient credits"]
+    ("status", "body", "basis", "only_wording"),
+    [
+        (429, error("No.", code="insufficient_quota"), "field", False),
+        (400, error("No.", code="WalletDepleted"), "field", False),
+        (429, error("Rate limit exceeded"), "wording", False),
+        (402, error("Insufficient credits"), "wording", False),
+        (401, error("User not found."), "wording", False),
+        (400, error("Invalid API key", type="authentication_error"), "wording", False),
+        (403, error("Key limit exceeded"), "wording", True),
+        (400, error("insufficient credits"), "wording", True),
+        (400, error("Not here: {'code': 'insufficient_quota'}"), "wording", True),
+        (500, error("Error code: 401"), "wording", True),
+        (400, error("Avain on vanhentunut", type="invalid_request_error"), "status", False),
+        (403, "", "status", False),
+    ],
 )
-def test_a_caller_cannot_put_words_into_the_upstreams_mouth(written):
-    body = error("Bad tool name: insufficient credits")
-    request = f'{{"model": "m", "tools": [{{"name": "{written}"}}]}}'.encode()
-    assert diagnose(400, body).cause is Cause.QUOTA
-    assert diagnose(400, body, request=request).cause is Cause.REQUEST
+def test_a_diagnosis_says_what_it_rests_on(status, body, basis, only_wording):
+    diagnosis = diagnose(status, body)
+    assert (diagnosis.basis, diagnosis.only_wording) == (basis, only_wording)
 
 
-def test_a_prompt_about_quotas_does_not_hide_a_real_cap():
-    request = b'{"model": "m", "messages": [{"content": "What is Key limit exceeded?"}]}'
-    assert diagnose(403, error("Key limit exceeded"), request=request).reason is Reason.KEY_CAP
+@pytest.mark.parametrize(
+    ("status", "body", "wait", "reason"),
+    [
+        (429, error("Slow down", type="rate_limit_error"), 20_000, "quota_spent"),
+        (429, error("Slow down", reset_seconds=20_000), None, "quota_spent"),
+        (429, error("Slow down"), 600, "throttled"),
+        (429, error("Rate limit exceeded"), 20_000, "throttled"),
+        (429, error("Quota exceeded"), 20, "throttled"),
+        (402, error("No."), 20, "quota_spent"),
+        (503, error("No."), 20_000, "server_error"),
+    ],
+)
+def test_the_length_of_a_wait_tells_a_cap_from_a_throttle(status, body, wait, reason):
+    assert diagnose(status, body, {"retry-after": wait}).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("conditions", "refusal"),
+    [
+        ({"says": ["(unclosed"]}, ValueError),
+        ({"says": ["fine"], "unless": ["a{99999999999999999999}"]}, ValueError),
+        ({"says": "one string"}, TypeError),
+        ({"says": [b"bytes"]}, TypeError),
+        ({"statuses": 429}, TypeError),
+    ],
+)
+def test_a_rule_that_could_not_work_is_refused_when_it_is_made(conditions, refusal):
+    with pytest.raises(refusal, match="ours"):
+        Rule("ours", Reason.THROTTLED, **conditions)
+
+
+def test_each_of_a_rules_patterns_stands_alone():
+    rule = Rule("ours", Reason.THROTTLED, says=["(?P<a>x)y", "(?s)(?P<a>z)(?P=a)"], codes=[7])
+    assert diagnose(500, error("zz", code=7), rules=[rule]).rule == "ours"
 
 
 def test_an_operators_rule_comes_first():

@@ -57,6 +57,14 @@ def test_the_wait_is_read_wherever_it_stands(headers, body, seconds):
         (error("Unsupported parameter: 'top_k'."), {"parameter": "top_k"}),
         (error("It is required.", param="messages[0].role"), {"parameter": "messages[0].role"}),
         (error("Unknown parameter: 'internal_route'."), {}),
+        (error("Too small.", param="max_output_tokens"), {"parameter": "max_output_tokens"}),
+        (error("Missing required parameter: 'input'."), {"parameter": "input"}),
+        (
+            error("thinking.enabled.budget_tokens: Input should be greater than 1024"),
+            {"parameter": "thinking.enabled.budget_tokens"},
+        ),
+        (error("messages.1.content: Field required"), {"parameter": "messages.1.content"}),
+        (error("adaptive thinking is not supported on this model"), {"parameter": "thinking"}),
         (error("It is required.", param="see https://evil.example"), {}),
     ],
 )
@@ -75,17 +83,43 @@ def test_the_detail_is_one_scrubbed_line():
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "said"),
     [
-        error("Flagged", metadata={"flagged_input": "my landlord is called Zebedee"}),
-        json.dumps({"detail": [{"msg": "Bad", "loc": ["body"], "input": "called Zebedee"}]}),
-        error("Cannot read 'called Zebedee' here"),
-        error("Template failed at: my landlord is called Zebedee and then stopped"),
+        ('{"error": {"message": "Half \\ud83c an emoji", "score": NaN}}', "Half \ufffd an emoji"),
+        ('\ufeff{"error": {"message": "Two\nlines"}}', "Two lines"),
+        ("{'error': {'message': 'A Python dict'}}", "A Python dict"),
+        ('{"error": {"hint": "The only words"}}', "The only words"),
+        ('{"error": {"reason": "A sentence in place of a code"}}', "A sentence in place of a code"),
+        ('{"error": {"code": "models/gone"}}', "[models/gone]"),
+        (error("word " * 200, code="E7"), "… [E7]"),
     ],
 )
-def test_the_detail_holds_nothing_of_the_prompt(body):
-    request = b'{"model": "m", "messages": [{"content": "Well, my landlord is called Zebedee."}]}'
-    assert "Zebedee" not in diagnose(400, body, request=request).detail
+def test_the_detail_keeps_what_the_provider_did_say(body, said):
+    assert diagnose(500, body).detail.endswith(said)
+
+
+@pytest.mark.parametrize(
+    ("message", "quote"),
+    [
+        ("top_k is not allowed. See https://p.example/docs for more.", "top_k is not allowed."),
+        ("top_k is not allowed, see p.example/docs", "top_k is not allowed, see"),
+        ("top_k is not allowed. Write to ann@example.com.", "top_k is not allowed."),
+        (f"top_k is wrong for {KEY}", "top_k is wrong for [redacted]"),
+        ("top_k is wrong in org-Ab12Cd34", "top_k is wrong in [redacted]"),
+        ("top_k is wrong in project `acme`", "top_k is wrong in project [redacted]"),
+        ("top_k is wrong. Request ID: 0217abc", "top_k is wrong."),
+        ("messages.0.content.1.text: Field required", "messages.0.content.1.text: Field required"),
+        ("https://p.example/docs", None),
+        ("", None),
+        ("Insufficient credits", None),
+    ],
+)
+def test_the_quote_is_fit_for_a_customer(message, quote):
+    assert diagnose(400, error(message)).quote == quote
+
+
+def test_the_quote_is_bounded():
+    assert 300 < len(diagnose(400, error("top_k is wrong " * 500)).quote) <= 400
 
 
 @pytest.mark.parametrize("folded", [False, True])

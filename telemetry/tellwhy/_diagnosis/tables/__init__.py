@@ -1,1 +1,1 @@
-"""The built-in rules. They are tried in order: `codes`, then `wording`, then `statuses`."""
+"""The built-in rules: first `codes`, then `wording` in the concepts of `vocabulary`."""

@@ -1,6 +1,6 @@
-"""Structured fields that settle the matter, whatever the status and the wording say.
+"""What is known by a code or a provider's own phrase, and last of all by the status.
 
-A code that providers use loosely, such as `invalid_request_error`, belongs in `statuses`.
+A code that is made of plain words needs no row: `wording` reads it as it reads a message.
 """
 
 from tellwhy._diagnosis.rule import Rule
@@ -8,26 +8,16 @@ from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
 
 # Not sent by a provider: `classify` works these out from the numbers and fields of an error.
-SHORT_WAIT = "tellwhy.short_wait"
-LONG_WAIT = "tellwhy.long_wait"
 OVER_THE_WHOLE_LIMIT = "tellwhy.over_the_whole_limit"
 DAILY_QUOTA = "tellwhy.daily_quota"
-MINUTE_QUOTA = "tellwhy.minute_quota"
 
-DAILY = (
-    r"\bdaily\b",
-    r"(?:per|/|\ba|by)[ _-]?day",
-    r"\b[rt]pd\b",
-    "per 86400 ?s",
-    "[每今当单]日",
-    "每天",
-)
-WEEKLY = (r"\bweekly\b", r"(?:per|/|\ba)[ _-]?week", "[每本]周")
 _KEY_LIMITS = (
     *("openrouter_key_limit", "openrouter_guardrail_budget", "token_limit_exceeded"),
-    *("budget_exceeded", "allowance_exhausted"),
+    *("budget_exceeded", "allowance_exhausted", "pre_consume_token_quota_failed"),
 )
+_LITELLM_OWNERS = ("key", "team", "user", "customer", "org", "project", "agent")
 
+# These settle the matter, whatever the status and the rest of the wording say.
 DECISIVE = (
     # Temporary, although the status or the code speaks of money.
     Rule("in-flight-budget", Reason.THROTTLED, codes=["openrouter_in_flight_budget"]),
@@ -40,13 +30,12 @@ DECISIVE = (
         "throttling-code",
         Reason.THROTTLED,
         codes=["Throttling.AllocationQuota", "Throttling.RateQuota", "Throttling.BurstRate"],
-        unless=["free", "hour", "week", "month"],
+        unless=["free|hour|week|month"],
     ),
     # Waiting cannot help a request that is larger than the whole window.
-    Rule("never-fits", Reason.TOO_LARGE, statuses=[413, 429], codes=[OVER_THE_WHOLE_LIMIT]),
+    Rule("never-fits", Reason.TOO_LARGE, statuses=[200, 413, 429], codes=[OVER_THE_WHOLE_LIMIT]),
+    # Google lists every quota that is spent, and the longest one counts.
     Rule("daily-quota-id", Reason.DAILY_CAP, codes=[DAILY_QUOTA]),
-    Rule("zero-quota", Reason.QUOTA_SPENT, says=[r"\blimit:? 0\b(?!\.\d)"], scope=Scope.MODEL),
-    Rule("minute-quota-id", Reason.THROTTLED, codes=[MINUTE_QUOTA]),
     # Less would be served, so this must not shut the connection for smaller requests.
     Rule(
         "cannot-afford",
@@ -57,27 +46,34 @@ DECISIVE = (
     Rule(
         "cannot-afford-balance",
         Reason.NO_BALANCE,
-        says=["more credits, or fewer", "can only afford", "预扣费"],
+        says=["more credits, or fewer|can only afford|^prompt tokens limit exceeded", "预扣费"],
         scope=Scope.REQUEST,
     ),
-    Rule("daily-key-limit", Reason.DAILY_CAP, codes=_KEY_LIMITS, says=DAILY, scope=Scope.KEY),
-    Rule("weekly-key-limit", Reason.WEEKLY_CAP, codes=_KEY_LIMITS, says=WEEKLY, scope=Scope.KEY),
-    Rule("key-limit-code", Reason.KEY_CAP, codes=_KEY_LIMITS, unless=["context", "max_tokens"]),
+    Rule("daily-key-limit", Reason.DAILY_CAP, codes=_KEY_LIMITS, says=["daily"], scope=Scope.KEY),
+    Rule(
+        "weekly-key-limit", Reason.WEEKLY_CAP, codes=_KEY_LIMITS, says=["weekly"], scope=Scope.KEY
+    ),
+    Rule("key-limit-code", Reason.KEY_CAP, codes=_KEY_LIMITS, unless=["context|max_tokens"]),
     Rule(
         "balance-code",
         Reason.NO_BALANCE,
         codes=[
-            *("insufficient_quota", "billing_hard_limit_reached", "billing_not_active"),
-            *("openrouter_credits", "openrouter_workspace_budget", "billing_error", "Arrearage"),
-            *("BILLING_DISABLED", "exceeded_current_quota_error", "AccountOverdueError"),
+            *("insufficient_quota", "billing_not_active", "billing_error", "openrouter_credits"),
+            *("openrouter_workspace_budget", "exceeded_current_quota_error"),
             *("insufficient_user_quota", "1113", "1008", "30001"),
         ],
-        unless=["per (?:min|sec)", r"\b[rt]pm\b", "key limit exceeded", "in.flight"],
+        unless=[r"per (?:min|sec|day)|\b[rt]pm\b|key limit exceeded|in.flight|daily|free tier"],
+    ),
+    # OpenAI's sentence when a relay has dropped its code. Google uses it for every quota.
+    Rule(
+        "openai-quota",
+        Reason.NO_BALANCE,
+        says=[r"exceeded your current quota.{0,200}platform\.openai\.com"],
     ),
     Rule(
         "plan-limit-code",
         Reason.QUOTA_SPENT,
-        codes=["usage_limit_reached", "SetLimitExceeded", "1308", "1309", "2056"],
+        codes=["SetLimitExceeded", "blocked_api_access", "1308", "1309", "2056"],
         scope=Scope.KEY,
     ),
     Rule(
@@ -88,36 +84,111 @@ DECISIVE = (
     Rule(
         "content-code",
         Reason.CONTENT_REFUSED,
-        codes=[
-            *("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation"),
-            *("data_inspection_failed", "sensitive_words_detected", "prompt_blocked", "refusal"),
-            *("moderation_blocked", "PROHIBITED_CONTENT", "1301", "1026", "1027"),
-        ],
+        codes=["content_filter", "prompt_blocked", "refusal", "SAFETY", "1301", "1026", "1027"],
     ),
     Rule(
         "key-code",
         Reason.BAD_KEY,
-        codes=["invalid_api_key", "API_KEY_INVALID", "key_invalid", "UnrecognizedClientException"],
+        codes=[
+            *("invalid_api_key", "API_KEY_INVALID", "key_invalid", "expired_key"),
+            *("token_not_found_in_db", "UnrecognizedClientException", "IncompleteSignature"),
+            "InvalidSignatureException",
+        ],
     ),
     Rule(
-        "account-code",
-        Reason.ACCOUNT_BLOCKED,
-        codes=["account_deactivated", "CONSUMER_SUSPENDED", "subscription_inactive"],
+        "model-access-code",
+        Reason.FORBIDDEN,
+        codes=[f"{owner}_model_access_denied" for owner in _LITELLM_OWNERS],
+        scope=Scope.MODEL,
     ),
-    Rule("region-code", Reason.REGION_BLOCKED, codes=["unsupported_country_region_territory"]),
+    # It goes on to list the names of models, which could be any words.
+    Rule(
+        "model-not-allowed",
+        Reason.FORBIDDEN,
+        says=["not allowed to access model|is not available for this api key"],
+        scope=Scope.MODEL,
+    ),
     Rule(
         "overload-code",
         Reason.OVERLOADED,
-        codes=[
-            *("overloaded_error", "engine_overloaded_error", "provider_overloaded", "NoCapacity"),
-            *("MODEL_CAPACITY_EXHAUSTED", "ModelNotReadyException", "queue_exceeded"),
-        ],
+        codes=["overloaded_error", "engine_overloaded_error", "MODEL_CAPACITY_EXHAUSTED"],
     ),
     Rule("database-code", Reason.SERVER_ERROR, statuses=[401, 503], codes=["no_db_connection"]),
+    # LiteLLM with no database knows its master key only.
+    Rule("bad-key", Reason.BAD_KEY, says=["^no connected db|litellm virtual key expected"]),
     Rule(
         "parameter-code",
         Reason.INVALID_PARAMETER,
-        codes=["unknown_parameter", "unsupported_parameter", "extra_forbidden", "invalid_value"],
+        codes=[
+            *("unknown_parameter", "unsupported_parameter", "extra_forbidden", "invalid_value"),
+            *("invalid_function_parameters", "invalid_type", "missing_required_parameter"),
+        ],
         unless=["must be verified"],
     ),
+    # The model wrote a bad tool call, and the message repeats what it wrote.
+    Rule("generation-code", Reason.BAD_REQUEST, codes=["tool_use_failed", "json_validate_failed"]),
+    # These go on to quote the caller, or some other server's answer.
+    Rule(
+        "quotes-the-caller",
+        Reason.INVALID_PARAMETER,
+        statuses=[200, 400, 422],
+        says=[
+            r"^(?:unknown|unrecogni[sz]ed|unsupported|unexpected|extra) (?:request )?"
+            r"(?:param|field|argu)|^invalid (?:value|type|schema|image|file)\b",
+            r"(?:download|fetch|retriev)(?:e|ing)? (?:the )?(?:image|file|url|media|https?:)",
+        ],
+    ),
+    Rule(
+        "no-endpoint-for-request",
+        Reason.INVALID_PARAMETER,
+        says=["^no endpoints found that (?:support|can handle)"],
+    ),
+    Rule(
+        "no-endpoint",
+        Reason.UNKNOWN_MODEL,
+        says=["^no (?:endpoints found for|allowed providers)|not found for account"],
+    ),
+    Rule("route", Reason.UNKNOWN_ROUTE, says=["^(?:error )?cannot (?:post|get) /|^invalid url"]),
+    Rule("zero-quota", Reason.QUOTA_SPENT, says=[r"\blimit:? 0\b(?!\.\d)"], scope=Scope.MODEL),
 )
+
+# Codes that say no more than a status does. With these, an error inside a 200, a 500 or a stream
+# reads as it would have with its own status.
+STATUS_OF_CODE = {
+    401: (
+        "authentication_error",
+        "authentication",
+        "auth_error",
+        "UNAUTHENTICATED",
+        "1004",
+        "2049",
+    ),
+    402: ("payment_required",),
+    403: ("permission_error", "PERMISSION_DENIED", "AccessDeniedException"),
+    429: ("rate_limit_error", "throttling_error", "RESOURCE_EXHAUSTED", "1302", "1303"),
+    413: ("request_too_large",),
+    404: ("not_found_error", "NOT_FOUND"),
+    400: (
+        *("invalid_request_error", "invalid_request", "INVALID_ARGUMENT", "BadRequestError"),
+        *("ValidationException", "bad_request", "bad_request_error", "unprocessable"),
+        *("invalid_prompt", "2013"),
+    ),
+    500: ("api_error", "server_error", "internal_server_error", "internal_error", "INTERNAL"),
+}
+
+# The last resort. Any other status is a server error.
+BY_STATUS = {
+    400: Reason.BAD_REQUEST,
+    401: Reason.BAD_KEY,
+    402: Reason.QUOTA_SPENT,
+    403: Reason.FORBIDDEN,
+    404: Reason.UNKNOWN_ROUTE,
+    405: Reason.UNKNOWN_ROUTE,
+    413: Reason.TOO_LARGE,
+    422: Reason.BAD_REQUEST,
+    429: Reason.THROTTLED,
+    529: Reason.OVERLOADED,
+    **dict.fromkeys((408, 504, 522, 524), Reason.TIMEOUT),
+    **dict.fromkeys((521, 523, 525, 526, 530), Reason.UNREACHABLE),
+    **dict.fromkeys(range(300, 400), Reason.UNUSABLE_RESPONSE),
+}

@@ -1,73 +1,279 @@
-"""What an error's words mean, whoever wrote them. The first row that applies decides.
+"""What an error's concepts mean together. The first row that applies decides.
+
+In a pattern, `A B` means that the two stand within a few words of each other, in either order.
+`A+B` means side by side, `A~B` in one sentence, and `A&B` anywhere in the error. `A|B` is either.
 
 A message often names several things: a rate limit advertises a paid plan, and a spent balance says
 that the account is suspended. So each meaning stands above those that it tends to mention.
 """
 
-from tellwhy._diagnosis.rule import Rule
-from tellwhy._diagnosis.tables import phrases as says
-from tellwhy._diagnosis.tables.codes import DAILY, LONG_WAIT, SHORT_WAIT, WEEKLY
+from tellwhy._diagnosis.concepts import Meaning
 from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
 
-_LIMITED = (200, 400, 402, 403, 429, 500, 503)
-_NOT_THROTTLED = [status for status in range(200, 600) if status not in (402, 429)]
 
-RULES = (
-    # These go on to quote the caller, so nothing after them counts.
-    Rule(
-        "quotes-the-caller", Reason.INVALID_PARAMETER, statuses=[400, 422], says=says.UNKNOWN_FIELD
+def _but(*statuses: int) -> frozenset[int]:
+    return frozenset(range(100, 1000)).difference(statuses)
+
+
+# 200 stands for an error that has no status of its own, as in a stream.
+_REJECTED = (200, 400, 422)
+_UNEXPLAINED = (400, 412, 422)
+_NOT_LIMITED = _but(402, 429)
+_NOT_ABOUT_THE_ACCOUNT = _but(401, 402, 403, 429)
+
+_AMOUNT = "LIMIT|QUOTA|BUDGET|THROTTLED|SPENT|OVER|TOO_MANY|TOO_LONG|USAGE"
+_CAPPED = "KEY|TOKEN+LIMIT|QUOTA|BUDGET"
+_HIT_A_SHORT_WINDOW = "MINUTE~OVER|THROTTLED|SPENT"
+_NO_MODEL = "MODEL~NOT_FOUND|RETIRED"
+
+MEANINGS = (
+    Meaning(
+        "content",
+        Reason.CONTENT_REFUSED,
+        "MODERATION, SAFETY REFUSED|HARMFUL, CONTENT+HARMFUL, HARMFUL CONTENT&SAFETY|REFUSED,"
+        "SAFETY+FAILED|REQUIRED",
+        unless="ACCOUNT BLOCKED, DATA_POLICY, SANCTION, MINUTE, THROTTLED, TIMED_OUT, "
+        "MODERATION|SAFETY UNAVAILABLE|DOWN",
     ),
-    Rule("content", Reason.CONTENT_REFUSED, says=says.CONTENT_REFUSED, unless=says.ACCOUNT_BLOCKED),
-    Rule("model-not-allowed", Reason.FORBIDDEN, says=says.MODEL_NOT_ALLOWED, scope=Scope.MODEL),
+    Meaning("content", Reason.CONTENT_REFUSED, "CONTENT~REFUSED|FAILED", statuses=[451]),
     # Money and allowances.
-    Rule("held-by-requests", Reason.THROTTLED, says=says.HELD_BY_OTHER_REQUESTS),
-    Rule("daily-key-cap", Reason.DAILY_CAP, says=[r"key limit exceeded \(daily"], scope=Scope.KEY),
-    Rule("weekly-key-cap", Reason.WEEKLY_CAP, says=[r"key limit exceeded \(week"], scope=Scope.KEY),
-    Rule("key-cap", Reason.KEY_CAP, says=says.KEY_CAP, unless=says.SHORT_WINDOW),
-    Rule("no-balance", Reason.NO_BALANCE, says=says.NO_BALANCE, unless=says.SHORT_WINDOW),
-    Rule("paid-feature", Reason.QUOTA_SPENT, says=says.PAID_FEATURE, scope=Scope.REQUEST),
-    Rule("too-large", Reason.TOO_LARGE, says=says.TOO_LARGE, unless=says.CONTEXT_TOO_LONG),
-    Rule(
-        "daily-cap", Reason.DAILY_CAP, statuses=_LIMITED, says=DAILY, unless=says.HIT_SHORT_WINDOW
+    Meaning("held-by-requests", Reason.THROTTLED, "IN_FLIGHT"),
+    Meaning("daily-key-cap", Reason.DAILY_CAP, f"{_CAPPED}~DAY", Scope.KEY, unless="MINUTE"),
+    Meaning("weekly-key-cap", Reason.WEEKLY_CAP, f"{_CAPPED}~WEEK", Scope.KEY, unless="MINUTE"),
+    Meaning(
+        "key-cap",
+        Reason.KEY_CAP,
+        f"{_CAPPED} OVER|SPENT, KEY USAGE|MONEY|MONTH LIMIT|QUOTA~OVER|SPENT, BUDGET OVER|SPENT",
+        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER BUDGET, BUDGET DAY|WEEK",
     ),
-    Rule(
+    Meaning(
+        "no-balance",
+        Reason.NO_BALANCE,
+        "UNPAID, MONEY SPENT|OVER|EXPIRED, MONEY+NO|NOT|LOW|REQUIRED, MONEY LOW&TOP_UP,"
+        "BILLING+NO|REQUIRED|INVALID|MISSING|BLOCKED|NOT_ALLOWED|FAILED|REFUSED|EXPIRED|NOT_FOUND,"
+        "BILLING LIMIT OVER, BILLING REQUIRED",
+        unless="MINUTE, DAY~SPENT|OVER, PAID REQUIRED, BILLING REQUIRED&PASSING|THROTTLED",
+    ),
+    Meaning(
+        "sanction",
+        Reason.ACCOUNT_BLOCKED,
+        "SANCTION",
+        unless="MONEY|MINUTE|QUOTA, PASSING&THROTTLED",
+    ),
+    Meaning(
+        "paid-feature",
+        Reason.QUOTA_SPENT,
+        "PAID REQUIRED|SPENT, PAID+NO, BILLING|MONEY REQUIRED&MODEL",
+        Scope.REQUEST,
+        unless="THROTTLED, MINUTE, DAY, PARAMETER",
+    ),
+    Meaning(
+        "daily-cap",
+        Reason.DAILY_CAP,
+        f"DAY~{_AMOUNT}",
+        statuses=_but(404, 413),
+        unless=f"{_HIT_A_SHORT_WINDOW}, PARAMETER INVALID",
+    ),
+    Meaning(
         "weekly-cap",
         Reason.WEEKLY_CAP,
-        statuses=_LIMITED,
-        says=WEEKLY,
-        unless=says.HIT_SHORT_WINDOW,
+        f"WEEK~{_AMOUNT}",
+        statuses=_but(404, 413),
+        unless=f"{_HIT_A_SHORT_WINDOW}, PARAMETER INVALID",
     ),
-    Rule("no-capacity", Reason.OVERLOADED, says=says.NO_CAPACITY, unless=says.SHORT_WINDOW),
-    Rule("long-wait", Reason.QUOTA_SPENT, statuses=[429], codes=[LONG_WAIT], scope=Scope.MODEL),
-    Rule("short-window", Reason.THROTTLED, says=says.SHORT_WINDOW, unless=says.CONTEXT_TOO_LONG),
-    Rule("plan-cap", Reason.QUOTA_SPENT, says=says.PLAN_CAP, scope=Scope.KEY),
+    Meaning("long-wait", Reason.QUOTA_SPENT, "LONG_WAIT", Scope.MODEL, statuses=[429]),
+    Meaning("long-wait", Reason.QUOTA_SPENT, "LONG_WAIT&THROTTLED|QUOTA|LIMIT", Scope.MODEL),
+    # The provider's own lack of room, however much it sounds like a throttle.
+    Meaning(
+        "no-capacity",
+        Reason.OVERLOADED,
+        "BUSY, CAPACITY+NO|FULL, CAPACITY OVER|SPENT|UNAVAILABLE, CAPACITY REQUIRED SERVER,"
+        "MODEL|SERVER STARTING",
+        unless="MINUTE, FAULT&STARTING, QUOTA SPENT|OVER|NO&BUSY",
+    ),
+    Meaning("short-window", Reason.THROTTLED, "MINUTE", unless="CONTEXT, MONTH+LIMIT|QUOTA"),
+    Meaning(
+        "plan-cap",
+        Reason.QUOTA_SPENT,
+        "USAGE+LIMIT, USAGE LIMIT OVER, MONTH~LIMIT|QUOTA|SPENT|OVER,"
+        "PLAN EXPIRED|SPENT, PLAN+NO|BLOCKED&TOP_UP,"
+        "PLAN LIMIT|QUOTA|USAGE~OVER|SPENT, USAGE+SPENT, MONTH+THROTTLED",
+        Scope.KEY,
+        statuses=_but(404, 410, 413),
+        unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING",
+    ),
     # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
-    Rule("short-wait", Reason.THROTTLED, statuses=[402, 429], codes=[SHORT_WAIT]),
-    Rule("passing-402", Reason.THROTTLED, statuses=[402], says=says.PASSING, unless=says.QUOTA),
-    Rule("context", Reason.CONTEXT_TOO_LONG, statuses=_NOT_THROTTLED, says=says.CONTEXT_TOO_LONG),
-    Rule("quota", Reason.QUOTA_SPENT, says=says.QUOTA, unless=says.THROUGHPUT_QUOTA),
-    Rule(
-        "throttled", Reason.THROTTLED, says=says.THROTTLED, statuses=[200, 400, 403, 429, 500, 503]
+    Meaning("short-wait", Reason.THROTTLED, "SHORT_WAIT&QUOTA|THROTTLED", statuses=_but(503)),
+    Meaning("passing-402", Reason.THROTTLED, "PASSING|SHORT_WAIT", statuses=[402], unless="QUOTA"),
+    Meaning(
+        "context",
+        Reason.CONTEXT_TOO_LONG,
+        "CONTEXT, INPUT|TOKENS TOO_LONG, INPUT TOKENS~OVER|MUST|TOO_LARGE, INPUT OVER TOKENS,"
+        "TOKENS OVER~MODEL|FULL, TOO_LONG~LIMIT|FULL|MODEL",
+        statuses=_NOT_LIMITED,
+        unless="THROTTLED, QUOTA, PATH TOO_LONG, PARAMETER+MUST&NAME",
     ),
+    Meaning(
+        "too-large",
+        Reason.TOO_LARGE,
+        "PAYLOAD|INPUT TOO_LARGE, SIZE OVER|TOO_LARGE, PAYLOAD+TOO_LONG",
+        unless="PARAMETER+TOO_LARGE",
+    ),
+    Meaning("quota", Reason.QUOTA_SPENT, "QUOTA~OVER|SPENT, QUOTA NO", unless="THROUGHPUT"),
+    Meaning(
+        "no-capacity",
+        Reason.OVERLOADED,
+        "THROTTLED|TOO_MANY",
+        statuses=[503, 529],
+        unless="ACCOUNT",
+    ),
+    Meaning(
+        "throttled",
+        Reason.THROTTLED,
+        "THROTTLED, THROUGHPUT&OVER, TOO_MANY+CONNECTION, TOO_MANY|TOO_LONG&PASSING",
+        unless="DATABASE",
+    ),
+    Meaning("top-up", Reason.NO_BALANCE, "TOP_UP", unless="REGION, KEY INVALID|EXPIRED"),
     # A relay whose database is down calls every key invalid.
-    Rule("dependency-down", Reason.SERVER_ERROR, says=says.DEPENDENCY_DOWN),
-    Rule("region", Reason.REGION_BLOCKED, says=says.REGION_BLOCKED),
-    Rule("account", Reason.ACCOUNT_BLOCKED, says=says.ACCOUNT_BLOCKED),
-    Rule("unverified", Reason.FORBIDDEN, says=says.UNVERIFIED, scope=Scope.REQUEST),
-    Rule("bad-key", Reason.BAD_KEY, says=says.BAD_KEY),
-    Rule("model", Reason.UNKNOWN_MODEL, statuses=_NOT_THROTTLED, says=says.UNKNOWN_MODEL),
-    Rule("route", Reason.UNKNOWN_ROUTE, statuses=[200, 400, 404, 405], says=says.UNKNOWN_ROUTE),
-    Rule("not-permitted", Reason.FORBIDDEN, statuses=_NOT_THROTTLED, says=says.NOT_PERMITTED),
-    Rule("unparseable", Reason.UNPARSEABLE, statuses=[400, 422, 500], says=says.UNPARSEABLE),
-    Rule(
+    Meaning(
+        "dependency-down",
+        Reason.SERVER_ERROR,
+        "DATABASE FAILED|DOWN|UNREACHABLE|UNAVAILABLE|TIMED_OUT|TOO_MANY|BLOCKED, "
+        "LOGIN+FAILED~UNREACHABLE|TIMED_OUT|DATABASE, LOGIN SERVER UNAVAILABLE",
+    ),
+    # Who may call.
+    Meaning(
+        "region",
+        Reason.REGION_BLOCKED,
+        "REGION UNSUPPORTED|UNAVAILABLE|BLOCKED|NOT_ALLOWED|DENIED|LACKS, REGION+FAILED",
+        unless="PARAMETER, MODEL NOT_FOUND, PASSING",
+    ),
+    Meaning("unverified", Reason.FORBIDDEN, "UNVERIFIED", Scope.REQUEST, unless="KEY, PARAMETER"),
+    Meaning("not-set-up", Reason.FORBIDDEN, "NOT_SET_UP|DATA_POLICY", Scope.MODEL, unless="PATH"),
+    Meaning("model-not-allowed", Reason.FORBIDDEN, "MODEL BLOCKED~ACCOUNT", Scope.MODEL),
+    Meaning(
+        "account",
+        Reason.ACCOUNT_BLOCKED,
+        "ACCOUNT BLOCKED, ACCOUNT+EXPIRED, PLAN+BLOCKED",
+        unless="KEY|TOKEN+BLOCKED, PARAMETER BLOCKED, ADDRESS",
+    ),
+    Meaning("address", Reason.FORBIDDEN, "ADDRESS DENIED|NOT_ALLOWED|BLOCKED"),
+    Meaning("model-not-allowed", Reason.FORBIDDEN, "MODEL DENIED", Scope.MODEL, statuses=[403]),
+    Meaning(
+        "model-not-allowed",
+        Reason.FORBIDDEN,
+        "MODEL~DENIED|UNAUTHORIZED, PLAN DENIED, MODEL+NOT_ALLOWED|BLOCKED,"
+        "MODEL~UNAVAILABLE|UNSUPPORTED~KEY|PLAN|ACCOUNT",
+        Scope.MODEL,
+        unless=f"{_NO_MODEL}, KEY+INVALID|EXPIRED, PARAMETER, PASSING&UNAVAILABLE",
+    ),
+    Meaning("not-permitted", Reason.FORBIDDEN, "NO_SCOPE"),
+    Meaning(
+        "bad-key",
+        Reason.BAD_KEY,
+        "KEY INVALID|EXPIRED|MISSING|NOT_FOUND|BLOCKED, KEY+NO|NOT|REQUIRED|UNAVAILABLE|FAILED,"
+        "TOKEN EXPIRED, TOKEN+BLOCKED, KEY UNAVAILABLE, ACCOUNT+NOT_FOUND|INVALID,"
+        "LOGIN+FAILED|INVALID|MISSING|REQUIRED|EXPIRED|NO|NOT, UNAUTHORIZED",
+        unless="PARAMETER+NOT_FOUND|UNSUPPORTED, DENIED&NOT_ALLOWED",
+    ),
+    Meaning(
+        "bad-key",
+        Reason.BAD_KEY,
+        "TOKEN+INVALID|NOT_FOUND|MISSING|UNAVAILABLE",
+        unless="PARAMETER|JSON|NAME|PATH|UNPARSED",
+    ),
+    # What is asked for.
+    Meaning(
+        "stored-object", Reason.BAD_REQUEST, "STORED NOT_FOUND|EXPIRED", statuses=[*_REJECTED, 404]
+    ),
+    Meaning(
+        "model",
+        Reason.UNKNOWN_MODEL,
+        "MODEL NOT_FOUND, MODEL&RETIRED, MODEL+INVALID|UNSUPPORTED|NO",
+        statuses=_NOT_LIMITED,
+        unless="FAULT, PARAMETER|PATH NOT_FOUND|RETIRED|UNSUPPORTED, ROUTE MODEL NOT_FOUND SERVER",
+    ),
+    Meaning(
+        "model",
+        Reason.UNKNOWN_MODEL,
+        "MODEL UNAVAILABLE",
+        statuses=[400, 404, 410, 422],
+        unless="PASSING, PARAMETER|FEATURE UNAVAILABLE",
+    ),
+    Meaning("not-permitted", Reason.FORBIDDEN, "DENIED", statuses=_but(401, 402, 429)),
+    Meaning(
+        "not-permitted",
+        Reason.FORBIDDEN,
+        "ACCOUNT|PLAN NOT_ALLOWED|UNAVAILABLE",
+        statuses=_NOT_LIMITED,
+        unless="PARAMETER|PATH",
+    ),
+    # What is broken.
+    Meaning("stream-cut", Reason.BROKEN_STREAM, "STREAM CUT", unless="TIMED_OUT, PARAMETER"),
+    Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", statuses=_but(400, 401, 422)),
+    Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", unless="PARAMETER|REQUIRED|INVALID"),
+    Meaning(
+        "unreachable",
+        Reason.UNREACHABLE,
+        "UNREACHABLE, SERVER|MODEL DOWN",
+        unless="DEAD, PARAMETER, DOWN~FAULT",
+    ),
+    Meaning("stream-cut", Reason.BROKEN_STREAM, "CONNECTION CUT, EOF", unless="JSON, UNPARSED"),
+    Meaning("garbled", Reason.UNUSABLE_RESPONSE, "GARBLED", unless="GARBLED PARAMETER"),
+    Meaning("crashed", Reason.SERVER_ERROR, "SERVER|MODEL DEAD, DEAD+FEATURE"),
+    Meaning(
+        "server-fault",
+        Reason.SERVER_ERROR,
+        "FAULT",
+        statuses=_but(401, 403, 429, 504, 529),
+        unless="MALFORMED, PARAMETER|FEATURE UNSUPPORTED|LACKS",
+    ),
+    # What is wrong with the request. Local servers and relays send these as 500 too.
+    Meaning(
+        "unparseable",
+        Reason.UNPARSEABLE,
+        "JSON UNPARSED, JSON+INVALID",
+        statuses=[*_REJECTED, 500],
+        unless="PARAMETER|MALFORMED|SERVER",
+    ),
+    Meaning(
+        "route",
+        Reason.UNKNOWN_ROUTE,
+        "ROUTE+NOT_FOUND|INVALID|UNSUPPORTED|NOT_ALLOWED|MUST",
+        statuses=[200, 400, 404, 405, 501],
+        unless="FEATURE|PARAMETER|MODEL",
+    ),
+    Meaning("route", Reason.UNKNOWN_ROUTE, "ROUTE NOT_FOUND", statuses=[404]),
+    Meaning("route", Reason.UNKNOWN_ROUTE, "LACKS", statuses=[501]),
+    Meaning(
         "unsupported",
         Reason.INVALID_PARAMETER,
-        statuses=[200, 400, 404, 422, 500, 501],
-        says=says.UNSUPPORTED,
+        "MALFORMED, PARAMETER|FEATURE|PATH UNSUPPORTED|LACKS, MODEL+LACKS,"
+        "PARAMETER|PATH INVALID|NOT_ALLOWED, PARAMETER+MISSING|REQUIRED|NOT_FOUND|MUST|UNPARSED,"
+        "FEATURE+INVALID, PATH MUST|REQUIRED|MISSING, PARAMETER REQUIRED",
+        statuses=_NOT_ABOUT_THE_ACCOUNT,
     ),
-    Rule("parameter", Reason.INVALID_PARAMETER, statuses=[400, 422], says=says.BAD_PARAMETER),
-    Rule(
-        "timed-out", Reason.TIMEOUT, statuses=[200, 400, 403, *range(500, 600)], says=says.TIMED_OUT
+    Meaning(
+        "unavailable",
+        Reason.SERVER_ERROR,
+        "SERVER|MODEL UNAVAILABLE, PASSING",
+        statuses=[*_REJECTED, 404, 500, 502, 503],
+        unless="PARAMETER|PATH",
+    ),
+    Meaning(
+        "parameter",
+        Reason.INVALID_PARAMETER,
+        "PARAMETER|PATH|PARAM_FIELD|UNSUPPORTED|LACKS,"
+        "NAME|FEATURE|MODEL|TIMED_OUT MUST|MISSING|REQUIRED, NAME+INVALID",
+        statuses=[400, 422],
+    ),
+    Meaning("model", Reason.UNKNOWN_MODEL, "MODEL", statuses=[404, 410]),
+    # Whatever else is said of these, the caller's request is not at fault.
+    Meaning("about-money", Reason.NO_BALANCE, "MONEY|BILLING", statuses=_UNEXPLAINED),
+    Meaning("about-a-quota", Reason.QUOTA_SPENT, "QUOTA", statuses=_UNEXPLAINED),
+    Meaning("about-the-key", Reason.BAD_KEY, "KEY|LOGIN", statuses=_UNEXPLAINED),
+    Meaning(
+        "about-the-account", Reason.FORBIDDEN, "ACCOUNT", statuses=_UNEXPLAINED, unless="END_USER"
     ),
 )
