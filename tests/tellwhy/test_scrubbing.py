@@ -1,15 +1,22 @@
 import base64
+import html
 import json
+import string
 import subprocess
 import sys
-from urllib.parse import quote
+from contextlib import contextmanager
+from urllib.parse import quote, quote_plus
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tellwhy import Failure, register_pattern, register_secret, scrub
 from tellwhy._errors.wording import ENTRIES
+from tellwhy._internal import RequestContext, current_request
+from tellwhy._scrubbing import scrub_attributes, scrub_emails, scrubbed_excerpt
+from tellwhy._scrubbing.hints import lowered, screen
+from tellwhy._scrubbing.shapes import SHAPES
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
 
@@ -86,12 +93,81 @@ def test_no_surroundings_hide_a_key(before, after):
     assert RANDOM not in scrub(f"{before} sk-{RANDOM} {after}")
 
 
+@contextmanager
+def presenting(*keys):
+    token = current_request.set(RequestContext("id", secrets=keys))
+    try:
+        yield
+    finally:
+        current_request.reset(token)
+
+
+SPELLINGS = {
+    "plain": str,
+    "url": quote,
+    "form": quote_plus,
+    "json": json.dumps,
+    "repr": repr,
+    "html": html.escape,
+    "json in json": lambda key: json.dumps(json.dumps(key)),
+    "base64": lambda key: base64.b64encode(f"user:{key}".encode()).decode(),
+}
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(list(SPELLINGS)), st.text(string.punctuation + "ab1é", max_size=12))
+def test_a_presented_key_of_any_shape_is_removed_even_from_a_text_known_as_clean(spelling, middle):
+    key = f"left{middle}Center{middle}right"
+    said = SPELLINGS[spelling](key)
+    scrub(said)
+    # As the middleware reads a header.
+    with presenting(key.encode().decode("latin-1")):
+        scrubbed = [scrub(said), *scrub_attributes({"a": said}).values()]
+        scrubbed += scrub_attributes({"a": (said,)})["a"]
+    for one in scrubbed:
+        assert "[redacted]" in one and "Center" not in one
+
+
+def test_a_presented_key_cannot_erase_our_attributes():
+    attributes = {"tellwhy.account_id": "acme", "correct-horse-battery": 1}
+    with presenting(*attributes):
+        assert scrub_attributes(attributes) == {"tellwhy.account_id": "acme", "[redacted]": 1}
+
+
 @pytest.mark.parametrize(
-    "unit", ["sk-", "eyJ", "://a:", "key=", "Bearer ", "%41", "\\", '"token":"', "a@"]
+    "unit", ["sk-", "eyJ", "://a:", "Bearer ", "%41", "%252541", "\\", "a@", "a%40", "***", "Aa"]
 )
 def test_a_megabyte_of_near_misses_is_survived(unit):
     """Anything quadratic would outlast the test's timeout."""
-    assert scrub(unit * (1_000_000 // len(unit)) + f'" sk-{RANDOM}').count(RANDOM) == 0
+    text = "Invalid port: '" + unit * (1_000_000 // len(unit)) + f"*\n' sk-{RANDOM}"
+    assert RANDOM not in scrub_emails(scrub(text))
+
+
+@pytest.mark.parametrize(
+    "key", ["X" * 12 + "a" * 16_000, "a" * 20 + "X" * 99], ids=["end", "start"]
+)
+def test_a_key_that_repeats_itself_is_no_way_to_stall(key):
+    with presenting(key):
+        assert "X" not in scrub("a" * 500_000 + key[:60])
+
+
+def test_an_excerpt_shows_no_part_of_a_secret_that_its_cut_has_spoilt():
+    for length in range(440, 500):
+        text = f"sk-{'A' * length} https://ann:{RANDOM}@db.example " + "%41" * 80_000
+        assert RANDOM[:4] not in scrubbed_excerpt(text)
+    assert scrubbed_excerpt("a\nb " * 60_000, 9) == "a b a b…"
+
+
+def test_an_address_in_a_url_is_removed():
+    assert scrub_emails("?to=ann%40example.com&cc=bo@example.org") == "?to=[redacted]&cc=[redacted]"
+
+
+@given(st.sampled_from(SHAPES), st.data())
+def test_the_quick_screen_lets_every_hint_through(shape, data):
+    hint = data.draw(st.sampled_from(shape.hints))
+    text = data.draw(st.text()) + hint.upper() + data.draw(st.text())
+    assert screen(other for one in SHAPES for other in one.hints).search(lowered(text))
+    assert len(lowered(text)) == len(text)
 
 
 HOST = f"""

@@ -1,4 +1,4 @@
-"""Traces: the tracer provider, and the one processor that sees a raw span."""
+"""The one processor that sees a raw span, and its place in the process's tracer provider."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,9 +12,7 @@ from opentelemetry.sdk.trace import (
     ReadableSpan,
     Span,
     SpanProcessor,
-    Tracer,
     TracerProvider,
-    sampling,
 )
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status
@@ -22,6 +20,7 @@ from opentelemetry.trace import Link, SpanContext, Status
 from tellwhy._attributes import REQUEST_ID
 from tellwhy._context import current_request
 from tellwhy._runtime.state import RUNTIME, report_drop
+from tellwhy._runtime.tracer import Provider
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
 
 
@@ -92,6 +91,8 @@ def clean_resource(resource: Resource) -> Resource:
 
 def _clean_span(span: ReadableSpan, resource: Resource) -> ReadableSpan:
     status, scope = span.status, span.instrumentation_scope
+    # The SDK's own mapping copies itself at once, and is slow to read entry by entry.
+    attributes = span.attributes.copy()  # type: ignore[attr-defined]
     if status.description:
         status = Status(status.status_code, scrub(status.description))
     return ReadableSpan(
@@ -99,9 +100,9 @@ def _clean_span(span: ReadableSpan, resource: Resource) -> ReadableSpan:
         context=span.context and _clean_context(span.context),
         parent=span.parent and _clean_context(span.parent),
         resource=resource,
-        attributes=scrub_attributes(span.attributes),
-        events=[_clean_event(event) for event in span.events],
-        links=[_clean_link(link) for link in span.links],
+        attributes=scrub_attributes(attributes),
+        events=[_clean_event(event) for event in span.events] if span._events else (),
+        links=[_clean_link(link) for link in span.links] if span._links else (),
         kind=span.kind,
         status=status,
         start_time=span.start_time,
@@ -134,56 +135,12 @@ def _clean_scope(scope: InstrumentationScope, _revision: int) -> Instrumentation
     return InstrumentationScope(scope.name, scope.version, scope.schema_url, attributes)
 
 
-class _ConfiguredSampler(sampling.Sampler):
-    """A tracer keeps its sampler for good, and this lets `configure` change it all the same."""
-
-    def should_sample(self, *args: Any, **kwargs: Any) -> sampling.SamplingResult:
-        configuration = RUNTIME.configuration
-        sampler = configuration.sampler if configuration else sampling.ALWAYS_OFF
-        return sampler.should_sample(*args, **kwargs)
-
-    def get_description(self) -> str:
-        return "tellwhy"
-
-
-class _Tracer(Tracer):
-    """Code keeps its tracers for good. After `unconfigure` they follow the next provider."""
-
-    def __init__(self, original: Tracer) -> None:
-        vars(self).update(vars(original))
-
-    def start_span(self, *args: Any, **kwargs: Any) -> trace.Span:
-        provider = trace.get_tracer_provider()
-        if type(provider) is _Provider:
-            return super().start_span(*args, **kwargs)
-        scope = self._instrumentation_scope
-        theirs = provider.get_tracer(scope.name, scope.version, scope.schema_url, scope.attributes)
-        return theirs.start_span(*args, **kwargs)
-
-
-class _Provider(TracerProvider):
-    def __init__(self, boundary: Boundary) -> None:
-        super().__init__(sampler=_ConfiguredSampler(), shutdown_on_exit=False)
-        super().add_span_processor(boundary)
-
-    def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
-        tracer = super().get_tracer(*args, **kwargs)
-        if type(tracer) is Tracer:
-            # Kept where the SDK looks for it, to hand it out again and to update it after a fork.
-            tracer = self._tracers[tracer._instrumentation_scope] = _Tracer(tracer)
-        return tracer
-
-    def add_span_processor(self, span_processor: SpanProcessor) -> None:
-        """Whatever is added later is behind the boundary too."""
-        RUNTIME.undo.enter_context(RUNTIME.spans.attach(span_processor))
-
-
 def install(flush: Callable[[float], bool]) -> None:
     # OpenTelemetry has no public way to take back a provider or a processor.
     provider: Any = trace.get_tracer_provider()
     boundary = Boundary(flush)
     if isinstance(provider, trace.ProxyTracerProvider):
-        trace.set_tracer_provider(_Provider(boundary))
+        trace.set_tracer_provider(Provider(boundary))
         RUNTIME.undo.callback(_unset_provider)
     elif hasattr(provider, "add_span_processor"):
         provider.add_span_processor(boundary)

@@ -9,6 +9,7 @@ from tellwhy._scrubbing.text import (
     revision,
     scrub,
     scrub_emails,
+    scrubbed_excerpt,
 )
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "scrub_attributes",
     "scrub_emails",
     "scrub_value",
+    "scrubbed_excerpt",
 ]

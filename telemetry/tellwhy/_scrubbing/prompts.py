@@ -1,11 +1,9 @@
 """Prompts and completions: the attributes that hold them, and the errors that quote them."""
 
 import re
-from collections.abc import Iterator
 
+from tellwhy._scrubbing.hints import screen
 from tellwhy._scrubbing.shapes import MARK, Found
-
-PROMPT = "prompt"
 
 # Each name also stands for everything below it, as in `gen_ai.prompt.0.content`.
 _CONTENT_ATTRIBUTES = (
@@ -33,7 +31,7 @@ _CONTENT_ATTRIBUTES = (
 )
 _CONTENT_ATTRIBUTE = re.compile(rf"(?:{'|'.join(_CONTENT_ATTRIBUTES)})(?:\.|\Z)")
 
-_HINTS = ("input", "messages", "failed_generation", "prompt")
+_MAY_QUOTE = screen(("input", "messages", "failed_generation", "prompt"), r"""(?:['"]:|_value=)""")
 _ECHO = re.compile(
     r"""['"](?:flagged_input|failed_generation|(?P<input>input)|prompt(?=['"]: ?['"])"""
     r"""|messages(?=['"]: ?\[\s{0,40}\{))['"]: ?|(?P<pydantic>input_value=)"""
@@ -46,10 +44,11 @@ def is_content_attribute(name: str) -> bool:
     return _CONTENT_ATTRIBUTE.match(name) is not None
 
 
-def find_quoted_prompts(text: str, lowered: str) -> Iterator[Found]:
+def find_quoted_prompts(text: str, lowered: str) -> list[Found]:
     """Moderation input, a validation error's echo, and a request body that was printed."""
-    if not any(map(lowered.__contains__, _HINTS)):
-        return
+    if not _MAY_QUOTE.search(lowered):
+        return []
+    found = []
     echoes_input = _IS_VALIDATION_ERROR.search(text) is not None
     position = 0
     while field := _ECHO.search(text, position):
@@ -62,7 +61,8 @@ def find_quoted_prompts(text: str, lowered: str) -> Iterator[Found]:
             position = _end_of_literal(text, start)
         if text[start:position].strip("\"'") not in ("", MARK):
             is_string = text[start] in "\"'" and text[position - 1] == text[start]
-            yield Found(start + is_string, position - is_string, PROMPT)
+            found.append(Found(start + is_string, position - is_string, "prompt"))
+    return found
 
 
 def _end_of_literal(text: str, start: int) -> int:

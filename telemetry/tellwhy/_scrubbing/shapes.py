@@ -6,10 +6,12 @@ pattern's own start.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
+
+from tellwhy._scrubbing.hints import screen
 
 MARK = "[redacted]"
 
@@ -38,7 +40,7 @@ class Shape:
 
 
 _PLACEHOLDER = re.compile(
-    r"(?i)(?:\[(?:redacted|secure|filtered|scrubbed).*|<.*|\$\{.*|\{\w*\}?|%s|.*\*{3}.*|[x.…]+"
+    r"(?is)(?:\[(?:redacted|secure|filtered|scrubbed).*|<.*|\$\{.*|\{\w*\}?|%s|.*\*{3}.*|[x.…]+"
     r"|(?-i:\$[A-Z_]+)|your[a-z_-]*|redacted|none|null|undefined|true|false|bearer|basic"
     r"|missing|invalid|expired|required|empty|unset)\.?"
 )
@@ -73,8 +75,9 @@ SHAPES = (
     Shape(
         "API key",
         ("sk-",),
-        r"(?<![A-Za-z0-9])c?sk-[\w-]{8,}+(?!\*)",
-        lambda key: len(key) >= 20 or _has_digit_or_capital(key),
+        r"(?<![A-Za-z0-9])c?sk-[\w-]{8,}+\*?",
+        # A provider shows a key that it has masked itself as `sk-proj-abc***`.
+        lambda key: key[-1] != "*" and (len(key) >= 20 or _has_digit_or_capital(key)),
     ),
     Shape(
         "tellwhy key",
@@ -150,34 +153,46 @@ SHAPES = (
 )
 
 
-def find_shapes(text: str, lowered: str) -> Iterator[Found]:
-    hinted = {id(shape): shape for hint, shape in _BY_HINT if hint in lowered}
-    for shape in hinted.values():
-        for match in shape.regex.finditer(text):
-            group = match.lastindex or 0
-            if shape.confirm(match[group]):
-                yield Found(*match.span(group), shape.kind)
-
-
 _BY_HINT = tuple((hint, shape) for shape in SHAPES for hint in shape.hints)
+_MAY_HAVE_SHAPE = screen(hint for hint, _ in _BY_HINT)
 
 
+def find_shapes(text: str, lowered: str) -> list[Found]:
+    if not _MAY_HAVE_SHAPE.search(lowered):
+        return []
+    hinted = {id(shape): shape for hint, shape in _BY_HINT if hint in lowered}
+    return [
+        Found(*match.span(match.lastindex or 0), shape.kind)
+        for shape in hinted.values()
+        for match in shape.regex.finditer(text)
+        if shape.confirm(match[match.lastindex or 0])
+    ]
+
+
+_KINDS_OF_KEY = (
+    *("api", "access", "secret", "private", "master", "account", "subscription", "signing"),
+    *("encryption", "license", "auth", "admin", "client", "upstream", "goog", "functions"),
+)
 # A name must end in one of these, so `max_tokens` and `api_key_env` are no secrets.
 _NAME = (
     r"(?:(?P<password>password|passwd|passphrase|(?<=[;_])pwd)|(?P<header>authorization|cookie)"
     r"|(?P<token>token)|secret|credentials?"
-    r"|(?:api|access|secret|private|master|account|subscription|signing|encryption|license|auth"
-    r"|admin|client|upstream|goog|functions)[ _.-]?key)"
+    rf"|(?:{'|'.join(_KINDS_OF_KEY)})[ _.-]?key)"
 )
-_HINTS = ("key", "token", "secret", "passw", "passp", "pwd", "authorization", "cookie", "credent")
 _NAMED = re.compile(
     rf"(?i){_NAME}(?: provided)?"
     r"(?:(?P<pair>['\"], ?(?=b?['\"]))|['\"]?\]?(?P<sign>[ \t]{0,8}(?:=>|[:=])[ \t]{0,8}))"
 )
-# Far quicker than `_NAMED`, and matches wherever that does.
-_MAY_BE_NAMED = re.compile(
-    rf"(?:{'|'.join(_HINTS)})[a-z]{{0,6}}(?: provided)?[\] \t]{{0,9}}['\":=]"
+# Far quicker than `_NAMED`, and matches inside each of its matches.
+_MAY_BE_NAMED = screen(
+    (
+        *("password", "passwd", "passphrase", "pwd", "authorization", "cookie", "token", "secret"),
+        *("credential", "credentials"),
+        *(f"{kind[-1]}key" for kind in (*_KINDS_OF_KEY, *" _.-")),
+    ),
+    followed_by=r"(?: provided)?[\] \t]{0,9}['\":=]",
 )
+_MAX_NAME_LENGTH = 24
 _KEY_NAME = re.compile(rf"(?i){_NAME}\Z")
 _QUOTED = re.compile(r"""\[?b?(?:"((?:[^"\\\n]|\\.)*+)|'((?:[^'\\\n]|\\.)*+))""")
 _BARE = re.compile(r"""([^\s"'&,;)}\\]++)""")
@@ -187,11 +202,15 @@ _END_OF_FIELD = re.compile(r"[,;}\r\n]|\Z")
 _NUMBER = re.compile(r"[\d.e+-]{1,11}")
 
 
-def find_named(text: str, lowered: str) -> Iterator[Found]:
-    if not any(map(lowered.__contains__, _HINTS)) or not _MAY_BE_NAMED.search(lowered):
-        return
+def find_named(text: str, lowered: str) -> list[Found]:
+    found = []
     position = 0
-    while name := _NAMED.search(text, position):
+    while hint := _MAY_BE_NAMED.search(lowered, position):
+        earliest = max(hint.start() - _MAX_NAME_LENGTH, position)
+        name = _NAMED.search(text, earliest, hint.end() + _MAX_NAME_LENGTH)
+        if name is None or name.start() >= hint.end():
+            position = hint.end()
+            continue
         position = name.end()
         value = _value_at(text, position)
         if value is None:
@@ -200,8 +219,9 @@ def find_named(text: str, lowered: str) -> Iterator[Found]:
         if scheme := _SCHEME.match(text, start, end):
             start = scheme.end()
         if _is_secret(name, value, text[start:end]):
-            yield Found(start, end, "credential")
+            found.append(Found(start, end, "credential"))
         position = end if value.re is not _QUOTED else position
+    return found
 
 
 def _value_at(text: str, position: int) -> re.Match[str] | None:

@@ -2,20 +2,25 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
-from tellwhy._context import current_request
 from tellwhy._scrubbing.prompts import is_content_attribute
 from tellwhy._scrubbing.shapes import MARK, is_secret_field, names_secret
-from tellwhy._scrubbing.text import scrub, scrub_emails, scrub_with
+from tellwhy._scrubbing.text import are_clean, scrub, scrub_emails
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
+_MAX_NAME_LENGTH = 200
+_MAX_CACHED_NAMES = 4096
+_OUR_NAME = re.compile(r"tellwhy\.[a-z_.]{1,24}")
 _TOO_DEEP = "[nested too deeply]"
 _NUMBERS = (int, float, bool, type(None))
+
+_plain_names: set[str] = set()
 
 
 class _Role(Enum):
@@ -25,7 +30,7 @@ class _Role(Enum):
     UPSTREAM_TEXT = auto()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MAX_CACHED_NAMES)
 def _role(name: str) -> _Role:
     if is_content_attribute(name):
         return _Role.CONTENT
@@ -52,21 +57,41 @@ def scrub_attributes(
     """
     if event_name and is_content_attribute(event_name):
         return {}
-    request = current_request.get()
-    secrets = () if request is None else request.secrets
+    copy = dict(attributes or ())
+    if _needs_no_change(copy):
+        return copy
     cleaned: dict[str, Any] = {}
-    for name, value in (attributes or {}).items():
-        role = _role(name[:200])
-        if role is _Role.PLAIN and type(value) is str:
-            value = scrub_with(value, secrets)
-        elif role is _Role.CONTENT and not isinstance(value, _NUMBERS):
+    for name, value in copy.items():
+        role = _role(name[:_MAX_NAME_LENGTH])
+        if role is _Role.CONTENT and not isinstance(value, _NUMBERS):
             continue
-        elif role is _Role.CREDENTIAL and is_secret_field(name, value):
+        if role is _Role.CREDENTIAL and is_secret_field(name, value):
             value = MARK
         elif not isinstance(value, _NUMBERS):
             value = scrub_value(value, emails=role is _Role.UPSTREAM_TEXT)
-        cleaned[scrub_with(name, secrets)] = value
+        # A caller must not be able to erase one of our attributes by sending its name as a key.
+        cleaned[name if _OUR_NAME.fullmatch(name) else scrub(name)] = value
     return cleaned
+
+
+def _needs_no_change(attributes: dict[str, Any]) -> bool:
+    """The usual case, told without a call for each attribute."""
+    if not _plain_names.issuperset(attributes):
+        if len(_plain_names) > _MAX_CACHED_NAMES:
+            _plain_names.clear()
+        for name in attributes:
+            if len(name) > _MAX_NAME_LENGTH or _role(name) is not _Role.PLAIN:
+                return False
+            _plain_names.add(name)
+    texts = list(attributes)
+    for value in attributes.values():
+        if type(value) is str:
+            texts.append(value)
+        elif type(value) is tuple and all(type(item) is str for item in value):
+            texts += value
+        elif type(value) not in _NUMBERS:
+            return False
+    return are_clean(texts)
 
 
 def _scrub_with_emails(text: str) -> str:
@@ -81,7 +106,7 @@ def _walk(value: Any, clean: Callable[[str], str], keep: bool, parents: tuple[in
         return value if is_json or keep else str(value)
     if not isinstance(value, Mapping | list | tuple | set | frozenset):
         return _scrub_object(value, clean, keep)
-    if len(parents) >= _DEEPEST or id(value) in parents:
+    if len(parents) >= _MAX_DEPTH or id(value) in parents:
         return _TOO_DEEP
     walk = partial(_walk, clean=clean, keep=keep, parents=(*parents, id(value)))
     if isinstance(value, Mapping):
@@ -112,7 +137,7 @@ def _scrub_object(value: object, clean: Callable[[str], str], keep: bool) -> Any
 
 
 def _is_hidden(key: str, value: object) -> bool:
-    role = _role(key[:200])
+    role = _role(key[:_MAX_NAME_LENGTH])
     if role is _Role.CONTENT:
         return not isinstance(value, _NUMBERS)
     return role is _Role.CREDENTIAL and is_secret_field(key, value)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tellwhy._runtime.state import RUNTIME
 from tellwhy._scrubbing import find_secrets
-from tellwhy._scrubbing.known import SHORTEST
+from tellwhy._scrubbing.known import MIN_LENGTH
 from tellwhy._scrubbing.text import holds_any
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ class Recording:
         The message says where, and never what. An empty recording fails, as it proves nothing.
         """
         __tracebackhide__ = True
-        if any(len(secret.strip()) < SHORTEST for secret in secrets):
-            raise ValueError(f"A secret under {SHORTEST} characters cannot be told from a word.")
+        if any(len(secret.strip()) < MIN_LENGTH for secret in secrets):
+            raise ValueError(f"A secret under {MIN_LENGTH} characters cannot be told from a word.")
         if not (self.spans or self.logs or self.events):
             raise AssertionError("Nothing was recorded, so nothing was checked.")
         places = [
