@@ -1,4 +1,4 @@
-"""How fast spans are taken in, beside Phoenix, and how fast a large store answers.
+"""How fast spans are taken in, beside Phoenix.
 
 Ingest is timed from the first request until the last span can be read back. Phoenix listens on
 every interface, so run this in a network namespace:
@@ -8,7 +8,6 @@ every interface, so run this in a network namespace:
 
 import argparse
 import sqlite3
-import statistics
 import subprocess
 import tempfile
 import time
@@ -16,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from ingest_data import BATCH_SPANS, fill_with_a_day, otlp_batches
+from ingest_data import BATCH_SPANS, otlp_batches
 from processes import (
     TELLWHY,
     first_success,
@@ -27,7 +26,7 @@ from processes import (
     print_row,
     running,
 )
-from tellwhy_services.store.opening import SQLITE_FILE, open_sqlite
+from tellwhy_services.store.opening import SQLITE_FILE
 
 _PHOENIX = {
     "PHOENIX_HOST": "127.0.0.1",
@@ -66,11 +65,6 @@ def spans_a_second(url: str, database: Path, batch_count: int) -> float:
     return total / (time.perf_counter() - started)
 
 
-def median_ms(urls: list[str]) -> str:
-    answers = [http.get(url).raise_for_status() for url in urls]
-    return f"{statistics.median(answer.elapsed.total_seconds() for answer in answers) * 1000:.1f}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--phoenix", help="the `phoenix` program of its own environment")
@@ -83,18 +77,6 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name, phoenix(program, Path(name)) as (process, url):
             rate = spans_a_second(url, Path(name, "phoenix.db"), 10)
             print_row("Phoenix", f"{rate:,.0f}", round(memory_mb(process)))
-    print()
-    print_head("Spans stored", "Look-up by id, ms", "Its page, ms", "Overview, ms")
-    for spans in (100_000, 1_000_000):
-        with tempfile.TemporaryDirectory() as name:
-            with open_sqlite(Path(name, SQLITE_FILE)) as store:
-                ids = [record.id for record in fill_with_a_day(store, spans)]
-            with inspector(Path(name)) as (_, url):
-                looked_up = [
-                    median_ms([f"{url}/{path}/{id_}" for id_ in ids])
-                    for path in ("api/requests", "requests")
-                ]
-                print_row(f"{spans:,}", *looked_up, median_ms([f"{url}/"] * 20))
 
 
 if __name__ == "__main__":

@@ -114,6 +114,7 @@ requests = Table(
     _index_where("ix_requests_received", "received_at IS NOT NULL", "received_at", "seq"),
     Index("ix_requests_account", "account_id", "time"),
     _index_where("ix_requests_failed", "code IS NOT NULL", "time"),
+    _index_where("ix_requests_cancelled", "cancelled", "time"),
     _index_where("ix_requests_client_id", "client_request_id IS NOT NULL", "client_request_id"),
     _index_where(
         "ix_requests_upstream_id", "upstream_request_id IS NOT NULL", "upstream_request_id"
