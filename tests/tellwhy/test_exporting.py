@@ -152,13 +152,14 @@ def test_a_rejected_span_is_not_repeated_and_takes_no_later_one_down(
     assert lost() == {("failure_spans", "export_failed"): 1}
 
 
-def test_a_backend_that_was_busy_gets_everything_later(backend, monkeypatch, lost):
+def test_a_backend_that_was_busy_gets_everything_later(backend, recorded, monkeypatch, lost):
     # A wait that is longer than the exporter's own patience hands the batch back at once.
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.9")
     backend.script(Reply(503, headers={"retry-after": "1"}), Reply(200))
     tellwhy.configure("shop")
     end_span("fine")
     assert not tellwhy.flush(60)
+    assert "the backend answered 503" in complaints(recorded)[0]
     tellwhy.unconfigure()
     assert (spans_sent(backend), lost()) == ({"fine": 2}, {})
 

@@ -17,7 +17,7 @@ from opentelemetry.trace import StatusCode
 from tellwhy._attributes import ERROR_TYPE
 from tellwhy._context import current_request
 from tellwhy._runtime.environment import number_from
-from tellwhy._runtime.state import RUNTIME, report_drop
+from tellwhy._runtime.state import RUNTIME, report_drop, warn
 
 T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -208,6 +208,8 @@ class ExportQueue(Generic[T]):
         except Exception as error:
             result = ExportResult(Outcome.UNEXPLAINED, error)
         is_accepted = result.outcome is Outcome.ACCEPTED
+        if result.outcome is Outcome.RETRYABLE and RUNTIME.is_due("the backend is away"):
+            warn(f"Telemetry is waiting for its backend: {result.cause}.")
         if not is_accepted:
             self._report(self._put_back(batch, result.outcome), "export_failed", result.cause)
         with self._changed:
