@@ -9,7 +9,7 @@ import pytest
 
 import tellwhy
 from tellwhy import _attributes
-from tellwhy._errors.wording import ENTRIES
+from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._runtime.events import declared_events
 from tellwhy_lint.config.load import load_settings as load_lint_settings
 from tellwhy_lint.rules import RULES

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tellwhy._asgi.middleware import Middleware as Middleware
     from tellwhy._asgi.response import error_response as error_response
+    from tellwhy._asgi.upstream import failure_from_upstream as failure_from_upstream
+    from tellwhy._asgi.upstream import guard_stream as guard_stream
+    from tellwhy._asgi.upstream import set_account as set_account
     from tellwhy._context import request_id as request_id
-    from tellwhy._diagnosis import Diagnosis as Diagnosis
-    from tellwhy._diagnosis import Rule as Rule
-    from tellwhy._diagnosis import diagnose as diagnose
-    from tellwhy._diagnosis.reader import failure_from_response as failure_from_response
+    from tellwhy._diagnosis.envelope import failure_from_response as failure_from_response
+    from tellwhy._diagnosis.response import diagnose as diagnose
+    from tellwhy._diagnosis.result import Diagnosis as Diagnosis
+    from tellwhy._diagnosis.rule import Rule as Rule
     from tellwhy._errors.catalogue import Catalogue as Catalogue
     from tellwhy._errors.codes import Cause as Cause
     from tellwhy._errors.codes import Code as Code
@@ -37,25 +40,28 @@ _MODULE_OF = {
     "Catalogue": "_errors.catalogue",
     "Cause": "_errors.codes",
     "Code": "_errors.codes",
-    "Diagnosis": "_diagnosis",
+    "Diagnosis": "_diagnosis.result",
     "Event": "_runtime.events",
     "Failure": "_errors.failure",
     "Kind": "_errors.codes",
     "Middleware": "_asgi.middleware",
     "Reason": "_errors.reasons",
-    "Rule": "_diagnosis",
+    "Rule": "_diagnosis.rule",
     "Scope": "_errors.codes",
     "configure": "_runtime.configure",
     "describe_failure": "_errors.describe",
-    "diagnose": "_diagnosis",
+    "diagnose": "_diagnosis.response",
     "emit": "_runtime.events",
     "error_response": "_asgi.response",
-    "failure_from_response": "_diagnosis.reader",
+    "failure_from_response": "_diagnosis.envelope",
+    "failure_from_upstream": "_asgi.upstream",
     "flush": "_runtime.configure",
+    "guard_stream": "_asgi.upstream",
     "register_pattern": "_scrubbing",
     "register_secret": "_scrubbing",
     "request_id": "_context",
     "scrub": "_scrubbing",
+    "set_account": "_asgi.upstream",
     "unconfigure": "_runtime.configure",
 }
 

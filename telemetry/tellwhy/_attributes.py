@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tellwhy._errors.failure import Failure
-
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
+
+    from tellwhy._errors.failure import Failure
 
 REQUEST_ID = "tellwhy.request_id"
 CLIENT_REQUEST_ID = "tellwhy.client_request_id"
@@ -25,12 +25,14 @@ ERROR_DETAIL = "tellwhy.error.detail"
 ERROR_TYPE = "error.type"
 
 
-def record_failure(span: "Span", failure: Failure) -> None:
+def record_failure(span: "Span", failure: "Failure") -> None:
     """Put a failure on a span. The span's status is the caller's to set."""
     values = {
         ERROR_CODE: failure.code,
         ERROR_KIND: failure.kind,
         ERROR_CAUSE: failure.cause,
+        ERROR_REASON: failure.reason,
+        ERROR_BASIS: failure.basis,
         ERROR_SENTENCE: failure.sentence,
         ERROR_DETAIL: failure.detail,
         ERROR_TYPE: failure.code or failure.kind,

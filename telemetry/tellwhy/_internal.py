@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tellwhy import _attributes
-    from tellwhy._asgi.middleware import failure_of_crash as failure_of_crash
+    from tellwhy._asgi.middleware import callers_text as callers_text
     from tellwhy._asgi.record import ConnectionFailure as ConnectionFailure
+    from tellwhy._asgi.record import Payload as Payload
     from tellwhy._asgi.record import RequestRecord as RequestRecord
-    from tellwhy._asgi.server_span import callers_text as callers_text
+    from tellwhy._asgi.record import UpstreamCall as UpstreamCall
+    from tellwhy._asgi.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S
     from tellwhy._attributes import CANCELLED as CANCELLED
     from tellwhy._attributes import ERROR_CODE as ERROR_CODE
     from tellwhy._attributes import ERROR_KIND as ERROR_KIND
@@ -20,8 +22,14 @@ if TYPE_CHECKING:
     from tellwhy._attributes import record_failure as record_failure
     from tellwhy._context import RequestContext as RequestContext
     from tellwhy._context import current_request as current_request
+    from tellwhy._diagnosis.envelope import failure_from_reader as failure_from_reader
+    from tellwhy._diagnosis.exceptions import diagnose_transport as diagnose_transport
     from tellwhy._diagnosis.headers import upstream_request_id as upstream_request_id
+    from tellwhy._diagnosis.response import ResponseReader as ResponseReader
+    from tellwhy._diagnosis.response import parse_json as parse_json
+    from tellwhy._diagnosis.streams import StreamEvent as StreamEvent
     from tellwhy._diagnosis.streams import StreamReader as StreamReader
+    from tellwhy._errors.describe import transport_code as transport_code
     from tellwhy._errors.failure import DEFAULT_WAIT_S as DEFAULT_WAIT_S
     from tellwhy._errors.failure import LONGEST_WAIT_S as LONGEST_WAIT_S
     from tellwhy._errors.failure import render_sentence as render_sentence
@@ -33,8 +41,18 @@ if TYPE_CHECKING:
     from tellwhy._errors.reasons import summarise as summarise
     from tellwhy._errors.reasons import what_to_check as what_to_check
     from tellwhy._errors.reasons import whose_fault as whose_fault
-    from tellwhy._errors.transport import transport_code as transport_code
-    from tellwhy._protocols.sse import StreamEvent as StreamEvent
+    from tellwhy._errors.verdict import Key as Key
+    from tellwhy._errors.verdict import Plan as Plan
+    from tellwhy._errors.verdict import dollars as dollars
+    from tellwhy._errors.verdict import entry_for as entry_for
+    from tellwhy._errors.verdict import failure_for as failure_for
+    from tellwhy._errors.verdict import refusal as refusal
+    from tellwhy._protocols import PROTOCOLS as PROTOCOLS
+    from tellwhy._protocols import find_route as find_route
+    from tellwhy._protocols.protocol import Completion as Completion
+    from tellwhy._protocols.protocol import Protocol as Protocol
+    from tellwhy._protocols.protocol import References as References
+    from tellwhy._protocols.protocol import Route as Route
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
     from tellwhy._runtime.events import AccountDark as AccountDark
     from tellwhy._runtime.events import AccountRecovered as AccountRecovered
@@ -60,9 +78,9 @@ if TYPE_CHECKING:
     attributes = _attributes
 
 _NAMES_IN = {
-    "_asgi.middleware": ["failure_of_crash"],
-    "_asgi.record": ["ConnectionFailure", "RequestRecord"],
-    "_asgi.server_span": ["callers_text"],
+    "_asgi.middleware": ["callers_text"],
+    "_asgi.record": ["ConnectionFailure", "Payload", "RequestRecord", "UpstreamCall"],
+    "_asgi.upstream": ["KEEP_ALIVE_S"],
     "_attributes": [
         "CANCELLED",
         "ERROR_CODE",
@@ -72,8 +90,12 @@ _NAMES_IN = {
         "record_failure",
     ],
     "_context": ["RequestContext", "current_request"],
+    "_diagnosis.envelope": ["failure_from_reader"],
+    "_diagnosis.exceptions": ["diagnose_transport"],
     "_diagnosis.headers": ["upstream_request_id"],
-    "_diagnosis.streams": ["StreamReader"],
+    "_diagnosis.response": ["ResponseReader", "parse_json"],
+    "_diagnosis.streams": ["StreamEvent", "StreamReader"],
+    "_errors.describe": ["transport_code"],
     "_errors.failure": [
         "DEFAULT_WAIT_S",
         "LONGEST_WAIT_S",
@@ -89,18 +111,19 @@ _NAMES_IN = {
         "what_to_check",
         "whose_fault",
     ],
-    "_errors.transport": ["transport_code"],
-    "_protocols.sse": ["StreamEvent"],
+    "_errors.verdict": ["Key", "Plan", "dollars", "entry_for", "failure_for", "refusal"],
+    "_protocols": ["PROTOCOLS", "find_route"],
+    "_protocols.protocol": ["Completion", "Protocol", "References", "Route"],
     "_runtime.events": [
-        "EVENT_NAME",
-        "declared_events",
-        "json_schema",
-        "to_wire",
         "AccountDark",
         "AccountRecovered",
         "CapExhausted",
         "ConnectionDark",
         "ConnectionRecovered",
+        "EVENT_NAME",
+        "declared_events",
+        "json_schema",
+        "to_wire",
     ],
     "_runtime.logs": ["LOG_RECORD_UID", "log_record_uid"],
     "_runtime.state": ["count_drop", "dropped"],

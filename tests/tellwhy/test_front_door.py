@@ -4,8 +4,9 @@ import tellwhy
 
 NAMES = """
 Catalogue Cause Code Diagnosis Event Failure Kind Middleware Reason Rule Scope configure
-describe_failure diagnose emit error_response failure_from_response flush register_pattern
-register_secret request_id scrub unconfigure
+describe_failure diagnose emit error_response failure_from_response failure_from_upstream
+flush guard_stream register_pattern
+register_secret request_id scrub set_account unconfigure
 """
 
 

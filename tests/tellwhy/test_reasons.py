@@ -1,8 +1,8 @@
 import pytest
 
 from tellwhy import Cause, Code, Reason, Scope, _internal
+from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._errors.reasons import REASONS, GatewayReason, summarise, what_to_check, whose_fault
-from tellwhy._errors.wording import ENTRIES
 
 
 @pytest.mark.parametrize("reason", REASONS.values())

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tellwhy import Failure, register_pattern, register_secret, scrub
-from tellwhy._errors.wording import ENTRIES
+from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._internal import RequestContext, current_request
 from tellwhy._scrubbing import scrub_attributes, scrub_emails, scrubbed_excerpt
 from tellwhy._scrubbing.hints import lowered, screen

@@ -6,7 +6,7 @@ import pytest
 
 import tellwhy
 from tellwhy import Catalogue, Code, Failure
-from tellwhy._errors.wording import ENTRIES
+from tellwhy._errors.catalogue import ENTRIES
 
 LINKS = {"dashboard_url": "https://acme.example/dashboard", "support_url": "mailto:a@acme.example"}
 

@@ -4,10 +4,10 @@ from typing import cast
 
 import click
 
+from tellwhy._internal import dollars
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.verdict import dollars
 from tellwhy_services.keys import key_from_env
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store

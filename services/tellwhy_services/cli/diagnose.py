@@ -6,11 +6,10 @@ from typing import BinaryIO
 import click
 
 from tellwhy import Diagnosis, diagnose
-from tellwhy._internal import render_sentence, wait_in_words, what_to_check
+from tellwhy._internal import Key, Plan, entry_for, render_sentence, wait_in_words, what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.verdict import Payer, entry_for
 from tellwhy_services.settings import Settings, load_settings
 
 _MAX_BYTES = 32 << 20
@@ -37,7 +36,7 @@ def command(words: tuple[str, ...], file: BinaryIO, as_json: bool) -> None:
     if diagnosis is None:
         click.echo("null" if as_json else "This is a success.")
         return
-    own, shared = (_told(diagnosis, settings, Payer(own_key=own)) for own in (True, False))
+    own, shared = (_told(diagnosis, settings, "own"), _told(diagnosis, settings, "shared"))
     advice = what_to_check(diagnosis.reason)
     if as_json:
         customer = {"own_key": own, "shared_key": shared}
@@ -83,8 +82,8 @@ def _response(words: tuple[str, ...], file: BinaryIO) -> tuple[int, bytes, dict[
     return status, body, headers
 
 
-def _told(diagnosis: Diagnosis, settings: Settings, payer: Payer) -> dict[str, object]:
-    entry, facts = entry_for(diagnosis, payer)
+def _told(diagnosis: Diagnosis, settings: Settings, key: Key) -> dict[str, object]:
+    entry, facts = entry_for(diagnosis, key, Plan())
     words = settings.wording().word(entry, {"wait": wait_in_words(diagnosis.retry_after), **facts})
     sentence = render_sentence(words.message, words.action, words.url, None)
     return {"status": words.code.status, "code": words.code, "sentence": sentence}

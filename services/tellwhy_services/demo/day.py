@@ -8,11 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tellwhy import Cause, Code, Diagnosis, Reason, Scope, diagnose
-from tellwhy._internal import CapExhausted, RequestRecord, render_sentence, to_wire, wait_in_words
+from tellwhy._internal import (
+    CapExhausted,
+    Plan,
+    RequestRecord,
+    entry_for,
+    render_sentence,
+    to_wire,
+    wait_in_words,
+)
 from tellwhy._internal import attributes as names
 from tellwhy.testing import Reply
 from tellwhy_services.demo.stage import MISROUTED_MODEL, MODEL
-from tellwhy_services.gateway.verdict import Payer, entry_for
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.accounts import Accounts, Status
@@ -73,29 +80,31 @@ def _request(
     settings: Settings, customer: _Customer, at: float, now: float, chance: random.Random
 ) -> RequestRecord:
     hours_ago = (now - at) / _HOUR
-    record = RequestRecord(str(uuid.uuid4()), at, 0.002, uuid.uuid4().hex, "/v1/chat/completions")
-    record.account_id, record.model = customer.id, chance.choice([MODEL, f"{MODEL}-large"])
-    facts: dict[str, object] = {}
+    request_id, model = str(uuid.uuid4()), chance.choice([MODEL, f"{MODEL}-large"])
+    known: dict[str, Any] = {"duration_s": 0.002, "account_id": customer.id, "model": model}
+    entry, facts = None, dict[str, object]()
     if hours_ago < customer.unpaid_for_h:
-        entry = record.reason = "subscription_past_due"
-        record.source, record.detail = "gateway", "the account's status is past_due"
-    elif diagnosis := _call(record, customer, hours_ago, chance):
-        entry, facts = entry_for(diagnosis, Payer(record.own_key, limit_usd=30))
-        record.cause, record.reason = diagnosis.cause, diagnosis.reason
-        record.detail, facts["wait"] = diagnosis.detail, wait_in_words(diagnosis.retry_after)
-    else:
-        return record
-    words = settings.wording().word(entry, facts)
-    record.code, record.status = words.code, words.code.status
-    record.sentence = render_sentence(words.message, words.action, words.url, record.id)
-    return record
+        entry = known["reason"] = "subscription_past_due"
+        known.update(source="gateway", detail="the account's status is past_due")
+    elif diagnosis := _call(known, customer, hours_ago, chance):
+        entry, facts = entry_for(
+            diagnosis, "own" if known["own_key"] else "shared", Plan(False, 30)
+        )
+        known.update(cause=diagnosis.cause, reason=diagnosis.reason, detail=diagnosis.detail)
+        facts["wait"] = wait_in_words(diagnosis.retry_after)
+    if entry:
+        words = settings.wording().word(entry, facts)
+        sentence = render_sentence(words.message, words.action, words.url, request_id)
+        known.update(code=words.code, status=words.code.status, sentence=sentence)
+    route = "/v1/chat/completions"
+    return RequestRecord(request_id, at, trace_id=uuid.uuid4().hex, route=route, **known)
 
 
 def _call(
-    record: RequestRecord, customer: _Customer, hours_ago: float, chance: random.Random
+    known: dict[str, Any], customer: _Customer, hours_ago: float, chance: random.Random
 ) -> Diagnosis | None:
-    record.connection, record.own_key = "provider", bool(customer.capped_for_h)
-    record.duration_s, luck = chance.uniform(0.08, 0.3), chance.random()
+    known.update(connection="provider", own_key=bool(customer.capped_for_h))
+    known["duration_s"], luck = chance.uniform(0.08, 0.3), chance.random()
     if hours_ago < customer.capped_for_h:
         reply = Reply.capped_key()
     elif 15.1 < hours_ago < 16 and luck < 0.6:
@@ -105,15 +114,15 @@ def _call(
     elif luck > 0.99:
         reply = Reply.context_too_long()
     elif luck > 0.95 and 0.3 < hours_ago < 2:
-        record.connection, record.model, record.own_key = "local", MISROUTED_MODEL, False
-        record.source, record.transport_code = "transport", "ECONNREFUSED"
+        known.update(connection="local", model=MISROUTED_MODEL, own_key=False)
+        known.update(source="transport", transport_code="ECONNREFUSED")
         return _REFUSED
     else:
-        record.status = record.upstream_status = 200
-        record.duration_s += chance.lognormvariate(0.3, 0.6)
-        record.input_tokens, record.output_tokens = chance.randint(40, 6000), chance.randint(9, 900)
+        known["duration_s"] += chance.lognormvariate(0.3, 0.6)
+        known.update(status=200, upstream_status=200)
+        known.update(input_tokens=chance.randint(40, 6000), output_tokens=chance.randint(9, 900))
         return None
-    record.source, record.upstream_status = "response", reply.status
+    known.update(source="response", upstream_status=reply.status)
     return diagnose(reply.status or 0, str(reply.body), reply.headers)
 
 

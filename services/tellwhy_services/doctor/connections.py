@@ -5,14 +5,14 @@ import asyncio
 import aiohttp
 
 from tellwhy import Cause, Diagnosis, diagnose
-from tellwhy._internal import what_to_check
+from tellwhy._internal import find_route, what_to_check
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.call import MAX_ANSWER_BYTES
+from tellwhy_services.gateway.downstream import ClientRequest
 from tellwhy_services.gateway.upstream import (
     TRANSPORT_ERRORS,
     Upstream,
-    diagnose_transport,
+    diagnose_aiohttp,
     open_session,
     read_up_to,
 )
@@ -20,6 +20,7 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import ConnectionSection
 
 _TIMEOUT_S = 10
+_MAX_ANSWER_BYTES = 64 << 20
 _NO_SUCH_ROUTE = (404, 405)
 
 
@@ -41,7 +42,7 @@ async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> 
     except SetupError as error:
         return Check(name, State.FAULT, str(error))
     except TRANSPORT_ERRORS as error:
-        diagnosis, code = diagnose_transport(error, _TIMEOUT_S)
+        diagnosis, code = diagnose_aiohttp(error, _TIMEOUT_S)
         return Check(name, State.FAULT, diagnosis.detail, what_to_check(diagnosis.reason, code))
     return Check(name, *_verdict(section, listing, status, chat))
 
@@ -67,6 +68,9 @@ def _verdict(
 async def _ask(
     session: aiohttp.ClientSession, upstream: Upstream, path: str, body: bytes | None
 ) -> tuple[int, Diagnosis | None]:
-    async with asyncio.timeout(_TIMEOUT_S), await upstream.send(session, path, body) as response:
-        answer = await read_up_to(response, MAX_ANSWER_BYTES)
+    route, _ = find_route("GET" if body is None else "POST", f"/v1/{path}")
+    assert route
+    request = ClientRequest(route, path, body=body)
+    async with asyncio.timeout(_TIMEOUT_S), await upstream.send(session, request) as response:
+        answer = await read_up_to(response, _MAX_ANSWER_BYTES)
     return response.status, diagnose(response.status, answer, response.headers)

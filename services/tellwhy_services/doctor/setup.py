@@ -8,7 +8,7 @@ from tellwhy_services.delivery.opening import open_sink
 from tellwhy_services.delivery.sink import SinkFault
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.errors import TellwhyError
-from tellwhy_services.gateway.own_keys import unusable_keys
+from tellwhy_services.gateway.callers import unusable_keys
 from tellwhy_services.gateway.rate_limit import redis_limit
 from tellwhy_services.inspector.access import Access
 from tellwhy_services.settings import Settings

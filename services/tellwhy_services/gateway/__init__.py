@@ -1,1 +1,1 @@
-"""The gateway: one upstream attempt per request, and one verdict on it."""
+"""The gateway: one answered upstream call for each request, and one verdict on it."""

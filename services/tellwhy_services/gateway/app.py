@@ -1,52 +1,70 @@
 """The gateway's routes, and the order in which a request passes its checks."""
 
 import asyncio
+import contextlib
+import re
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Mapping
+from urllib.parse import quote
 
 from loguru import logger
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tellwhy import Cause, Code, Failure, Middleware
-from tellwhy._internal import RequestContext, RequestRecord, callers_text
-from tellwhy_services.gateway.admission import check_rate, check_subscription, presented_key
-from tellwhy_services.gateway.body import Order, parse_order, read_body
-from tellwhy_services.gateway.caller import KEEP_ALIVE_S, Caller
-from tellwhy_services.gateway.capacity import Capacity
-from tellwhy_services.gateway.directory import AccountDirectory
-from tellwhy_services.gateway.dispatch import Dispatcher
-from tellwhy_services.gateway.own_keys import unusable_keys
+from tellwhy import Code, Failure, Middleware, Reason, set_account
+from tellwhy._internal import (
+    KEEP_ALIVE_S,
+    PROTOCOLS,
+    GatewayReason,
+    Payload,
+    References,
+    RequestContext,
+    Route,
+    callers_text,
+    find_route,
+    refusal,
+)
+from tellwhy_services.gateway.call import STREAM_HEADERS, Job
+from tellwhy_services.gateway.callers import (
+    Caller,
+    Callers,
+    ForwardedKeys,
+    StoredAccounts,
+    unusable_keys,
+)
+from tellwhy_services.gateway.downstream import Capacity, ClientRequest, Downstream, parse_request
+from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
-from tellwhy_services.gateway.recording import close_record, open_record
-from tellwhy_services.gateway.refusal import Refusal, bad_request, refusal
-from tellwhy_services.gateway.upstream import open_session
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
-from tellwhy_services.store.accounts import Account, Accounts
+from tellwhy_services.store.accounts import SERVED, Accounts, Status, hash_key
 from tellwhy_services.store.recorder import Recorder
 
-_MAX_BODY_BYTES = 512 << 20
+_MAX_BYTES_HELD = 512 << 20
 # Refusals ahead of the rate limit cost their sender nothing. Past this rate they are only counted.
 _STORED_REFUSALS = Rate(1000, 100)
+_LAST_WRITES_WITHIN_S = 1
 _PROBES = ("/healthz", "/readyz")
-
-
-class _Route(NamedTuple):
-    method: str
-    path: str
-
-
-_ROUTES = {
-    route: route
-    for route in (
-        _Route("POST", "/v1/chat/completions"),
-        _Route("POST", "/v1/embeddings"),
-        _Route("GET", "/v1/models"),
-    )
+# All keys that no upstream has yet accepted share one account's room.
+_STRANGERS = "strangers"
+_OTHER = PROTOCOLS["other"]
+_PASSED_THROUGH = {
+    method: Route(_OTHER, method, "/v1/*") for method in ("GET", "POST", "PUT", "PATCH", "DELETE")
+}
+# No dots, escapes or empty parts by which the upstream could reach another path than we saw.
+_PLAIN_PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))[^/\\%;?#\x00-\x20]{1,512}){1,12}/?")
+# What LiteLLM and its like serve under /v1/ for the operator, and not for customers.
+_ADMIN_PATH = re.compile(
+    r"/v1/(?:admin|keys?|users?|teams?|customers?|organizations?|budgets?|spend|config|credentials"
+    r"|(?:unified_)?access_group|tool|workflows|mcp/(?:server|toolset|access_groups|make_public)"
+    r"|model/(?:new|update|delete))(?:/|$)",
+    re.IGNORECASE,
+)
+_REASON_OF_STATUS = {
+    Status.PAST_DUE: GatewayReason.SUBSCRIPTION_PAST_DUE,
+    Status.CANCELLED: GatewayReason.SUBSCRIPTION_CANCELLED,
 }
 
 
@@ -64,119 +82,191 @@ class Gateway:
         keep_alive_s: float = KEEP_ALIVE_S,
     ) -> None:
         self.draining = False
-        self._limits = settings.gateway
+        self._settings = settings
         self._recorder = recorder
         self._keep_alive_s = keep_alive_s
-        self._dispatcher = Dispatcher(settings, store, clock)
-        self._directory = AccountDirectory(Accounts(store, settings), clock)
-        self._settings = settings
+        self._rules = settings.diagnosis.as_rules()
+        self._accounts = StoredAccounts(Accounts(store, settings), clock)
+        self._forwards = any(connection.forward_keys for connection in settings.connections)
+        self._callers: Callers = ForwardedKeys(self._accounts) if self._forwards else self._accounts
+        self._proxy = Proxy(settings, store, self._accounts, clock)
+        self._protocols = [
+            protocol
+            for protocol in PROTOCOLS.values()
+            if any(connection.speaks(protocol) for connection in settings.connections)
+        ]
         self._rate_limit = RateLimit(settings, shared_limit)
         self._stored_refusals = LocalLimit(_STORED_REFUSALS)
         self._requests = Capacity("requests at once", settings.gateway.max_requests)
-        self._body_bytes = Capacity("bytes of requests at once", _MAX_BODY_BYTES)
-        self.app = Middleware(
+        self._bytes = Capacity("bytes at once", _MAX_BYTES_HELD)
+        app = Middleware(
             self._serve,
             catalogue=settings.wording(),
             fold_message=settings.gateway.fold_message,
             untraced=_PROBES,
         )
+        origins = settings.gateway.cors_origins
+        self.app: ASGIApp = _open_to_browsers(app, origins) if origins else app
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        board = self._dispatcher.board
-        async with open_session() as self._dispatcher.session:
+        breaker, ownership = self._proxy.breaker, self._proxy.ownership
+        async with self._proxy.sessions:
             upkeep = asyncio.gather(
-                self._directory.keep_fresh(), board.keep_in_sync(), self._warn_of_unusable_keys()
+                self._accounts.keep_fresh(),
+                breaker.keep_in_sync(),
+                ownership.keep_saving(),
+                self._warn_of_unusable_keys(),
+                *([self._accounts.keep_saving()] if self._forwards else []),
             )
             try:
                 yield
             finally:
                 upkeep.cancel()
                 await asyncio.gather(upkeep, return_exceptions=True)
-                await board.sync()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LAST_WRITES_WITHIN_S):
+                        await asyncio.gather(breaker.sync(), ownership.save())
 
     async def _warn_of_unusable_keys(self) -> None:
-        accounts = self._directory.known()
+        accounts = self._accounts.known()
         for problem in await asyncio.to_thread(unusable_keys, accounts, self._settings):
             logger.warning("{}", problem)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in _PROBES and scope["method"] in ("GET", "HEAD"):
             return await self._answer_probe(scope, receive, send)
-        request: RequestContext = scope["tellwhy.request"]
+        context: RequestContext = scope["tellwhy.request"]
+        context.on_record = self._recorder.add_request
+        context.protocol = context.protocol or _OTHER
         headers = dict(scope["headers"])
-        record = open_record(request.id, headers)
-        error = None
+        key = self._callers.presented_key(headers)
         try:
-            account = await self._admit(scope, headers, request, record)
-            await self._serve_account(account, scope["route"], headers, receive, send, record)
-        except BaseException as raised:
-            error = raised
-            if self.draining and isinstance(raised, asyncio.CancelledError):
-                detail = "the gateway stopped before this request ended"
-                error = refusal(
-                    "upstream_unavailable", detail, reason="shutdown", cause=Cause.OUTAGE
-                )
-                raise error from None
+            route, named_id = self._route(scope, key)
+            caller = await self._admit(scope, route, key)
+            holder = context.account_id or _STRANGERS
+            self._requests.take(holder, 1)
+        except Failure:
+            # A refusal belongs to its account wherever we can know it.
+            if key and (owner := self._accounts.owner(hash_key(key))):
+                context.account_id = owner.id
+            context.stored = self._stored_refusals.wait_for(context.account_id or "") is None
             raise
+        try:
+            with Downstream(receive, send, self._bytes, holder) as downstream:
+                request = await self._read(scope, headers, route, named_id, downstream)
+                timeout_s = self._settings.gateway.timeout_s
+                job = Job(context, request, downstream, self._rules, timeout_s)
+                job.is_forwarded = caller.is_forwarded
+                downstream.watch()
+                if route.protocol.name == "models":
+                    return await self._proxy.list_models(job, caller, named_id)
+                if request.stream:
+                    # These wait for the first event, and go out alone only if that is late.
+                    context.keep_alive_s = self._keep_alive_s
+                    start = {"status": 200, "headers": STREAM_HEADERS}
+                    await send({"type": "http.response.start", **start})
+                await self._proxy.serve(job, caller)
+        except asyncio.CancelledError:
+            if not self.draining:
+                raise
+            detail = "the gateway stopped before this request ended"
+            raise refusal(GatewayReason.SHUTDOWN, detail) from None
         finally:
-            close_record(record, error)
-            self._recorder.add_request(record)
-            # The traceback refers to this frame, which would keep the body until a collection.
-            del error
+            self._requests.give_back(holder, 1)
+            if not context.account_id:
+                context.stored = self._stored_refusals.wait_for("") is None
 
-    async def _admit(
+    def _route(self, scope: Scope, key: bytes) -> tuple[Route, str | None]:
+        path = scope["path"]
+        route, named_id = find_route(scope["method"], path)
+        if route and route.protocol in self._protocols:
+            # Only a model's id may hold a slash, and no other id goes upstream unchecked.
+            if not named_id or not route.protocol.is_optional or _PLAIN_PATH.fullmatch(path):
+                scope["route"] = route
+                return route, named_id
+        elif not route and self._forwards and key and _PLAIN_PATH.fullmatch(path):
+            if scope["method"] in _PASSED_THROUGH and not _ADMIN_PATH.match(path):
+                scope["route"] = route = _PASSED_THROUGH[scope["method"]]
+                return route, None
+        raise self._unknown_route(scope)
+
+    def _unknown_route(self, scope: Scope) -> Failure:
+        main = (protocol.routes[0] for protocol in self._protocols if protocol.routes)
+        served = ", ".join(f"{route.method} {route.path}" for route in main)
+        asked = callers_text(f"{scope['method']} {scope['path']}")
+        return refusal(Reason.UNKNOWN_ROUTE, f"there is no route {asked}", routes=served)
+
+    async def _admit(self, scope: Scope, route: Route, key: bytes) -> Caller:
+        """The key, then the subscription, then the rate limit."""
+        if not key:
+            raise refusal(GatewayReason.MISSING_KEY, "the request has no key")
+        try:
+            caller = await self._callers.identify(key)
+        except Failure:
+            if route.protocol is not _OTHER:
+                raise
+            raise self._unknown_route(scope) from None
+        if route.protocol is _OTHER and not caller.is_forwarded:
+            raise self._unknown_route(scope)
+        if account := caller.account:
+            trialing = account.status is Status.TRIALING
+            set_account(account.id, trialing=trialing, limit_usd=account.limit_usd)
+            if account.status not in SERVED:
+                reason = _REASON_OF_STATUS.get(account.status, GatewayReason.SUBSCRIPTION_INACTIVE)
+                raise refusal(reason, f"the account's status is {account.status}")
+            if wait_s := await self._rate_limit.wait_for(
+                account.id, getattr(account, "rate_limit", None)
+            ):
+                limit = (
+                    "its own rate_limit"
+                    if getattr(account, "rate_limit", None)
+                    else "gateway.rate_limit"
+                )
+                detail = f"the account is over {limit}"
+                raise refusal(GatewayReason.ACCOUNT_RATE_LIMIT, detail, retry_after=wait_s)
+        return caller
+
+    async def _read(
         self,
         scope: Scope,
-        headers: dict[bytes, bytes],
-        request: RequestContext,
-        record: RequestRecord,
-    ) -> Account:
-        try:
-            if not (route := _ROUTES.get(_Route(scope["method"], scope["path"]))):
-                asked = callers_text(f"{scope['method']} {scope['path']}")
-                raise bad_request("unknown_route", f"there is no route {asked}")
-            scope["route"], record.route = route, route.path
-            account = await self._directory.find(presented_key(headers))
-            request.account_id = record.account_id = account.id
-            check_subscription(account)
-            check_rate(await self._rate_limit.wait_for(account.id))
-            self._requests.take(account.id, 1)
-        except Refusal:
-            request.stored = self._stored_refusals.wait_for(record.account_id or "nobody") is None
-            raise
-        return account
-
-    async def _serve_account(
-        self,
-        account: Account,
-        route: _Route,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-        send: Send,
-        record: RequestRecord,
-    ) -> None:
-        def hold(size: int) -> None:
-            self._body_bytes.take(account.id, size)
-            record.body_bytes = (record.body_bytes or 0) + size
-
-        caller = None
-        try:
-            order = Order()
-            if route.method == "POST":
-                timeout_s = self._limits.client_timeout_s
-                order = parse_order(await read_body(receive, headers, timeout_s, hold))
-                record.model, record.stream = callers_text(order.model or ""), order.stream
-            keep_alive_s = self._keep_alive_s if order.stream else None
-            with Caller(receive, send, keep_alive_s=keep_alive_s) as caller:
-                path = route.path.removeprefix("/v1/")
-                await self._dispatcher.dispatch(account, path, order, caller, record)
-        finally:
-            record.status = caller.status if caller else None
-            self._requests.give_back(account.id, 1)
-            self._body_bytes.give_back(account.id, record.body_bytes or 0)
+        headers: Mapping[bytes, bytes],
+        route: Route,
+        named_id: str | None,
+        downstream: Downstream,
+    ) -> ClientRequest:
+        context: RequestContext = scope["tellwhy.request"]
+        path = scope["path"].removeprefix("/v1/")
+        if named_id or route.protocol is _OTHER:
+            path = quote(path, safe="/:@=+,", errors="replace")
+        references = References([named_id] if named_id and route.protocol.is_optional else [])
+        request = ClientRequest(
+            route, path, scope["query_string"], scope["headers"], references=references
+        )
+        if route.method == "GET":
+            return request
+        body = await downstream.read_body(headers, self._settings.gateway.client_timeout_s)
+        context.payload = Payload(None, False, len(body))
+        if not route.names_model:
+            return request._replace(body=body or None)
+        request = parse_request(request, body)
+        context.payload = Payload(callers_text(request.model or ""), request.stream, len(body))
+        return request
 
     async def _answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/readyz" and (self.draining or not self._directory.trusted):
+        if scope["path"] == "/readyz" and (self.draining or not self._accounts.trusted):
             raise Failure(Code.UPSTREAM_UNAVAILABLE)
         await JSONResponse({"status": "ok"})(scope, receive, send)
+
+
+def _open_to_browsers(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    """Any other origin meets no CORS at all, so its preflight gets our envelope and not a page."""
+    shown = ["x-request-id", "request-id", "retry-after", "x-should-retry", "*"]
+    allowing = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=shown, max_age=3600)
+    allowed = {origin.encode() for origin in origins}
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        is_allowed = b"*" in allowed or dict(scope["headers"]).get(b"origin") in allowed
+        await (allowing if is_allowed else app)(scope, receive, send)
+
+    return choose

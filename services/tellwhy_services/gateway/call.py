@@ -1,155 +1,367 @@
-"""The one upstream attempt of a request, under its own span."""
+"""One try at one upstream, under its own span. A success is passed to the caller as it comes."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from opentelemetry import propagate, trace
-from opentelemetry.trace import Span, SpanKind
+from opentelemetry.trace import SpanKind, StatusCode
 
-from tellwhy import Diagnosis, Reason, Rule, diagnose, scrub
-from tellwhy._internal import RequestRecord, StreamReader, attributes, upstream_request_id
-from tellwhy_services.gateway import completion
-from tellwhy_services.gateway.body import Order
-from tellwhy_services.gateway.caller import Caller
-from tellwhy_services.gateway.relay import relay
+from tellwhy import Cause, Diagnosis, Failure, Reason, Rule, Scope, scrub
+from tellwhy._internal import (
+    Completion,
+    ConnectionFailure,
+    RequestContext,
+    ResponseReader,
+    UpstreamCall,
+    attributes,
+    upstream_request_id,
+)
+from tellwhy_services.gateway.downstream import PIECE_BYTES, ClientRequest, Downstream, RawHeaders
 from tellwhy_services.gateway.upstream import (
+    CONNECT_ERRORS,
     TRANSPORT_ERRORS,
     Upstream,
-    diagnose_transport,
-    read_up_to,
+    diagnose_aiohttp,
+    watch_new_sockets,
 )
 
-MAX_ERROR_BYTES = 256 << 10
-MAX_ANSWER_BYTES = 256 << 20
-_OPERATIONS = {"chat/completions": "chat", "embeddings": "embeddings"}
+STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    # Or else nginx in front of the gateway holds events back.
+    (b"x-accel-buffering", b"no"),
+)
+_ERROR_BODY_WAIT_S = 5
+# The body's end follows its last event closely. Once it is read, the socket can be used again.
+_LINGER_S = 0.1
+# A socket that was closed before we wrote to it fails within one round trip.
+_DEAD_SOCKET_FAILS_WITHIN_S = 1
 _tracer = trace.get_tracer("tellwhy")
 
-
-def start_span(upstream: Upstream, path: str, record: RequestRecord) -> Span:
-    """Our own, because an instrumentation's span ends at the headers and misses a broken stream."""
-    operation = _OPERATIONS.get(path)
-    known = {
-        "http.request.method": "POST" if operation else "GET",
-        "url.full": upstream.shown_urls[path],
-        "server.address": upstream.host,
-        "server.port": upstream.port,
-        attributes.REQUEST_ID: record.id,
-        attributes.ACCOUNT_ID: record.account_id or "",
-        attributes.CONNECTION: upstream.name,
-    }
-    if operation:
-        known["gen_ai.operation.name"] = operation
-        known["gen_ai.provider.name"] = upstream.name
-        known["gen_ai.request.model"] = record.model or ""
-        known["gen_ai.request.stream"] = record.stream
-    name = f"{operation} {record.model}" if operation else "GET"
-    return _tracer.start_span(name, kind=SpanKind.CLIENT, attributes=known)
+OnAnswer = Callable[[Completion, bool], Awaitable[None]]
 
 
 @dataclass(slots=True)
-class Call:
-    """`make` gives a success to the caller, or gives back a diagnosis. It fills in the record."""
+class Job:
+    """An admitted request: what stays the same from one try to the next."""
 
-    session: aiohttp.ClientSession
-    upstream: Upstream
-    own_key: str | None
-    path: str
-    order: Order
-    caller: Caller
-    record: RequestRecord
-    span: Span
+    context: RequestContext
+    request: ClientRequest
+    downstream: Downstream
     rules: Sequence[Rule]
     timeout_s: float
-    on_first_data: Callable[[], None]
-    source: str = "transport"
+    own_key: str | None = None
+    is_forwarded: bool = False
 
-    async def make(self) -> Diagnosis | None:
+
+class Call:
+    """`make` gives a success to the caller, or gives back a diagnosis. Then `end` it.
+
+    A success's last bytes are left in `unsent`, because sending them makes the request's record.
+    `on_answer` is awaited before the caller sees an answer's start, and again before its end.
+    Without it, all of the answer is left there.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        upstream: Upstream,
+        on_answer: OnAnswer | None,
+    ) -> None:
+        self.source = "transport"
+        self.status: int | None = None
+        self.transport_code: str | None = None
+        self.unsent = b""
+        # No upstream took the request, so it may be sent again.
+        self.was_refused = self.met_dead_socket = False
+        self.has_answer = False
+        self._job = job
+        self._upstream = upstream
+        self._on_answer = on_answer
+        self._upstream_request_id: str | None = None
+        self._reader: ResponseReader | None = None
+        self._started_at = time.monotonic()
+        self._span = _start_span(job, upstream)
+
+    async def make(self, session: aiohttp.ClientSession) -> Diagnosis | None:
+        job, new_sockets = self._job, watch_new_sockets()
         try:
-            deadline = asyncio.get_running_loop().time() + self.timeout_s
-            async with asyncio.timeout_at(deadline):
-                response = await self._request()
-            async with response:
-                self._note_headers(response)
-                if self._is_stream(response):
-                    return await self._relay(response)
-                return await self._pass_on(response, deadline)
+            async with asyncio.timeout(None) as timeout:
+                with _Watchdog(timeout, job.timeout_s) as watchdog:
+                    async with await self._send(session) as response:
+                        return await self._relay(response, watchdog)
         except TRANSPORT_ERRORS as error:
-            diagnosis, self.record.transport_code = diagnose_transport(error, self.timeout_s)
+            if self._reader and not 200 <= self._reader.status < 300:
+                # An error whose body is cut or never ends keeps its status.
+                self._reader.close()
+                self.source = "response"
+                return self._reader.failure
+            diagnosis, self.transport_code = diagnose_aiohttp(error, job.timeout_s)
+            self.was_refused = isinstance(error, CONNECT_ERRORS)
+            self.met_dead_socket = (
+                not (new_sockets or self._reader or self.was_refused)
+                and isinstance(error, aiohttp.ClientConnectionError)
+                and time.monotonic() - self._started_at < _DEAD_SOCKET_FAILS_WITHIN_S
+            )
             return diagnosis
 
-    async def _request(self) -> aiohttp.ClientResponse:
-        headers: dict[str, str] = {}
-        if self.upstream.section.propagate:
-            propagate.inject(headers, trace.set_span_in_context(self.span))
-            headers["x-request-id"] = self.record.id
-        body = self.order.body
-        return await self.upstream.send(self.session, self.path, body, self.own_key, headers)
-
-    def _note_headers(self, response: aiohttp.ClientResponse) -> None:
-        self.record.upstream_status = response.status
-        self.span.set_attribute("http.response.status_code", response.status)
-        if theirs := upstream_request_id(response.headers):
-            self.record.upstream_request_id = scrub(theirs)
-            self.span.set_attribute(attributes.UPSTREAM_REQUEST_ID, theirs)
-
-    def _is_stream(self, response: aiohttp.ClientResponse) -> bool:
-        kind = response.headers.get("content-type", "").lower()
-        mislabelled = self.order.stream and "json" not in kind and "html" not in kind
-        return 200 <= response.status < 300 and ("event-stream" in kind or mislabelled)
-
-    async def _relay(self, response: aiohttp.ClientResponse) -> Diagnosis | None:
-        self.source = "stream"
-        reader = StreamReader(response.headers, rules=self.rules, request=self.order.body)
-        try:
-            await relay(response.content, reader, self.caller, self.timeout_s, self._first_data)
-        finally:
-            self._note(completion.of_stream(reader))
-        return reader.failure
-
-    def _first_data(self) -> None:
-        waited_s = time.time() - self.record.time
-        self.span.set_attribute("gen_ai.response.time_to_first_chunk", waited_s)
-        self.on_first_data()
-
-    async def _pass_on(self, response: aiohttp.ClientResponse, deadline: float) -> Diagnosis | None:
-        if 200 <= response.status < 300:
-            async with asyncio.timeout_at(deadline):
-                body = await read_up_to(response, MAX_ANSWER_BYTES)
-        else:
-            body = await _error_body(response, deadline)
-        self.source = "response"
-        if len(body) > MAX_ANSWER_BYTES:
-            return _unusable(f"the answer is over {MAX_ANSWER_BYTES >> 20} MiB")
-        verdict = diagnose(
-            response.status, body, response.headers, rules=self.rules, request=self.order.body
+    def end(
+        self,
+        outcome: Failure | Diagnosis | None = None,
+        held_against: ConnectionFailure | None = None,
+        *,
+        cancelled: bool = False,
+    ) -> None:
+        """The outcome is a diagnosis where another try follows, so the caller is not told of it."""
+        span, waited_s = self._span, time.monotonic() - self._started_at
+        completion = self._reader.completion if self._reader else Completion()
+        known: dict[str, Any] = {
+            "http.response.status_code": self.status,
+            attributes.UPSTREAM_REQUEST_ID: self._upstream_request_id,
+            attributes.CANCELLED: cancelled or None,
+            "gen_ai.response.id": completion.id,
+            "gen_ai.response.model": completion.model,
+            "gen_ai.response.finish_reasons": completion.finish_reasons or None,
+            "gen_ai.usage.input_tokens": completion.input_tokens,
+            "gen_ai.usage.output_tokens": completion.output_tokens,
+        }
+        if isinstance(outcome, Failure):
+            attributes.record_failure(span, outcome)
+        elif outcome:
+            known[attributes.ERROR_CAUSE] = outcome.cause.value
+            known[attributes.ERROR_REASON] = known[attributes.ERROR_TYPE] = outcome.reason.value
+            known[attributes.ERROR_DETAIL] = outcome.detail
+        if outcome:
+            span.set_status(StatusCode.ERROR, outcome.reason and outcome.reason.value)
+        span.set_attributes({name: value for name, value in known.items() if value is not None})
+        span.end()
+        self._job.context.calls.append(
+            UpstreamCall(
+                self._upstream.name,
+                self.source,
+                self.status,
+                self._upstream_request_id and scrub(self._upstream_request_id),
+                self.transport_code,
+                completion.input_tokens,
+                completion.output_tokens,
+                waited_s if cancelled and not self.has_answer else None,
+                held_against,
+            )
         )
-        if verdict:
-            return verdict
-        if self.caller.status:
-            return _unusable("a stream was asked for, and a plain answer came after it had begun")
-        self._note(completion.of_body(body))
-        kind = response.headers.get("content-type", "application/json")
-        await self.caller.send_whole(response.status, kind.encode("ascii", "ignore"), body)
+
+    async def _send(self, session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
+        job = self._job
+        headers: dict[str, str] = {}
+        if self._upstream.section.propagate:
+            propagate.inject(headers, trace.set_span_in_context(self._span))
+            headers["x-request-id"] = job.context.id
+        response = await self._upstream.send(
+            session, job.request, job.own_key, forwarded=job.is_forwarded, trace_headers=headers
+        )
+        self.status = response.status
+        self._upstream_request_id = upstream_request_id(response.headers)
+        return response
+
+    async def _relay(
+        self, response: aiohttp.ClientResponse, watchdog: "_Watchdog"
+    ) -> Diagnosis | None:
+        job, read = self._job, response.content.readany
+        request, is_ok = job.request, 200 <= response.status < 300
+        reader = self._reader = ResponseReader(
+            response.status,
+            response.headers,
+            route=request.route,
+            rules=job.rules,
+            request=request.body,
+        )
+        if not is_ok:
+            watchdog.shorten(_ERROR_BODY_WAIT_S)
+        elif reader.is_opaque:
+            await self._relay_opaque(response, watchdog)
+            return None
+        size, good = 0, b""
+        while not (good or reader.done) and (piece := await read()):
+            good = reader.feed(piece)
+            if reader.is_stream:
+                self.source = "stream"
+            elif (size := size + len(piece)) > PIECE_BYTES:
+                job.downstream.hold(len(piece))
+        if good and self._on_answer:
+            return await self._relay_stream(response, reader, good, watchdog)
+        whole = good + reader.close()
+        self.source = "stream" if reader.is_stream and is_ok else "response"
+        if reader.failure:
+            return reader.failure
+        self.has_answer = watchdog.is_paused = True
+        if not self._on_answer:
+            self.unsent = whole
+        elif reader.is_stream:
+            await self._start_stream(response, reader)
+            await self._end_stream(reader, whole)
+        elif job.context.status:
+            detail = "a stream was asked for, and a plain answer came after it had begun"
+            reason = Reason.UNUSABLE_RESPONSE
+            return Diagnosis(Cause.OUTAGE, reason, Scope.REQUEST, None, detail, "gateway")
+        else:
+            await self._on_answer(reader.completion, True)
+            headers = self._headers(response)
+            if not any(name == b"content-type" for name, _ in headers):
+                headers.append((b"content-type", b"application/json"))
+            self.unsent = await job.downstream.begin_plain(response.status, headers, whole)
         return None
 
-    def _note(self, answer: completion.Completion) -> None:
-        self.span.set_attributes(answer.attributes())
-        self.record.input_tokens = answer.input_tokens
-        self.record.output_tokens = answer.output_tokens
+    async def _relay_stream(
+        self,
+        response: aiohttp.ClientResponse,
+        reader: ResponseReader,
+        good: bytes,
+        watchdog: "_Watchdog",
+    ) -> Diagnosis | None:
+        """This loop runs for every event of every stream, so it does as little as it can."""
+        downstream, completion = self._job.downstream, reader.completion
+        read, feed, send = response.content.readany, reader.feed, downstream.send
+        await self._start_stream(response, reader)
+        events = 0
+        while not completion.ended:
+            if good:
+                # A slow caller is not counted against the upstream.
+                watchdog.is_paused = True
+                if len(good) > PIECE_BYTES:
+                    await self._send_large(good)
+                else:
+                    await send({"type": "http.response.body", "body": good, "more_body": True})
+                watchdog.is_paused = False
+            # Comments and pings alone are a stall.
+            if events != reader.events:
+                events = reader.events
+                watchdog.fed_at = watchdog.now()
+            if reader.done or not (piece := await read()):
+                good = reader.close()
+                break
+            good = feed(piece)
+        if reader.failure:
+            return reader.failure
+        watchdog.is_paused = True
+        await self._end_stream(reader, good, response.content)
+        return None
+
+    async def _start_stream(self, response: aiohttp.ClientResponse, reader: ResponseReader) -> None:
+        self.has_answer = True
+        self._job.context.stream = reader
+        waited_s = time.monotonic() - self._started_at
+        self._span.set_attribute("gen_ai.response.time_to_first_chunk", waited_s)
+        if self._on_answer:
+            await self._on_answer(reader.completion, False)
+        ours = dict(STREAM_HEADERS)
+        theirs = (pair for pair in self._headers(response) if pair[0] not in ours)
+        headers: RawHeaders = [*STREAM_HEADERS, *theirs]
+        start = {"type": "http.response.start", "status": 200, "headers": headers}
+        await self._job.downstream.send(start)
+
+    async def _end_stream(
+        self, reader: ResponseReader, last: bytes, rest: aiohttp.StreamReader | None = None
+    ) -> None:
+        downstream = self._job.downstream
+        if self._on_answer:
+            await self._on_answer(reader.completion, True)
+        if len(last) > PIECE_BYTES:
+            await self._send_large(last[:-1])
+            last = last[-1:]
+        downstream.stop_watching()
+        if rest and not (rest.at_eof() or reader.done):
+            await downstream.send({"type": "http.response.body", "body": last, "more_body": True})
+            last = b""
+            with contextlib.suppress(*TRANSPORT_ERRORS):
+                async with asyncio.timeout(_LINGER_S):
+                    while len(last) < PIECE_BYTES and (piece := await rest.readany()):
+                        last += reader.feed(piece)
+        self.unsent = last + reader.close()
+
+    async def _relay_opaque(self, response: aiohttp.ClientResponse, watchdog: "_Watchdog") -> None:
+        """Audio or a file, which holds no error that we could read."""
+        downstream, self.has_answer, self.source = self._job.downstream, True, "response"
+        start = {"status": response.status, "headers": self._headers(response)}
+        await downstream.send({"type": "http.response.start", **start})
+        while piece := await response.content.readany():
+            watchdog.is_paused = True
+            await downstream.send_in_pieces(piece)
+            watchdog.is_paused, watchdog.fed_at = False, watchdog.now()
+
+    async def _send_large(self, events: bytes) -> None:
+        downstream, context = self._job.downstream, self._job.context
+        downstream.hold(len(events))
+        context.is_inside_event = True
+        await downstream.send_in_pieces(events)
+        context.is_inside_event = False
+        downstream.let_go(len(events))
+
+    def _headers(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+        job = self._job
+        return self._upstream.headers_down(
+            response,
+            job.request.route.protocol,
+            own_key=bool(job.own_key),
+            forwarded=job.is_forwarded,
+        )
 
 
-async def _error_body(response: aiohttp.ClientResponse, deadline: float) -> bytes:
-    """An error whose body is cut or never ends keeps its status."""
-    with contextlib.suppress(*TRANSPORT_ERRORS):
-        async with asyncio.timeout_at(deadline):
-            return (await read_up_to(response, MAX_ERROR_BYTES))[:MAX_ERROR_BYTES]
-    return b""
+class _Watchdog:
+    """One timer for a whole call. It expires `timeout` once nothing has fed it for `limit_s`."""
+
+    def __init__(self, timeout: asyncio.Timeout, limit_s: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.now = self._loop.time
+        self.fed_at = self.now()
+        self.is_paused = False
+        self._timeout = timeout
+        self._limit_s = limit_s
+
+    def __enter__(self) -> "_Watchdog":
+        self._timer = self._loop.call_later(self._limit_s, self._check)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+
+    def shorten(self, limit_s: float) -> None:
+        if limit_s < self._limit_s:
+            self._timer.cancel()
+            self._limit_s, self.fed_at = limit_s, self.now()
+            self.__enter__()
+
+    def _check(self) -> None:
+        left_s = self._limit_s if self.is_paused else self.fed_at + self._limit_s - self.now()
+        if left_s > 0:
+            self._timer = self._loop.call_later(left_s, self._check)
+        else:
+            self._timeout.reschedule(0)
 
 
-def _unusable(detail: str) -> Diagnosis:
-    reason = Reason.UNUSABLE_RESPONSE
-    return Diagnosis(reason.cause, reason, reason.scope, None, detail, "gateway")
+def _start_span(job: Job, upstream: Upstream) -> trace.Span:
+    """Our own, because an instrumentation's span ends at the headers and misses a broken stream."""
+    route, payload = job.request.route, job.context.payload
+    known: dict[str, Any] = {
+        "http.request.method": route.method,
+        "url.full": upstream.shown_url + route.path.removeprefix("/v1"),
+        "server.address": upstream.host,
+        "server.port": upstream.port,
+        attributes.REQUEST_ID: job.context.id,
+        attributes.CONNECTION: upstream.name,
+    }
+    if job.context.account_id:
+        known[attributes.ACCOUNT_ID] = job.context.account_id
+    if job.context.calls and route.names_model:
+        known["http.request.resend_count"] = len(job.context.calls)
+    name = route.method
+    if route.operation and payload:
+        name = f"{route.operation} {payload.model}"
+        known["gen_ai.operation.name"] = route.operation
+        known["gen_ai.provider.name"] = upstream.name
+        known["gen_ai.request.model"] = payload.model
+        known["gen_ai.request.stream"] = payload.stream
+    return _tracer.start_span(name, kind=SpanKind.CLIENT, attributes=known)

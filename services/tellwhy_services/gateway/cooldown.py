@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from tellwhy import Cause, Diagnosis, Reason, Scope
-from tellwhy._internal import wait_seconds
-from tellwhy_services.store.health import WHOLE_CONNECTION, Health
+from tellwhy._internal import GatewayReason, wait_seconds
+from tellwhy_services.store.health import Health
 
 # The first cooldown and the longest, in seconds. Each level doubles it.
 _RANGE_OF_CAUSE = {
@@ -13,67 +13,57 @@ _RANGE_OF_CAUSE = {
     Cause.QUOTA: (30, 900),
     Cause.CREDENTIAL: (30, 900),
 }
-_RANGE_OF_LONG_CAP = (300, 3600)
-_HIGHEST_LEVEL = 16
+_RANGE_OF_REASON: dict[str, tuple[int, int]] = {
+    Reason.DAILY_CAP: (300, 3600),
+    Reason.WEEKLY_CAP: (300, 3600),
+    GatewayReason.WRONG_PATH: (30, 900),
+    GatewayReason.REFUSES_EVERYONE: (30, 900),
+    # Each probe of such a connection costs a customer a whole timeout.
+    GatewayReason.NOT_ANSWERING: (60, 900),
+}
+_MAX_LEVEL = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Setback:
-    """A failed call. `started_at` is when the call began."""
+class FailedCall:
+    """`reason` is the diagnosis's own, unless the gateway knows better."""
 
     diagnosis: Diagnosis
+    reason: Reason | GatewayReason
     source: str
     started_at: float
     status: int | None = None
     transport_code: str | None = None
     request_id: str | None = None
-    own_key: bool = False
+
+    @property
+    def cause(self) -> Cause:
+        return self.reason.cause or Cause.OUTAGE
 
 
-def model_affected(setback: Setback, model: str, *, shared_balance: bool) -> str | None:
-    """The model whose health this tells of, or the whole connection, or None for neither."""
-    diagnosis = setback.diagnosis
-    if diagnosis.cause is Cause.REQUEST or diagnosis.scope is Scope.REQUEST:
-        return None
-    operators_balance = shared_balance and diagnosis.scope is Scope.BALANCE
-    if setback.own_key and diagnosis.cause is not Cause.OUTAGE and not operators_balance:
-        return None
-    only_the_model = diagnosis.cause is Cause.RATE or diagnosis.scope is Scope.MODEL
-    return model if only_the_model else WHOLE_CONNECTION
-
-
-def after(setback: Setback, health: Health, now: float) -> Health:
-    diagnosis = setback.diagnosis
-    noted = replace(
-        health,
-        updated_at=now,
-        failing_since=health.failing_since or now,
-        last_error=diagnosis.detail,
-        last_error_at=now,
-        last_error_type=diagnosis.cause.value,
-        last_error_source=setback.source,
-        last_status=setback.status,
-        last_request_id=setback.request_id,
-        reason=diagnosis.reason.value,
-        transport_code=setback.transport_code,
-    )
+def noted(call: FailedCall, health: Health, now: float) -> Health:
+    """The error is shown, and nobody is turned away for it."""
     # Callers get a blocking cooldown's cause, so a lesser failure must not overwrite it.
-    unchanged = health if health.blocking else noted
-    if setback.own_key and setback.source != "transport":
-        return unchanged
+    return health if health.blocking else _with_error(call, health, now)
+
+
+def cooled(call: FailedCall, health: Health, now: float) -> Health:
     # A call that began before the level last rose belongs to the same burst.
-    same_burst = health.raised_at is not None and setback.started_at < health.raised_at
-    level = min(health.backoff_level + (not same_burst), _HIGHEST_LEVEL)
-    until = now + _length_s(diagnosis, level)
-    blocking = diagnosis.cause is not Cause.OUTAGE and diagnosis.scope is not Scope.UNKNOWN
+    same_burst = health.raised_at is not None and call.started_at < health.raised_at
+    level = min(health.backoff_level + (not same_burst), _MAX_LEVEL)
+    # Counted from the burst's first failure, so that whoever was told to wait then is let in.
+    raised_at = (health.raised_at or now) if same_burst else now
+    until = (raised_at if call.cause is Cause.RATE else now) + _length_s(call, level)
+    blocking = call.cause is not Cause.OUTAGE and call.diagnosis.scope is not Scope.UNKNOWN
     running_until = health.cooldown_until or 0
-    if health.blocking and not blocking and now < running_until:
-        return health
-    if until < running_until:
-        return unchanged
-    raised_at = health.raised_at if same_burst else now
+    if until < running_until or (health.blocking and not blocking and now < running_until):
+        return noted(call, health, now)
     return replace(
-        noted, backoff_level=level, raised_at=raised_at, cooldown_until=until, blocking=blocking
+        _with_error(call, health, now),
+        backoff_level=level,
+        raised_at=raised_at,
+        cooldown_until=until,
+        blocking=blocking,
     )
 
 
@@ -86,11 +76,26 @@ def standing_diagnosis(health: Health, now: float) -> Diagnosis:
     return Diagnosis(reason.cause, reason, scope, wait, detail[:500], "cooldown")
 
 
-def _length_s(diagnosis: Diagnosis, level: int) -> float:
-    hint = diagnosis.retry_after
-    if diagnosis.cause is Cause.RATE and hint is not None:
+def _with_error(call: FailedCall, health: Health, now: float) -> Health:
+    return replace(
+        health,
+        updated_at=now,
+        failing_since=health.failing_since or now,
+        last_error=call.diagnosis.detail,
+        last_error_at=now,
+        last_error_type=call.cause.value,
+        last_error_source=call.source,
+        last_status=call.status,
+        last_request_id=call.request_id,
+        reason=call.reason.value,
+        transport_code=call.transport_code,
+    )
+
+
+def _length_s(call: FailedCall, level: int) -> float:
+    hint = call.diagnosis.retry_after
+    if call.cause is Cause.RATE and hint is not None:
         # Exactly what the caller is told, so that their retry is let through.
         return wait_seconds(hint)
-    long_cap = diagnosis.reason in (Reason.DAILY_CAP, Reason.WEEKLY_CAP)
-    first, longest = _RANGE_OF_LONG_CAP if long_cap else _RANGE_OF_CAUSE[diagnosis.cause]
+    first, longest = _RANGE_OF_REASON.get(call.reason) or _RANGE_OF_CAUSE[call.cause]
     return float(min(first << (level - 1), longest))

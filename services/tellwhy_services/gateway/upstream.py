@@ -1,29 +1,69 @@
-"""A configured connection, ready to be called."""
+"""A configured connection: its address, its key, the headers that travel, and its sockets."""
 
 import base64
 import hashlib
 import re
+import socket
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, Self
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
-from tellwhy import Cause, Diagnosis, Reason, Scope, describe_failure, register_secret
-from tellwhy._internal import transport_code
-from tellwhy_services.keys import key_from_env
+from tellwhy import Diagnosis, register_secret
+from tellwhy._internal import Protocol, diagnose_transport, transport_code
+from tellwhy_services.errors import SetupError
+from tellwhy_services.gateway.callers import MINTED_PREFIX
+from tellwhy_services.gateway.downstream import ClientRequest, RawHeaders
+from tellwhy_services.keys import key_from_env, value_from_env
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.gateway import ConnectionSection
 
-PATHS = ("chat/completions", "embeddings", "models")
 # What aiohttp raises when the network, and not our code, is at fault.
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+# Those of them that come before any byte of the request has left.
+CONNECT_ERRORS = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
+
 _CONNECT_TIMEOUT_S = 10
+_MAX_HEADER_BYTES = 128 << 10
+_MAX_HEADERS = 1024
+# A NAT forgets a silent connection after a few minutes, and a model can think for longer.
+_TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 45, "TCP_KEEPALIVE": 45, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}
 _SECRET_PARAMETER = re.compile("key|token|secret|sig|pass|auth|code", re.IGNORECASE)
+_SENDABLE = re.compile(rb"[\t\x20-\x7e\x80-\xff]*")
+
+_HOP_BY_HOP = (
+    *("connection", "keep-alive", "proxy-*", "te", "trailer", "transfer-encoding", "upgrade"),
+    *("http2-settings", "content-length", "content-encoding"),
+)
+# A forwarded key's headers all travel, but for these.
+_NEVER_UP = (
+    *_HOP_BY_HOP,
+    *("host", "expect", "accept-encoding", "cookie", "x-request-id"),
+    *("traceparent", "tracestate", "baggage"),
+)
+_NEVER_DOWN = (
+    *_HOP_BY_HOP,
+    *("date", "server", "alt-svc", "set-cookie", "access-control-*", "strict-transport-security"),
+    # The operator's account at the provider behind that gateway.
+    *("llm_provider-*", "openai-organization", "openai-project", "anthropic-organization-id"),
+)
+_ALWAYS_DOWN = ("content-type", "content-language", "content-disposition", "openai-poll-after-ms")
+_LIMITS = ("x-ratelimit-*", "anthropic-ratelimit-*")
+
+_new_sockets: ContextVar[list[int] | None] = ContextVar("tellwhy.new_sockets", default=None)
 
 
 class Upstream:
-    """Raises `SetupError` if its key is missing or cannot be sent."""
+    """Raises `SetupError` if its key or a header's secret is missing or cannot be sent."""
 
     def __init__(self, section: ConnectionSection) -> None:
         self.name = section.name
@@ -32,44 +72,115 @@ class Upstream:
         _register_secrets_of(given)
         base = given.with_user(None)
         self.host, self.port = base.host or "", base.port or 0
-        self._urls = {path: (base / path).with_query(base.query) for path in PATHS}
-        self.shown_urls = {path: str(url.with_query(None)) for path, url in self._urls.items()}
+        self.shown_url = str(base.with_query(None).with_fragment(None)).rstrip("/")
+        self._query = base.raw_query_string
+        self._fixed_names = {name.encode() for name in base.query}
         self._proxy = _proxy_for(base)
-        self._authorization = _authorization(section, given)
-        identity = f"{section.base_url} {self._authorization}".encode()
+        self._headers = section.headers | _secret_headers(section)
+        self._key = key_from_env(section.api_key_env) if section.api_key_env else None
+        self._basic = _basic_credentials(given)
+        identity = f"{section.base_url} {self._credentials(None)} {self._headers}".encode()
         # Enough to notice a change, and too little to confirm a guess at a password.
         self.config_digest = hashlib.sha256(identity).hexdigest()[:4]
+
+    @property
+    def has_shared_key(self) -> bool:
+        """False where the only keys that work are the callers' own."""
+        return bool(self._key) or not self.section.forward_keys
 
     async def send(
         self,
         session: aiohttp.ClientSession,
-        path: str,
-        body: bytes | None,
+        request: ClientRequest,
         own_key: str | None = None,
+        *,
+        forwarded: bool = False,
         trace_headers: Mapping[str, str] | None = None,
     ) -> aiohttp.ClientResponse:
-        headers = {"content-type": "application/json", **(trace_headers or {})}
-        if authorization := f"Bearer {own_key}" if own_key else self._authorization:
-            headers["authorization"] = authorization
+        """With `forwarded`, the caller's own key goes up among its headers, and ours does not."""
+        headers = CIMultiDict(_headers_up(request, forwarded))
+        if request.route.names_model:
+            headers["content-type"] = "application/json"
+        headers.update(self._headers)
+        headers.update(trace_headers or {})
+        if not forwarded:
+            headers.update(self._credentials(own_key))
         return await session.request(
-            "GET" if body is None else "POST",
-            self._urls[path],
-            data=body,
+            request.route.method,
+            self._url(request),
+            data=request.body,
             headers=headers,
             proxy=self._proxy,
             allow_redirects=False,
         )
 
+    def headers_down(
+        self,
+        response: aiohttp.ClientResponse,
+        protocol: Protocol,
+        *,
+        own_key: bool,
+        forwarded: bool,
+    ) -> list[tuple[bytes, bytes]]:
+        """Those of a success. The limits of a shared key, or a shared balance, are not shown."""
+        if forwarded:
+            names = _matcher(_NEVER_DOWN)
+        else:
+            limits = _LIMITS if own_key and not self.section.shared_balance else ()
+            names = _matcher((*_ALWAYS_DOWN, *protocol.response_headers, *limits))
+        return [
+            (name.lower(), value)
+            for name, value in response.raw_headers
+            if bool(names.fullmatch(name)) is not forwarded and _SENDABLE.fullmatch(value)
+        ]
 
-def open_session() -> aiohttp.ClientSession:
+    def _url(self, request: ClientRequest) -> URL:
+        query = self._query
+        if request.query:
+            pairs = request.query.split(b"&")
+            theirs = (one for one in pairs if one.partition(b"=")[0] not in self._fixed_names)
+            query = "&".join(filter(None, (query, b"&".join(theirs).decode("latin-1"))))
+        return URL(f"{self.shown_url}/{request.path}{'?' if query else ''}{query}", encoded=True)
+
+    def _credentials(self, own_key: str | None) -> dict[str, str]:
+        key, auth = own_key or self._key, self.section.auth
+        basic = {"authorization": self._basic} if self._basic else {}
+        if not key:
+            return basic
+        return {"authorization": f"Bearer {key}"} if auth == "bearer" else basic | {auth: key}
+
+
+class Sessions:
+    """`pooled` keeps sockets for the next call. `fresh` opens one for each. Use `async with`."""
+
+    async def __aenter__(self) -> Self:
+        self.pooled, self.fresh = open_session(), open_session(force_close=True)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.pooled.close()
+        await self.fresh.close()
+
+
+def open_session(*, force_close: bool = False) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, force_close=force_close, socket_factory=_socket),
         timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_TIMEOUT_S),
         # One customer's cookies must not ride on another's request.
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"user-agent": "tellwhy"},
+        max_line_size=_MAX_HEADER_BYTES,
+        max_field_size=_MAX_HEADER_BYTES,
+        max_headers=_MAX_HEADERS,
     )
+
+
+def watch_new_sockets() -> list[int]:
+    """A list that stays empty if this task's next call goes out on a socket from the pool."""
+    opened: list[int] = []
+    _new_sockets.set(opened)
+    return opened
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
@@ -81,29 +192,78 @@ async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-def diagnose_transport(error: BaseException, timeout_s: float) -> tuple[Diagnosis, str | None]:
+def diagnose_aiohttp(error: BaseException, timeout_s: float) -> tuple[Diagnosis, str | None]:
     """The diagnosis of a call that got no whole answer, and its transport code."""
-    code = transport_code(error)
+    code, detail = transport_code(error), None
     if type(error) is TimeoutError:
         detail = f"the upstream did not answer within {timeout_s:g} s (ETIMEDOUT)"
-    elif isinstance(error, aiohttp.ClientPayloadError) and code:
-        # aiohttp's own words for this speak of a status 400 that nobody sent.
-        detail = f"the connection closed in the middle of the answer ({code})"
     elif type(error) is aiohttp.ClientConnectorError and code:
         detail = f"cannot connect to {error.host}:{error.port} ({code})"
+    # aiohttp's own words for these quote the bytes, and speak of a status 400 that nobody sent.
+    elif isinstance(error, aiohttp.ClientPayloadError):
+        detail = f"the connection closed in the middle of the answer, or garbled it ({code})"
+    elif isinstance(error, aiohttp.ServerDisconnectedError):
+        detail = f"the upstream closed the connection without an answer ({code})"
+    elif type(error) is aiohttp.ClientResponseError or not isinstance(
+        error, aiohttp.ClientError | OSError
+    ):
+        detail = "the upstream's answer is not valid HTTP"
+    return diagnose_transport(error, detail), code
+
+
+def _socket(address: tuple[Any, ...]) -> socket.socket:
+    if (opened := _new_sockets.get()) is not None:
+        opened.append(1)
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
+
+
+def _headers_up(request: ClientRequest, forwarded: bool) -> list[tuple[str, str]]:
+    chosen: RawHeaders
+    if forwarded:
+        names = _matcher(_NEVER_UP)
+        chosen = [
+            (name, value)
+            for name, value in request.headers
+            if not names.fullmatch(name)
+            and not value.removeprefix(b"Bearer ").startswith(MINTED_PREFIX)
+        ]
     else:
-        detail = describe_failure(error, type(error).__name__, 300)
-    reason = Reason.TIMEOUT if code == "ETIMEDOUT" else Reason.UNREACHABLE
-    return Diagnosis(Cause.OUTAGE, reason, Scope.UNKNOWN, None, detail, "transport"), code
+        names = _matcher(tuple(request.route.protocol.request_headers))
+        chosen = [(name, value) for name, value in request.headers if names.fullmatch(name)]
+    return [
+        (name.decode(), value.decode(errors="replace"))
+        for name, value in chosen
+        if _SENDABLE.fullmatch(value)
+    ]
 
 
-def _authorization(section: ConnectionSection, url: URL) -> str | None:
-    if section.api_key_env:
-        return f"Bearer {key_from_env(section.api_key_env)}"
-    if url.user or url.password:
-        credentials = f"{url.user or ''}:{url.password or ''}".encode()
-        return f"Basic {base64.b64encode(credentials).decode()}"
-    return None
+@cache
+def _matcher(names: Iterable[str]) -> re.Pattern[bytes]:
+    patterns = (re.escape(name).replace(r"\*", ".*") for name in names)
+    return re.compile("|".join(patterns).encode(), re.IGNORECASE)
+
+
+def _secret_headers(section: ConnectionSection) -> dict[str, str]:
+    headers = {name: value_from_env(variable) for name, variable in section.headers_env.items()}
+    for name, value in headers.items():
+        register_secret(value.rpartition(" ")[2])
+        if not (value.isascii() and value.isprintable()):
+            raise SetupError(
+                f"The environment variable {section.headers_env[name]} holds a line break or a "
+                "character outside ASCII, so it cannot be sent in a header."
+            )
+    return headers
+
+
+def _basic_credentials(url: URL) -> str | None:
+    if not (url.user or url.password):
+        return None
+    return "Basic " + base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
 
 
 def _register_secrets_of(url: URL) -> None:

@@ -16,8 +16,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from tellwhy import Code
-from tellwhy._internal import printable
-from tellwhy_services.gateway.verdict import dollars
+from tellwhy._internal import dollars, printable
 from tellwhy_services.inspector.access import COOKIE
 from tellwhy_services.inspector.parameters import Listing
 from tellwhy_services.queries import formatting

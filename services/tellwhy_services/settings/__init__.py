@@ -46,6 +46,8 @@ class Settings(Section):
         names = [connection.name for connection in found]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f'two are named "{repeated[0]}". Give each its own name')
+        if sum(connection.forward_keys for connection in found) > 1:
+            raise ValueError("a caller's key goes to one connection only. Keep forward_keys on one")
         return found
 
     @model_validator(mode="after")

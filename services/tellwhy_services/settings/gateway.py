@@ -5,10 +5,21 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
 
+from tellwhy._internal import PROTOCOLS, Protocol
 from tellwhy_services.settings.base import Address, HttpUrl, Listen, Section, VariableName
 from tellwhy_services.times import parse_duration
+
+OPTIONAL_PROTOCOLS = tuple(name for name, protocol in PROTOCOLS.items() if protocol.is_optional)
+_ROUTE_ENDINGS = tuple(
+    route.path.removeprefix("/v1")
+    for protocol in PROTOCOLS.values()
+    for route in protocol.routes
+    if route.operation
+)
+_FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding", "connection")
+_SECRET_HEADER = re.compile(r"(?:auth|authorization|key|token|secret|password|cookie)$", re.I)
 
 
 class Rate(NamedTuple):
@@ -31,6 +42,15 @@ def _link(value: str) -> str:
     return value
 
 
+def _origin(value: str) -> str:
+    origin = value.removesuffix("/").lower()
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*?#]+", origin):
+        raise ValueError(
+            'write a scheme and a host with no path, like "https://app.example", or "*"'
+        )
+    return origin
+
+
 Link = Annotated[str, AfterValidator(_link)]
 
 
@@ -49,6 +69,8 @@ class GatewaySection(Section):
     client_timeout_s: float = Field(60, gt=0)
     grace_s: float = Field(30, ge=0)
     store_spans: bool = True
+    quote_request_errors: bool = False
+    cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
 
 
 class ConnectionSection(Section):
@@ -58,11 +80,17 @@ class ConnectionSection(Section):
     models: tuple[str, ...] = ("*",)
     shared_balance: bool = False
     propagate: bool = False
+    protocols: tuple[str, ...] = OPTIONAL_PROTOCOLS
+    auth: Literal["bearer", "x-api-key", "api-key"] = "bearer"
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    headers_env: dict[str, VariableName] = Field(default_factory=dict)
+    forward_keys: bool = False
+    router: bool = False
 
     @field_validator("base_url")
     @classmethod
     def _ends_before_the_route(cls, url: str) -> str:
-        if urlsplit(url).path.rstrip("/").endswith(("/chat/completions", "/embeddings")):
+        if urlsplit(url).path.rstrip("/").endswith(_ROUTE_ENDINGS):
             raise ValueError("leave out the route, which the gateway adds: end it like .../v1")
         return url
 
@@ -72,6 +100,33 @@ class ConnectionSection(Section):
         if not models:
             raise ValueError('list at least one model or glob, like ["*"]')
         return models
+
+    @field_validator("protocols")
+    @classmethod
+    def _known_protocols(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not names or not set(names) <= set(OPTIONAL_PROTOCOLS):
+            raise ValueError(f"list one or more of: {', '.join(OPTIONAL_PROTOCOLS)}")
+        return names
+
+    @field_validator("headers", "headers_env")
+    @classmethod
+    def _sendable(cls, headers: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        for name, value in headers.items():
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+                raise ValueError("a header's name is one word of letters, digits and dashes")
+            if name.lower() in _FRAMING_HEADERS:
+                raise ValueError(f"the gateway sets {name} itself. Leave it out")
+            if not (value.isascii() and value.isprintable()):
+                raise ValueError(f"the value of {name} must be one line of ASCII")
+            if info.field_name == "headers" and _SECRET_HEADER.search(name):
+                raise ValueError(
+                    f"{name} holds a secret, and secrets come from the environment. "
+                    f'Write headers_env = {{ "{name}" = "MY_VARIABLE" }}'
+                )
+        return {name.lower(): value for name, value in headers.items()}
+
+    def speaks(self, protocol: Protocol) -> bool:
+        return protocol.name in self.protocols or not protocol.is_optional
 
     def serves(self, model: str) -> bool:
         return any(fnmatchcase(model, pattern) for pattern in self.models)

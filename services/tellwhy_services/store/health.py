@@ -12,11 +12,15 @@ from tellwhy_services.store.schema import connection_health
 from tellwhy_services.times import iso
 
 WHOLE_CONNECTION = ""
+_CLEARED_STAYS_S = 10
+_TROUBLES = select(connection_health).where(connection_health.c.last_error.is_not(None))
 
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """The trouble of a connection, or of one model on it. With no `last_error` there is none.
+    """The trouble of a connection, or of a part of it. With no `last_error` there is none.
+
+    `model` names that part: a model, or a route such as `POST /v1/messages`.
 
     During a cooldown, other connections are preferred. If it is `blocking` and there is no other,
     callers get the original cause without a call. `raised_at` is when `backoff_level` last rose.
@@ -42,7 +46,9 @@ class Health:
     blocking: bool = False
 
     def as_json(self) -> dict[str, Any]:
-        shown: dict[str, Any] = asdict(self) | {"model": self.model or None}
+        route = self.model if " /v1/" in self.model else None
+        part = {"model": None if route else self.model or None, "route": route}
+        shown: dict[str, Any] = asdict(self) | part
         for inner in ("connection", "updated_at", "config_digest", "raised_at"):
             del shown[inner]
         for moment in ("failing_since", "last_error_at", "cooldown_until"):
@@ -52,7 +58,7 @@ class Health:
 
 def read_health(store: Store) -> list[Health]:
     with store.read() as db:
-        return [Health(**row) for row in db.execute(select(connection_health)).mappings()]
+        return [Health(**row) for row in db.execute(_TROUBLES).mappings()]
 
 
 def troubles_of(connection: str, rows: Sequence[Health]) -> list[Health]:
@@ -73,7 +79,10 @@ def write_health(store: Store, rows: Sequence[Health], *, forget_models_before: 
         )
         for row in sorted(rows, key=lambda row: (row.connection, row.model)):
             db.execute(statement, asdict(row))
-        stale = table.c.updated_at < forget_models_before
+        # A cleared row stays a moment, so that a slower replica's older word cannot bring it back.
+        newest = max(row.updated_at for row in rows)
+        cleared = table.c.last_error.is_(None) & (table.c.updated_at < newest - _CLEARED_STAYS_S)
+        stale = (table.c.updated_at < forget_models_before) | cleared
         db.execute(delete(table).where(table.c.model != WHOLE_CONNECTION, stale))
 
 

@@ -1,16 +1,28 @@
-"""The one way in which an error leaves a service."""
+"""The one way in which an error leaves a service: as a response, or as a stream's last event."""
 
+import asyncio
 import copy
 import json
+import re
+import time
 import uuid
+from collections.abc import Callable
 
 from starlette.responses import Response
+from starlette.types import Message, Send
 
-from tellwhy._context import current_request, request_id
+from tellwhy._context import RequestContext, current_request, request_id
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.failure import Failure, wait_seconds
+from tellwhy._protocols import PROTOCOLS
+from tellwhy._protocols.protocol import UNDECODABLE, Document, event_bytes
 from tellwhy._scrubbing import scrub
 
+_ID_HEADERS = (b"x-request-id", b"request-id")
+_BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_PARAMETER = re.compile(r"[\w.-]{1,64}", re.ASCII)
+# A framework raises a crash again as soon as it has sent its own 500.
+_CRASH_FOLLOWS_WITHIN_S = 0.05
 _ENTRY_OF_CAUSE = {
     Cause.QUOTA: "upstream_refused",
     Cause.CREDENTIAL: "upstream_refused",
@@ -44,7 +56,12 @@ def error_response(
         request.failure = failure
     else:
         headers["x-request-id"] = headers["request-id"] = str(failure.request_id)
-    return Response(envelope_bytes(failure), code.status, headers, "application/json")
+    return Response(
+        json.dumps(_error_body(failure), separators=(",", ":")),
+        code.status,
+        headers,
+        "application/json",
+    )
 
 
 def answerable(failure: Failure) -> Failure:
@@ -64,10 +81,169 @@ def answerable(failure: Failure) -> Failure:
     return failure
 
 
-def envelope_bytes(failure: Failure) -> bytes:
+def error_event(failure: Failure, request: RequestContext | None) -> bytes:
+    """The last event of a stream that has failed."""
+    stream = request and request.stream
+    if not (protocol := (request and request.protocol) or (stream and stream.protocol)):
+        return event_bytes(_error_body(failure))
+    return protocol.error_event(
+        _error_body(failure), failure, stream.last_event() if stream else {}
+    )
+
+
+def _error_body(failure: Failure) -> Document:
     request = current_request.get()
+    protocol = request and (request.protocol or (request.stream and request.stream.protocol))
     envelope = failure.envelope(fold_message=bool(request and request.fold_message))
     for words in ("message", "action", "url"):
         if text := envelope["error"].get(words):
             envelope["error"][words] = scrub(text)
-    return json.dumps(envelope, separators=(",", ":")).encode()
+    return protocol.error_body(envelope, failure) if protocol else envelope
+
+
+class Responder:
+    """Watches an app's response, so that a failure can still be answered with the envelope.
+
+    It holds back a 500 or a 422 that a framework may have made of a crash or a validation error.
+    It also holds a guarded stream's headers until the first event, and keeps that stream alive.
+    """
+
+    def __init__(self, send: Send, request: RequestContext, before_end: Callable[[], None]) -> None:
+        self.complete = False
+        self._send = send
+        self._request = request
+        self._before_end = before_end
+        self._held: list[Message] = []
+        self._timer: asyncio.Task[None] | None = None
+        self._is_event_stream = False
+        self._last_write = 0.0
+
+    async def send(self, message: Message) -> None:
+        if self._is_event_stream and message.get("more_body") and not self.complete:
+            self._last_write = time.monotonic()
+            await self._send(message)
+        elif message["type"] == "http.response.start":
+            await self._start(message)
+        elif not self._held or message["type"] not in _BODY_MESSAGES:
+            await self._forward(message)
+        else:
+            await self._decide(message)
+
+    async def release(self) -> None:
+        """Let through a response that turned out to be the app's own."""
+        held, self._held = self._held, []
+        for message in held:
+            await self._forward(message)
+
+    async def fail(self, failure: Failure) -> None:
+        """Answer with the envelope, as far as what has gone out allows."""
+        self.close()
+        self._held.clear()
+        if self._request.status is None:
+            response = error_response(failure)
+            start = {"status": response.status_code, "headers": response.raw_headers}
+            await self._forward({"type": "http.response.start", **start})
+            await self._forward({"type": "http.response.body", "body": response.body})
+            return
+        self._request.failure = failure = answerable(failure)
+        # Any other half-sent body is left unfinished, so that the server cuts the connection.
+        if self._is_event_stream and not self._request.is_inside_event:
+            event = error_event(failure, self._request)
+            await self._forward({"type": "http.response.body", "body": event})
+
+    def close(self) -> None:
+        if self._timer and self._timer is not asyncio.current_task():
+            self._timer.cancel()
+        self._timer = None
+
+    async def _start(self, start: Message) -> None:
+        request = self._request
+        if start["status"] < 400:
+            # The app made an error response, and then found a way to succeed.
+            request.failure = None
+        if request.keep_alive_s and start["status"] < 300 and _is_event_stream(start):
+            # Later headers replace earlier ones, unless a keep-alive has taken those out.
+            self._held = [start] if request.status is None else []
+            self._timer = self._timer or asyncio.create_task(self._keep_alive(request.keep_alive_s))
+            return
+        self.close()
+        self._held = [start]
+        if start["status"] not in (422, 500):
+            await self.release()
+
+    async def _decide(self, body: Message) -> None:
+        status = self._held[0]["status"]
+        failure = _validation_failure(body) if status == 422 else None
+        if failure := failure or (self._request.failure if status < 300 else None):
+            return await self.fail(failure)
+        self._held.append(body)
+        if status == 500 and not body.get("more_body"):
+            self._timer = asyncio.create_task(self._release_unless_it_crashed())
+            return None
+        return await self.release()
+
+    async def _release_unless_it_crashed(self) -> None:
+        await asyncio.sleep(_CRASH_FOLLOWS_WITHIN_S)
+        self._timer = None
+        await self.release()
+
+    async def _keep_alive(self, interval_s: float) -> None:
+        self._last_write = time.monotonic()
+        while True:
+            await asyncio.sleep(self._last_write + interval_s - time.monotonic())
+            if self._request.is_inside_event:
+                self._last_write = time.monotonic()
+            elif time.monotonic() >= self._last_write + interval_s:
+                await self.release()
+                beat = _keep_alive_bytes(self._request)
+                await self.send({"type": "http.response.body", "body": beat, "more_body": True})
+
+    async def _forward(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._request.status = message["status"]
+            self._is_event_stream = _is_event_stream(message)
+            self._last_write = time.monotonic()
+            headers = [pair for pair in message.get("headers", ()) if pair[0] not in _ID_HEADERS]
+            request_id = self._request.id.encode()
+            headers += [(name, request_id) for name in _ID_HEADERS]
+            message = {**message, "headers": headers}
+        elif message["type"] in _BODY_MESSAGES:
+            if self.complete:
+                return
+            if not message.get("more_body"):
+                self.complete = True
+                self.close()
+                self._before_end()
+        await self._send(message)
+
+
+def _is_event_stream(start: Message) -> bool:
+    return any(
+        name.lower() == b"content-type" and value.startswith(b"text/event-stream")
+        for name, value in start.get("headers", ())
+    )
+
+
+def _keep_alive_bytes(request: RequestContext) -> bytes:
+    stream = request.stream
+    protocol = request.protocol or (stream and stream.protocol) or PROTOCOLS["other"]
+    if event := protocol.keep_alive(stream.last_event() if stream else {}):
+        return event
+    # Once an event has had an id, OpenAI's SDK takes a blank line for an event with no data.
+    return b": keep-alive\n" if stream and stream.has_event_ids else b": keep-alive\n\n"
+
+
+def _validation_failure(message: Message) -> Failure | None:
+    """Read FastAPI's list of problems. Its `input` and `msg` can quote the caller's data."""
+    try:
+        problem = json.loads(message.get("body", b""))["detail"][0]
+        kind, (source, *path) = problem["type"], problem["loc"]
+    except (*UNDECODABLE, LookupError, TypeError):
+        return None
+    if kind == "json_invalid":
+        return Failure.from_catalogue("unparseable", {"problem": "it is not valid JSON"})
+    name = ".".join(map(str, path)) or str(source)
+    parameter = name if _PARAMETER.fullmatch(name) else None
+    return Failure.from_catalogue(
+        "invalid_parameter", {"parameter": parameter}, detail=f"{source} {parameter or ''}: {kind}"
+    )

@@ -1,16 +1,16 @@
-"""Any failure as one safe line."""
+"""Any failure as one safe line, and a network failure by the name of its root."""
 
 import contextlib
+import errno
 import re
-from collections.abc import Mapping
+import socket
+import ssl
+from collections.abc import Iterator, Mapping
 
-from tellwhy._errors.transport import transport_code
 from tellwhy._scrubbing import scrub
 from tellwhy._text import one_line
 
-__all__ = ["describe_failure", "transport_code"]
-
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _MAX_ERRORS = 10
 _MAX_TEXT = 16_000
 _TRANSPORT_CODE = re.compile(
@@ -27,6 +27,34 @@ _IN_PLAIN_WORDS = {
     "ReadError": "The connection broke while reading",
     "WriteError": "The connection broke while sending",
 }
+_MAX_LINKS = 32
+# OpenSSL's verification results, by the names that Node and curl users know.
+_CERTIFICATE_CODES = {
+    9: "CERT_NOT_YET_VALID",
+    10: "CERT_HAS_EXPIRED",
+    18: "DEPTH_ZERO_SELF_SIGNED_CERT",
+    19: "SELF_SIGNED_CERT_IN_CHAIN",
+    20: "UNABLE_TO_GET_ISSUER_CERT_LOCALLY",
+    21: "UNABLE_TO_VERIFY_LEAF_SIGNATURE",
+    62: "CERT_HOSTNAME_MISMATCH",
+    64: "CERT_HOSTNAME_MISMATCH",
+}
+# Failures with no OS error beneath them. Matched by name, so that no library is imported.
+_CODE_OF_CLASS = {
+    "TimeoutError": "ETIMEDOUT",
+    "TimeoutException": "ETIMEDOUT",
+    "ConnectionResetError": "ECONNRESET",
+    "ConnectionRefusedError": "ECONNREFUSED",
+    "BrokenPipeError": "EPIPE",
+    "RemoteProtocolError": "ECONNRESET",
+    "ServerDisconnectedError": "ECONNRESET",
+    "ClientPayloadError": "ECONNRESET",
+}
+_PROXY_CLASSES = {"ProxyError", "ClientHttpProxyError", "ClientProxyConnectionError"}
+# An HTTP parser quotes the bytes that it could not read, and they may be a completion.
+_QUOTED_BYTES = re.compile(r"(?::\s*)?(?:bytearray\()?\bb\\?['\"].*", re.DOTALL)
+_PARSER_ERRORS = {"RemoteProtocolError", "HttpProcessingError", "ClientResponseError"}
+_PARSER_ERRORS |= {"ClientPayloadError", "ServerDisconnectedError"}
 
 
 def describe_failure(value: object, fallback: str = "Provider error", max_length: int = 100) -> str:
@@ -35,8 +63,8 @@ def describe_failure(value: object, fallback: str = "Provider error", max_length
     Only message-shaped fields are read, so an error that holds a request never shows its headers.
     It never raises.
     """
-    message = one_line(scrub((_message(value, _DEEPEST) or fallback)[:_MAX_TEXT]))
-    code = _code(value, _DEEPEST)
+    message = one_line(scrub((_message(value, _MAX_DEPTH) or fallback)[:_MAX_TEXT]))
+    code = _code(value, _MAX_DEPTH)
     if code is None or code in one_line(message, max_length):
         return one_line(message, max_length)
     tail = f" ({code})"
@@ -73,7 +101,8 @@ def _exceptions_message(error: BaseException, depth: int) -> str:
         Exception
     ):  # tellwhy: ignore[TW009] with a broken __str__, its name will do
         if said := _text(str(error)):
-            return said
+            is_parsers = not _PARSER_ERRORS.isdisjoint(class_names(error))
+            return _QUOTED_BYTES.sub("", said[:_MAX_TEXT]) if is_parsers else said
     return _IN_PLAIN_WORDS.get(name, name)
 
 
@@ -103,3 +132,41 @@ def _field(value: object, name: str) -> object:
         return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
     except Exception:  # tellwhy: ignore[TW009] a property that raises counts as absent
         return None
+
+
+def transport_code(error: BaseException) -> str | None:
+    """A code such as `ECONNREFUSED`, or None if this is no network failure."""
+    for link in _chain(error):
+        if not _PROXY_CLASSES.isdisjoint(class_names(link)):
+            return "EPROXY"
+        if code := _system_code(link):
+            return code
+    names = (name for link in _chain(error) for name in class_names(link))
+    return next((_CODE_OF_CLASS[name] for name in names if name in _CODE_OF_CLASS), None)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    # The context counts even where it is suppressed: httpcore hides the OS error there.
+    links = [error]
+    for link in links:
+        yield link
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        for inner in (*members, link.__cause__ or link.__context__):
+            if inner is not None and len(links) < _MAX_LINKS:
+                links.append(inner)
+
+
+def class_names(error: BaseException) -> list[str]:
+    return [cls.__name__ for cls in type(error).__mro__]
+
+
+def _system_code(error: BaseException) -> str | None:
+    # TLS and resolver errors carry numbers that are not errno values.
+    if isinstance(error, ssl.SSLError):
+        verify_code = getattr(error, "verify_code", 0)
+        return _CERTIFICATE_CODES.get(verify_code) or getattr(error, "reason", None)
+    if isinstance(error, socket.gaierror):
+        return "EAI_AGAIN" if error.errno == socket.EAI_AGAIN else "ENOTFOUND"
+    if isinstance(error, OSError) and type(error).__module__ == "builtins":
+        return errno.errorcode.get(error.errno or 0)
+    return None

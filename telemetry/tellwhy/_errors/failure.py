@@ -8,6 +8,7 @@ from tellwhy._context import current_request
 from tellwhy._context import request_id as current_request_id
 from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Wording
 from tellwhy._errors.codes import Cause, Code, Kind
+from tellwhy._errors.reasons import REASONS, AnyReason
 
 DEFAULT_WAIT_S = 60
 # The stock openai SDK gives up, without a retry, when it is told to wait any longer.
@@ -50,6 +51,11 @@ class Failure(Exception):
     the span, never the response. `code` is None only for a provider's own error, read by
     `failure_from_response`; such a failure has a `cause`.
     """
+
+    # Known where the failure comes from a diagnosis or from the catalogue.
+    reason: AnyReason | None = None
+    basis: str | None = None
+    parameter: str | None = None
 
     def __init__(
         self,
@@ -94,7 +100,7 @@ class Failure(Exception):
     ) -> Self:
         """The failure for one entry of the request's catalogue, such as `allowance_trial`."""
         words = _word(entry, facts or {}, retry_after)
-        return cls(
+        failure = cls(
             words.code,
             words.message,
             words.action,
@@ -104,6 +110,9 @@ class Failure(Exception):
             cause=cause,
             detail=detail,
         )
+        failure.reason = REASONS.get(entry)
+        failure.parameter = str(name) if (name := (facts or {}).get("parameter")) else None
+        return failure
 
     @property
     def sentence(self) -> str:

@@ -1,55 +1,39 @@
-"""Splits bytes into server-sent events, keeping each event's exact bytes."""
+"""Server-sent events: where one ends, and what it holds. Lines end in LF, CRLF or CR."""
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Iterator
 from typing import NamedTuple
 
 # Generous, because a generated image arrives in one event.
-MAX_EVENT_BYTES = 16 * 1024 * 1024
+MAX_EVENT_BYTES = 16 << 20
 
-_BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
+BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
+# How nearly every event is written: an optional name, and one line of data.
+PLAIN_EVENT = re.compile(rb"(?:event: (?!error\n)[\w.]++\n)?data: ?(.*+)\n\n")
 
 
 class StreamEvent(NamedTuple):
-    """`data` is None for a comment. The `raw` bytes of all events add up to the stream."""
+    """`data` is None for a comment."""
 
-    raw: bytes
     data: bytes | None
-    name: bytes | None = None
+    name: bytes | None
+    has_id: bool
 
 
-class EventSplitter:
-    """Takes LF, CRLF and CR line ends. Past `MAX_EVENT_BYTES` it sets `overflowed` and stops."""
-
-    def __init__(self) -> None:
-        self.overflowed = False
-        self._pending = bytearray()
-
-    @property
-    def has_partial_event(self) -> bool:
-        return bool(self._pending.strip())
-
-    def feed(self, chunk: bytes) -> list[StreamEvent]:
-        pending = self._pending
-        searched = max(len(pending) - 1, 0)
-        pending += chunk
-        events = []
-        start = 0
-        for blank in _BLANK_LINE.finditer(pending, searched):
-            events.append(_parse(bytes(pending[start : blank.end()])))
-            start = blank.end()
-        self._pending = pending[start:] if start else pending
-        self.overflowed = len(self._pending) > MAX_EVENT_BYTES
-        return events
-
-
-def _parse(raw: bytes) -> StreamEvent:
+def parse_event(raw: bytes) -> StreamEvent:
     data = []
-    name = None
+    name, has_id = None, False
     for line in raw.removeprefix(BOM_UTF8).splitlines():
         field, _, value = line.partition(b":")
         if field == b"data":
             data.append(value.removeprefix(b" "))
         elif field == b"event":
             name = value.strip()
-    return StreamEvent(raw, b"\n".join(data) or None, name)
+        elif field == b"id":
+            has_id = True
+    return StreamEvent(b"\n".join(data).strip() or None, name, has_id)
+
+
+def parse_events(whole_events: bytes) -> Iterator[StreamEvent]:
+    return map(parse_event, BLANK_LINE.split(whole_events))

@@ -5,8 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from tellwhy._protocols import find_route
+from tellwhy._protocols.chat import PROTOCOL as CHAT
+from tellwhy._protocols.protocol import Route
+
 Ending = Literal["clean", "cut", "stall"]
-_USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
+_CHAT = "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,10 @@ class Reply:
         return cls.json(status, {"error": {"message": message, "code": status}}, headers)
 
     @classmethod
-    def completion(cls, text: str = "Hello there.") -> Self:
-        message = {"role": "assistant", "content": text}
-        choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        return cls.json(200, _completion("chat.completion", choice) | {"usage": _USAGE})
+    def completion(cls, text: str = "Hello there.", *, route: str = _CHAT) -> Self:
+        """A success in the protocol of `route`, such as `/v1/messages`."""
+        found = _route("POST", route)
+        return cls.json(200, found.protocol.sample_body(found, text))
 
     @classmethod
     def stream(cls, *pieces: bytes | str | float, ending: Ending = "clean") -> Self:
@@ -45,15 +49,15 @@ class Reply:
         return cls(200, pieces, {"content-type": "text/event-stream"}, ending)
 
     @classmethod
-    def streamed_completion(cls, text: str = "Hello there.") -> Self:
-        first, *rest = text.split(" ")
-        words = [first, *(f" {word}" for word in rest)]
-        return cls.stream(*map(cls.chunk, words), cls.chunk("", "stop"), "data: [DONE]\n\n")
+    def streamed_completion(cls, text: str = "Hello there.", *, route: str = _CHAT) -> Self:
+        """Its `body` is the list of its events, with one for each word."""
+        found, (first, *rest) = _route("POST", route), text.split(" ")
+        events = found.protocol.sample_events(found, [first, *(f" {word}" for word in rest)])
+        return cls.stream(*(event.decode() for event in events))
 
     @staticmethod
     def chunk(text: str, finish_reason: str | None = None) -> str:
-        choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish_reason}
-        return f"data: {json.dumps(_completion('chat.completion.chunk', choice))}\n\n"
+        return CHAT.sample_chunk(CHAT.routes[0], text, finish_reason).decode()
 
     @classmethod
     def capped_key(cls) -> Self:
@@ -101,28 +105,27 @@ class Received:
 
     @property
     def key(self) -> str:
-        return self.headers.get("authorization", "").removeprefix("Bearer ")
+        bearer = self.headers.get("authorization", "").removeprefix("Bearer ")
+        return bearer or self.headers.get("x-api-key") or self.headers.get("api-key", "")
 
     def json(self) -> Any:
         return json.loads(self.body)
 
 
 def succeed(request: Received) -> Reply:
-    """The success that fits the route."""
-    if request.path.endswith("/models"):
-        model = {"id": "test-model", "object": "model", "created": 0, "owned_by": "tellwhy"}
-        return Reply.json(200, {"object": "list", "data": [model]})
-    if request.path.endswith("/embeddings"):
-        vector = {"object": "embedding", "index": 0, "embedding": [0.25, -0.5]}
-        return Reply.json(200, {"object": "list", "data": [vector], "model": "test-model"})
-    return Reply.streamed_completion() if request.json().get("stream") else Reply.completion()
+    """The success that fits the route, below whatever prefix. Any other path gets a bare 404."""
+    parts = request.path.partition("?")[0].split("/")
+    paths = (f"/v1/{'/'.join(parts[skipped:])}" for skipped in range(1, len(parts)))
+    found = (find_route(request.method, path)[0] for path in paths)
+    if not (route := next(filter(None, found), None)):
+        return Reply(404)
+    if route.operation and request.json().get("stream"):
+        if (stream := Reply.streamed_completion(route=route.path)).body:
+            return stream
+    return Reply.json(200, route.protocol.sample_body(route, "Hello there."))
 
 
-def _completion(kind: str, choice: Mapping[str, object]) -> dict[str, object]:
-    return {
-        "id": "chatcmpl-1",
-        "object": kind,
-        "created": 0,
-        "model": "test-model",
-        "choices": [choice],
-    }
+def _route(method: str, path: str) -> Route:
+    if not (route := find_route(method, path)[0]):
+        raise ValueError(f"{path} is not a route. Write it like {_CHAT}.")
+    return route

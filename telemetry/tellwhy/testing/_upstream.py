@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on loopback that answers as it is told."""
+"""A provider on loopback that speaks every protocol, and answers as it is told."""
 
 import contextlib
 import select
@@ -83,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             upstream.abandoned.append(request)
             self.close_connection = True
 
-    do_GET = do_POST
+    do_GET = do_DELETE = do_PUT = do_PATCH = do_POST
 
     def log_message(self, format: str, *args: object) -> None:
         """Stay off stderr."""

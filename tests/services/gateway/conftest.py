@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import ExitStack
 
+import anthropic
 import httpx2
 import openai
 import pytest
@@ -12,6 +13,7 @@ from opentelemetry.instrumentation.utils import suppress_http_instrumentation
 from sqlalchemy import select
 
 import tellwhy
+from tellwhy.testing import ScriptedUpstream
 from tellwhy_services.gateway.app import Gateway
 from tellwhy_services.serving.http import HttpServer, listen
 from tellwhy_services.settings import load_settings
@@ -76,6 +78,16 @@ class LiveGateway(Calls):
             base_url=base_url, api_key=key or self.key, http_client=http, **options
         )
 
+    def anthropic(self, key=None, **options):
+        http = httpx2.Client(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key or self.key, http_client=http, **options
+        )
+
+    def ask(self, method, path, key=None, headers=None, **request):
+        headers = {"authorization": f"Bearer {key or self.key}", **(headers or {})}
+        return self.http.request(method, self.url + path, headers=headers, **request)
+
     def rows(self, table, **equal):
         self.recorder.write_waiting()
         with self.store.read() as db:
@@ -91,7 +103,7 @@ class LiveGateway(Calls):
 
     def troubles(self, name="main"):
         """What is stored of a connection, once all that the gateway knows is saved."""
-        eventually(lambda: not self.gateway._dispatcher.board._unsaved)
+        eventually(lambda: not self.gateway._proxy.breaker._unsaved)
         return troubles_of(name, read_health(self.store))
 
 
@@ -116,3 +128,14 @@ def start(tmp_path, upstream, monkeypatch):
 @pytest.fixture
 def gateway(start):
     return start()
+
+
+@pytest.fixture
+def spare():
+    with ScriptedUpstream() as server:
+        yield server
+
+
+@pytest.fixture
+def pair(start, upstream, spare):
+    return start(connection("main", upstream.url) + connection("spare", spare.url))

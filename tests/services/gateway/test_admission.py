@@ -27,6 +27,8 @@ def test_a_missing_or_unknown_key_gets_the_whole_envelope(gateway, upstream, hea
             "message": "Your Acme API key is not recognised.",
             "action": "Copy a fresh one from the dashboard.",
             "url": "https://acme.example/dashboard",
+            "type": "authentication_error",
+            "param": None,
             "request_id": str(uuid.UUID(response.headers["x-request-id"])),
         }
     }

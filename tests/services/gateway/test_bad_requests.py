@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tellwhy_services.gateway.body import MAX_BODY_BYTES
+from tellwhy_services.gateway.downstream import MAX_REQUEST_BYTES
 from tests.support.gateway import CHAT, connection
 
 
@@ -46,7 +46,7 @@ def test_a_byte_order_mark_is_left_out(gateway, upstream):
 def test_a_declared_size_past_the_limit_is_refused_before_the_body_is_sent(gateway):
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nhost: gateway\r\nconnection: close\r\n"
-        f"authorization: Bearer {gateway.key}\r\ncontent-length: {MAX_BODY_BYTES + 1}\r\n\r\n"
+        f"authorization: Bearer {gateway.key}\r\ncontent-length: {MAX_REQUEST_BYTES + 1}\r\n\r\n"
     )
     with socket.create_connection(("127.0.0.1", gateway.url.rpartition(":")[2]), 30) as caller:
         caller.sendall(head.encode())
@@ -76,7 +76,7 @@ def test_a_model_that_no_connection_lists(start, upstream):
 
 
 def test_our_own_crash_is_an_outage_with_one_error_line(gateway, monkeypatch):
-    monkeypatch.setattr("tellwhy_services.gateway.app.parse_order", lambda body: 1 / 0)
+    monkeypatch.setattr("tellwhy_services.gateway.app.parse_request", lambda *_: 1 / 0)
 
     response = gateway.chat(gateway.key)
 

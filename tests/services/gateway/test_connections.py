@@ -5,23 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tellwhy.testing import Reply, ScriptedUpstream
+from tellwhy.testing import Reply
 from tellwhy_services.store.health import reset_health
-from tests.support.gateway import SHARED_KEY, connection
+from tests.support.gateway import SHARED_KEY
 from tests.support.processes import eventually
 
 OWN_KEY = "fake-own-upstream-key-0002"
-
-
-@pytest.fixture
-def spare():
-    with ScriptedUpstream() as server:
-        yield server
-
-
-@pytest.fixture
-def pair(start, upstream, spare):
-    return start(connection("main", upstream.url) + connection("spare", spare.url))
 
 
 def words(response):
@@ -77,7 +66,7 @@ def test_with_none_left_an_outage_is_tried_anyway_and_backs_off(gateway, upstrea
 
 
 @pytest.mark.parametrize("reply", [Reply.dead_key(), Reply.no_credit(), Reply.throttled(30)])
-def test_a_cooldown_answers_with_the_original_cause_and_lets_one_probe_through(
+def test_a_cooldown_answers_with_the_original_cause_and_a_probe_turns_nobody_away(
     gateway, upstream, reply
 ):
     upstream.script(reply)
@@ -87,15 +76,12 @@ def test_a_cooldown_answers_with_the_original_cause_and_lets_one_probe_through(
     assert gateway.story(during)[0].cause == gateway.story(first)[0].cause
     assert len(upstream.requests) == 1
 
-    may_answer = threading.Event()
-    upstream.script(lambda _: may_answer.wait(30) and Reply.completion())
+    all_arrived = threading.Barrier(8)
+    upstream.script(lambda _: (all_arrived.wait(30), Reply.completion())[1])
     gateway.clock.advance(31)
-    with ThreadPoolExecutor() as pool:
-        probe = pool.submit(gateway.chat, gateway.key)
-        eventually(lambda: len(upstream.requests) == 2)
-        assert words(gateway.chat(gateway.key)) == words(first)
-        may_answer.set()
-    assert probe.result().status_code == gateway.chat(gateway.key).status_code == 200
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(gateway.chat, [gateway.key] * 8))
+    assert [answer.status_code for answer in answers] == [200] * 8
 
 
 def test_a_throttle_parks_only_its_model_and_only_for_its_own_length(gateway, upstream):
@@ -110,7 +96,7 @@ def test_a_throttle_parks_only_its_model_and_only_for_its_own_length(gateway, up
 
 
 def test_a_spent_weekly_cap_is_probed_rarely(gateway, upstream):
-    upstream.script(Reply.error(403, "Key limit exceeded (weekly limit)"))
+    upstream.script(Reply.error(402, "Key limit exceeded (weekly limit)"))
 
     for _ in range(60):
         assert gateway.chat(gateway.key).headers["x-should-retry"] == "false"
@@ -128,7 +114,7 @@ def test_a_burst_raises_the_level_once_and_a_short_cooldown_never_replaces_a_lon
     def answer(request):
         all_arrived.wait(30)
         if request.json()["user"] == "capped":
-            return Reply.error(403, "Key limit exceeded (weekly limit)")
+            return Reply.error(402, "Key limit exceeded (weekly limit)")
         return long_is_noted.wait(30) and Reply.error(500, "Internal server error")
 
     upstream.script(answer)

@@ -4,14 +4,14 @@ import pytest
 
 from tellwhy import diagnose
 from tellwhy.testing import Reply
-from tellwhy_services.gateway.cooldown import Setback, after
+from tellwhy_services.gateway.cooldown import FailedCall, cooled
 from tellwhy_services.store.health import Health
 from tests.support.gateway import connection
 
 CANNOT_AFFORD = Reply.error(402, "This request requires more credits, or fewer max_tokens.")
 
 
-@pytest.mark.parametrize("reply", [Reply.context_too_long(), Reply(404), CANNOT_AFFORD])
+@pytest.mark.parametrize("reply", [Reply.context_too_long(), CANNOT_AFFORD])
 def test_a_failure_of_one_request_leaves_the_only_connection_open(gateway, upstream, reply):
     upstream.script(reply, Reply.completion())
     assert gateway.chat(gateway.key).is_error
@@ -36,8 +36,8 @@ def test_one_calls_cookie_never_rides_on_another(start, upstream):
 
 def test_a_short_block_never_replaces_a_long_one():
     weekly, dead = (
-        Setback(diagnose(403, said), "response", 0)
+        FailedCall(found := diagnose(403, said), found.reason, "response", 0)
         for said in ("Key limit exceeded (weekly limit)", "User not found.")
     )
-    capped = after(weekly, Health("main"), now=1)
-    assert after(dead, capped, now=2) == capped
+    capped = cooled(weekly, Health("main"), now=1)
+    assert cooled(dead, capped, now=2) == capped

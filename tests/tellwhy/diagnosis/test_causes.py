@@ -178,7 +178,7 @@ TALK = 'Error 402: {"error": {"code": "insufficient_quota", "message": "Key limi
         json.dumps({"choices": [{"text": TALK}], "base_resp": {"status_code": 0}}),
         json.dumps({"type": "message", "content": [{"type": "text", "text": TALK}]}),
         json.dumps({"candidates": [{"content": {"parts": [{"text": TALK}]}}]}),
-        'data: {"type": "message_start"}\n\ndata: {"type": "message_stop"}\n\n',
+        "".join(Reply.streamed_completion(TALK, route="/v1/messages").body),
     ],
 )
 def test_a_completion_that_talks_about_errors_is_a_success(body):

@@ -1,0 +1,239 @@
+"""The caller's end of a request: its body, its answer, a hang-up, and the room that they take."""
+
+import asyncio
+import re
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import NamedTuple, Self
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Send
+
+from tellwhy import Failure, Reason
+from tellwhy._internal import GatewayReason, References, Route, refusal
+
+MAX_REQUEST_BYTES = 32 << 20
+# An answer larger than this is sent in pieces, and counts against its account until it has left.
+PIECE_BYTES = 256 << 10
+_MAX_MODEL_LENGTH = 512
+_NOT_A_NUMBER = re.compile(rb"(?:NaN|Infinity)(?=\s{0,80}[,\]}])")
+
+RawHeaders = Sequence[tuple[bytes, bytes]]
+
+
+class ClientRequest(NamedTuple):
+    """What a caller asks for. `path` follows `/v1/`, and `body` goes upstream as it is here."""
+
+    route: Route
+    path: str
+    query: bytes = b""
+    headers: RawHeaders = ()
+    body: bytes | None = None
+    model: str | None = None
+    stream: bool = False
+    references: References = References()
+
+
+class Capacity:
+    """What a gateway holds at once. An account may hold no more than is still free: alone, half."""
+
+    def __init__(self, what: str, total: int) -> None:
+        self._what = what
+        self._free = total
+        self._held: dict[str, int] = {}
+
+    def take(self, account_id: str, amount: int) -> None:
+        """Raises a `Failure`. It asks the account to slow down only if the account holds a part."""
+        held = self._held.get(account_id, 0)
+        if held + amount > self._free:
+            detail = f"too many {self._what}: this account has {held}, and {self._free} are free"
+            told = GatewayReason.ACCOUNT_RATE_LIMIT if held else GatewayReason.OVER_CAPACITY
+            failure = refusal(told, detail, retry_after=1)
+            failure.reason = GatewayReason.OVER_CAPACITY
+            raise failure
+        self._free -= amount
+        self._held[account_id] = held + amount
+
+    def give_back(self, account_id: str, amount: int) -> None:
+        self._free += amount
+        if left := self._held.pop(account_id, 0) - amount:
+            self._held[account_id] = left
+
+
+class Downstream:
+    """Use it in a `with` block, which gives back the bytes that it held.
+
+    After `watch`, a hang-up interrupts whatever is awaited, and raises `ClientDisconnect`.
+    """
+
+    def __init__(self, receive: Receive, send: Send, room: Capacity, account_id: str) -> None:
+        self.send = send
+        self._receive = receive
+        self._room = room
+        self._account_id = account_id
+        self._held = 0
+        self._watcher: asyncio.Task[None] | None = None
+        self._hung_up = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        self.stop_watching()
+        self.let_go(self._held)
+        task = asyncio.current_task()
+        if self._hung_up and kind is asyncio.CancelledError and task and task.uncancel() == 0:
+            raise ClientDisconnect from None
+
+    def hold(self, size: int) -> None:
+        self._room.take(self._account_id, size)
+        self._held += size
+
+    def let_go(self, size: int) -> None:
+        self._room.give_back(self._account_id, size)
+        self._held -= size
+
+    def watch(self) -> None:
+        self._watcher = asyncio.create_task(self._cancel_at_hang_up(asyncio.current_task()))
+
+    def stop_watching(self) -> None:
+        """A caller may close as soon as it has the end of its answer, and that is no hang-up."""
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+    async def read_body(self, headers: Mapping[bytes, bytes], timeout_s: float) -> bytes:
+        """Unpacked, if it came compressed. The limit counts both before and after."""
+        if int(headers.get(b"content-length", 0)) > MAX_REQUEST_BYTES:
+            raise _too_large()
+        pieces: list[bytes] = []
+        more = True
+        try:
+            async with asyncio.timeout(timeout_s):
+                while more:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientDisconnect
+                    piece, more = message.get("body", b""), message.get("more_body", False)
+                    if self._held + len(piece) > MAX_REQUEST_BYTES:
+                        raise _too_large()
+                    self.hold(len(piece))
+                    pieces.append(piece)
+        except TimeoutError:
+            detail = f"the body stopped after {self._held} bytes"
+            problem = f"it did not arrive within {timeout_s:g} seconds"
+            raise refusal(GatewayReason.SLOW_CLIENT, detail, problem=problem) from None
+        body = b"".join(pieces)
+        encoding = headers.get(b"content-encoding", b"").strip().lower()
+        if body and encoding not in (b"", b"identity", b"utf-8"):
+            body = await asyncio.to_thread(_unpack, body, encoding)
+            self.let_go(self._held)
+            self.hold(len(body))
+        return body
+
+    async def begin_plain(self, status: int, headers: RawHeaders, body: bytes) -> bytes:
+        """Gives what is left for `finish`."""
+        headers = [*headers, (b"content-length", b"%d" % len(body))] if status != 204 else headers
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        if len(body) > PIECE_BYTES:
+            # All but a last byte, after which the caller may close at any moment.
+            await self.send_in_pieces(memoryview(body)[:-1])
+            return body[-1:]
+        return body
+
+    async def finish(self, last: bytes) -> None:
+        self.stop_watching()
+        await self.send({"type": "http.response.body", "body": last})
+
+    async def send_in_pieces(self, data: bytes | memoryview) -> None:
+        """The server waits for a slow caller only between writes, and buffers any one write."""
+        for start in (*range(0, len(data), PIECE_BYTES), len(data)):
+            piece = bytes(data[start : start + PIECE_BYTES])
+            await self.send({"type": "http.response.body", "body": piece, "more_body": True})
+            # A write to a caller that has gone returns at once, so the watcher needs a turn.
+            await asyncio.sleep(0)
+
+    async def _cancel_at_hang_up(self, task: "asyncio.Task[object] | None") -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._hung_up = True
+        if task:
+            task.cancel()
+
+
+class _Fields(msgspec.Struct):
+    # Raw, so that nothing is built from a huge value in the wrong place.
+    model: msgspec.Raw = msgspec.Raw()
+    stream: msgspec.Raw = msgspec.Raw()
+
+
+_decode_fields = msgspec.json.Decoder(_Fields).decode
+_TRUE = msgspec.Raw(b"true")
+
+
+def parse_request(request: ClientRequest, body: bytes) -> ClientRequest:
+    """Read only what routing needs."""
+    body = readable = body.removeprefix(BOM_UTF8)
+    try:
+        try:
+            fields = _decode_fields(body)
+        except msgspec.DecodeError:
+            fields = _decode_fields(readable := _as_strict_json(body))
+    except RecursionError:
+        raise _unparseable("it is nested too deeply") from None
+    except msgspec.ValidationError:
+        raise _unparseable("it is not a JSON object") from None
+    except ValueError:
+        raise _unparseable("it is not valid JSON" if body else "it is empty") from None
+    try:
+        model = msgspec.json.decode(fields.model, type=str)
+    except ValueError:
+        model = ""
+    if len(model) > _MAX_MODEL_LENGTH or not model.strip():
+        raise refusal(Reason.INVALID_PARAMETER, "the body names no model", parameter="model")
+    try:
+        references = request.route.protocol.references(readable)
+    except (ValueError, RecursionError) as error:
+        named = re.search(r"`(?:\$\.)?([a-z_]{1,40})[^`]*`(?: holds.*)?$", str(error))
+        detail = "the body names something stored in a form that cannot be checked"
+        raise refusal(Reason.INVALID_PARAMETER, detail, parameter=named and named[1]) from None
+    return request._replace(
+        body=body, model=model, stream=fields.stream == _TRUE, references=references
+    )
+
+
+def _as_strict_json(body: bytes) -> bytes:
+    """A copy for us to read. Lenient writers send NaN, and half an emoji where they cut a text."""
+    # Both replacements are outside ASCII, so no name that we look for can appear or vanish.
+    whole = body.replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
+    return _NOT_A_NUMBER.sub(b"0", whole) if b"NaN" in whole or b"Infinity" in whole else whole
+
+
+def _unpack(body: bytes, encoding: bytes) -> bytes:
+    if encoding not in (b"gzip", b"x-gzip", b"deflate"):
+        raise _unparseable("its Content-Encoding is neither gzip nor deflate")
+    # This window size takes either header.
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    try:
+        unpacked = unpacker.decompress(body, MAX_REQUEST_BYTES + 1)
+    except zlib.error:
+        raise _unparseable("it is not packed as its Content-Encoding says") from None
+    if len(unpacked) > MAX_REQUEST_BYTES:
+        raise _too_large()
+    if not unpacker.eof or unpacker.unused_data.strip(b"\0"):
+        raise _unparseable("it is not one whole packed stream")
+    return unpacked
+
+
+def _unparseable(problem: str) -> Failure:
+    return refusal(Reason.UNPARSEABLE, f"the body was not read: {problem}", problem=problem)
+
+
+def _too_large() -> Failure:
+    limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
+    return refusal(Reason.TOO_LARGE, f"the body is over {limit}", limit=limit)

@@ -1,0 +1,126 @@
+"""In front of another gateway, whose customers keep their keys."""
+
+import hashlib
+
+import pytest
+
+from tellwhy.testing import Reply
+from tellwhy_services.store.accounts import Accounts
+from tests.support.gateway import CHAT, connection
+from tests.support.processes import eventually
+
+THEIRS = "their-virtual-key-0123456789"
+UNKNOWN = Reply.json(
+    401,
+    {"error": {"message": f"Invalid proxy server token passed: {THEIRS}", "type": "auth_error"}},
+)
+BUDGET = Reply.json(
+    400,
+    {"error": {"message": "Budget has been exceeded! Max budget: 30", "type": "budget_exceeded"}},
+)
+
+
+def relayed(status, kind, words):
+    message = f"litellm.{kind}: OpenrouterException - {words}. Received Model Group=test-model"
+    return Reply.json(status, {"error": {"message": message, "code": str(status)}})
+
+
+@pytest.fixture
+def front(start, upstream, spare):
+    theirs = f'[[connections]]\nname = "main"\nbase_url = "{upstream.url}"\n'
+    return start(f"{theirs}forward_keys = true\nrouter = true\n{connection('spare', spare.url)}")
+
+
+def forwarded_accounts(gateway):
+    return [one for one in Accounts(gateway.store, gateway.settings).all() if not one.minted]
+
+
+def test_a_key_goes_to_that_connection_as_it_came_and_is_written_nowhere(front, upstream, spare):
+    answer = Reply.completion()
+    down = {"x-litellm-response-cost": "0.1", "x-ratelimit-limit": "9", "llm_provider-org": "ours"}
+    upstream.script(Reply(200, answer.body, answer.headers | down), Reply(500), UNKNOWN)
+
+    served = front.http.post(
+        f"{front.url}/v1/chat/completions",
+        json=CHAT,
+        headers={"x-api-key": THEIRS, "x-litellm-tags": "a"},
+    )
+    statuses = [front.chat(THEIRS).status_code for _ in range(2)]
+
+    assert (served.status_code, statuses, spare.requests) == (200, [503, 401], [])
+    sent = upstream.requests[0].headers
+    assert (sent["x-api-key"], sent["x-litellm-tags"], "authorization" in sent) == (
+        THEIRS,
+        "a",
+        False,
+    )
+    assert down.keys() - served.headers.keys() == {"llm_provider-org"}
+    (account,) = eventually(lambda: forwarded_accounts(front))
+    assert account.key_hash == hashlib.sha256(THEIRS.encode()).hexdigest()
+    assert front.story(served)[0].account_id == account.id
+    tables = ("requests", "spans", "logs", "accounts", "connection_health")
+    assert THEIRS not in str([front.rows(table) for table in tables])
+
+
+def test_our_own_keys_never_go_there(front, upstream, spare):
+    assert front.chat(front.key).status_code == 200
+    assert front.chat("tw_removed-or-mistyped-0123456789").status_code == 401
+    assert front.ask("POST", "/v1/audio/speech").status_code == 400
+    assert (upstream.requests, len(spare.requests)) == ([], 1)
+
+
+@pytest.mark.parametrize("reply", [UNKNOWN, Reply(429), Reply(400), Reply(500)])
+def test_made_up_keys_make_no_accounts(front, upstream, reply):
+    upstream.script(reply)
+    upstream.script(Reply.completion(), key=THEIRS)
+
+    assert all(front.chat(f"made-up-key-{number:020}").is_error for number in range(5))
+    assert front.chat(THEIRS).status_code == 200
+
+    assert len(eventually(lambda: forwarded_accounts(front))) == 1
+
+
+def test_their_budget_is_the_allowance_and_what_they_relay_is_not(front, upstream):
+    upstream.script(
+        relayed(403, "APIError", "Key limit exceeded (total limit)"),
+        relayed(402, "APIError", "Insufficient credits"),
+        relayed(401, "AuthenticationError", "User not found"),
+        Reply.completion(),
+        BUDGET,
+    )
+
+    answers = [front.chat(THEIRS) for _ in range(5)]
+
+    assert [answer.status_code for answer in answers] == [503, 503, 503, 200, 402]
+    (event,) = front.rows("events")
+    assert event.account_id == eventually(lambda: forwarded_accounts(front))[0].id
+
+
+def test_what_a_router_relays_reaches_only_that_model(start, upstream):
+    gateway = start(connection("main", upstream.url, "router = true"))
+    upstream.script(relayed(402, "APIError", "Insufficient credits"), Reply.completion())
+
+    statuses = [gateway.chat(gateway.key, model=model).status_code for model in "aab"]
+
+    assert (statuses, len(upstream.requests)) == ([503, 503, 200], 2)
+
+
+def test_their_other_routes_pass_through_and_their_admin_routes_do_not(front, upstream):
+    audio = Reply(200, [b"\x00\xff{", b"\n\nsound"], {"content-type": "audio/mpeg"})
+    failed_job = {"id": "ft-1", "status": "failed", "error": {"message": "Bad file."}}
+    upstream.script(audio, Reply.json(200, failed_job), BUDGET)
+
+    spoken = front.ask("POST", "/v1/audio/speech?a=1", THEIRS, files={"file": b"\x01"})
+    job = front.ask("GET", "/v1/fine_tuning/jobs/ft-1", THEIRS)
+    capped = front.ask("POST", "/v1/images/generations", THEIRS, json={})
+
+    assert (spoken.content, spoken.headers["content-type"]) == (b"\x00\xff{\n\nsound", "audio/mpeg")
+    assert upstream.requests[0].path == "/v1/audio/speech?a=1"
+    assert upstream.requests[0].headers["content-type"].startswith("multipart/form-data; boundary=")
+    assert (job.json(), capped.json()["error"]["code"]) == (failed_job, "allowance_exhausted")
+    for path in (
+        *("/key/generate", "/v1/%2e%2e/key/generate", "/v1/%252e%252e/key/list", "/v1/key/list"),
+        *("/v1/responses/..%2F..%2Fkey%2Flist", "/v1//key/list", "/v1/mcp/server"),
+    ):
+        assert front.ask("GET", path, THEIRS).status_code == 400, path
+    assert len(upstream.requests) == 3

@@ -1,0 +1,83 @@
+"""One account can never read, continue or delete another's stored response."""
+
+import json
+
+import pytest
+from sqlalchemy import text
+
+from tellwhy.testing import Reply
+from tests.support.gateway import connection
+from tests.support.processes import eventually
+
+
+def store_one(gateway, stream=False):
+    sdk, asked = gateway.sdk(), {"model": "m", "input": "Hi."}
+    if not stream:
+        return sdk.responses.create(**asked)
+    return list(sdk.responses.create(**asked, stream=True))[-1].response
+
+
+def ways_to_name(response):
+    item = response.output[0].id
+    yield "GET", f"/v1/responses/{response.id}?include[]=x", None
+    yield "GET", f"/v1/responses/{response.id}/input_items", None
+    yield "POST", f"/v1/responses/{response.id}/cancel", None
+    yield "DELETE", f"/v1/responses/{response.id}", None
+    for path in ("", "/compact", "/input_tokens"):
+        yield "POST", f"/v1/responses{path}", {"previous_response_id": response.id}
+    yield "POST", "/v1/responses", {"prompt_cache_options": {"comparison_response_id": response.id}}
+    yield "POST", "/v1/responses", {"input": [{"type": "item_reference", "id": item}]}
+    yield "POST", "/v1/responses", {"input": [{"id": item}], "half": "\ud83c"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_it_is_its_owners_on_any_replica_straight_away(start, upstream, spare, stream):
+    connections = connection("main", upstream.url) + connection("spare", spare.url)
+    first, second = start(connections), start(connections)
+    upstream.script(Reply(500))
+    first.chat(first.key)
+    response = store_one(first, stream)
+    first.clock.advance(60)
+
+    for method, path, named in ways_to_name(response):
+        body = named and json.dumps({"model": "m"} | named)
+        calls = len(spare.requests)
+        assert second.ask(method, path, first.key, content=body).status_code == 200, path
+        stranger = second.ask(method, path, content=body)
+        assert (stranger.status_code, len(spare.requests)) == (400, calls + 1), path
+        assert "no stored response" in stranger.text
+    assert len(upstream.requests) == 1
+
+
+@pytest.mark.parametrize("path", ["resp_unknown", "..%2Fmodels", "x/../../files", "%00"])
+def test_an_id_that_we_never_saw_goes_nowhere(gateway, upstream, path):
+    assert gateway.ask("GET", f"/v1/responses/{path}").status_code == 400
+    assert upstream.requests == []
+
+
+def test_an_id_in_a_form_that_cannot_be_checked_is_refused(gateway, upstream):
+    asked = {"model": "m", "previous_response_id": ["resp_1"]}
+
+    error = gateway.ask("POST", "/v1/responses", json=asked).json()["error"]
+
+    assert (error["param"], upstream.requests) == ("previous_response_id", [])
+
+
+def test_nothing_is_noted_of_a_response_that_is_not_stored(gateway):
+    gateway.sdk().responses.create(model="m", input="Hi.", store=False)
+
+    assert gateway.rows("stored_responses") == []
+
+
+def test_a_paid_answer_outlives_a_store_that_is_away(gateway):
+    def rename(old, new):
+        with gateway.store.write() as db:
+            db.execute(text(f"ALTER TABLE {old} RENAME TO {new}"))
+
+    rename("stored_responses", "away")
+    response = store_one(gateway)
+    assert gateway.ask("GET", f"/v1/responses/{response.id}").status_code == 200
+    assert gateway.ask("GET", "/v1/responses/resp_other").status_code == 503
+
+    rename("away", "stored_responses")
+    assert eventually(lambda: gateway.rows("stored_responses", id=response.id))
