@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tellwhy import _attributes
-    from tellwhy._asgi.middleware import callers_text as callers_text
     from tellwhy._asgi.record import ConnectionFailure as ConnectionFailure
     from tellwhy._asgi.record import Payload as Payload
     from tellwhy._asgi.record import RequestRecord as RequestRecord
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from tellwhy._scrubbing import scrub_attributes as scrub_attributes
     from tellwhy._scrubbing import scrub_emails as scrub_emails
     from tellwhy._scrubbing import scrub_value as scrub_value
+    from tellwhy._scrubbing import scrubbed_excerpt as scrubbed_excerpt
     from tellwhy._scrubbing.prompts import is_content_attribute as is_content_attribute
     from tellwhy._text import one_line as one_line
     from tellwhy._text import printable as printable
@@ -78,7 +78,6 @@ if TYPE_CHECKING:
     attributes = _attributes
 
 _NAMES_IN = {
-    "_asgi.middleware": ["callers_text"],
     "_asgi.record": ["ConnectionFailure", "Payload", "RequestRecord", "UpstreamCall"],
     "_asgi.upstream": ["KEEP_ALIVE_S"],
     "_attributes": [
@@ -127,7 +126,14 @@ _NAMES_IN = {
     ],
     "_runtime.logs": ["LOG_RECORD_UID", "log_record_uid"],
     "_runtime.state": ["count_drop", "dropped"],
-    "_scrubbing": ["MARK", "find_secrets", "scrub_attributes", "scrub_emails", "scrub_value"],
+    "_scrubbing": [
+        "MARK",
+        "find_secrets",
+        "scrub_attributes",
+        "scrub_emails",
+        "scrub_value",
+        "scrubbed_excerpt",
+    ],
     "_scrubbing.prompts": ["is_content_attribute"],
     "_text": ["one_line", "printable"],
 }

@@ -21,9 +21,9 @@ from tellwhy._internal import (
     References,
     RequestContext,
     Route,
-    callers_text,
     find_route,
     refusal,
+    scrubbed_excerpt,
 )
 from tellwhy_services.gateway.call import STREAM_HEADERS, Job
 from tellwhy_services.gateway.callers import (
@@ -194,7 +194,7 @@ class Gateway:
     def _unknown_route(self, scope: Scope) -> Failure:
         main = (protocol.routes[0] for protocol in self._protocols if protocol.routes)
         served = ", ".join(f"{route.method} {route.path}" for route in main)
-        asked = callers_text(f"{scope['method']} {scope['path']}")
+        asked = scrubbed_excerpt(f"{scope['method']} {scope['path']}")
         return refusal(Reason.UNKNOWN_ROUTE, f"there is no route {asked}", routes=served)
 
     async def _admit(self, scope: Scope, route: Route, key: bytes) -> Caller:
@@ -250,7 +250,7 @@ class Gateway:
         if not route.names_model:
             return request._replace(body=body or None)
         request = parse_request(request, body)
-        context.payload = Payload(callers_text(request.model or ""), request.stream, len(body))
+        context.payload = Payload(scrubbed_excerpt(request.model or ""), request.stream, len(body))
         return request
 
     async def _answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:

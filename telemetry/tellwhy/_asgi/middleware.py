@@ -26,8 +26,7 @@ from tellwhy._protocols import find_route, protocol_of_caller
 from tellwhy._runtime.configure import flush
 from tellwhy._runtime.events import CapExhausted, emit
 from tellwhy._runtime.logs import log_failure
-from tellwhy._scrubbing import scrub, scrub_emails
-from tellwhy._text import one_line
+from tellwhy._scrubbing import scrubbed_excerpt
 
 _USABLE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-litellm-api-key")
@@ -112,7 +111,7 @@ class Middleware:
             time.time(),
             route.path if route else None,
             bool(route and route.operation),
-            callers_text(callers_id) if callers_id and callers_id != request.id else None,
+            scrubbed_excerpt(callers_id) if callers_id and callers_id != request.id else None,
             int(attempt) if len(attempt) < 4 and attempt.isdigit() else None,
         )
 
@@ -153,7 +152,7 @@ class _Exchange:
         path = scope["path"]
         method = known["http.request.method"] = _method(scope)
         known["url.scheme"] = scope.get("scheme", "http")
-        known["url.path"] = path if path == self._arrival.route else callers_text(path)
+        known["url.path"] = path if path == self._arrival.route else scrubbed_excerpt(path)
         name = method.replace("_OTHER", "HTTP")
         self._span = _tracer.start_span(name, parent, SpanKind.SERVER, known)
         self._attached = context.attach(trace.set_span_in_context(self._span, parent))
@@ -236,12 +235,6 @@ class _Exchange:
         # A 4xx is the caller's state, unless a 200 had already promised more.
         if not status or not 400 <= status < 500:
             span.set_status(StatusCode.ERROR, failure.code)
-
-
-def callers_text(text: str, max_length: int = 200) -> str:
-    """Something that a caller chose, made fit for telemetry at a bounded cost."""
-    # With a margin, so that a secret that begins in what is kept can still be told.
-    return one_line(scrub_emails(scrub(text[: max_length + 64])), max_length)
 
 
 def failure_of_crash(error: BaseException) -> Failure:
