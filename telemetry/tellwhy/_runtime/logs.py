@@ -1,9 +1,9 @@
 """Logs from loguru and from `logging`, scrubbed and written as one stream."""
 
-import hashlib
 import json
 import logging
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -45,13 +45,25 @@ def publish(
 
 def log_record_uid(entry: Mapping[str, Any]) -> str:
     """The same for a line that is stored at its source and for its copy that arrives over OTLP."""
-    return hashlib.blake2b(json.dumps(entry).encode(), digest_size=16).hexdigest()
+    return entry.uid if isinstance(entry, _Entry) else os.urandom(16).hex()
+
+
+class _Entry(dict[str, Any]):
+    """A log record as sinks get it. Its id is beside its fields, so that it is not printed."""
+
+    uid = ""
+
+    def copy(self) -> "_Entry":
+        copy = _Entry(self)
+        copy.uid = self.uid
+        return copy
 
 
 def _entry(
     seconds: float, level: str, message: str, extra: Mapping[str, Any], exception: str | None
 ) -> dict[str, Any]:
-    entry: dict[str, Any] = {"time": timestamp(seconds), "level": level, "message": scrub(message)}
+    entry = _Entry(time=timestamp(seconds), level=level, message=scrub(message))
+    entry.uid = os.urandom(16).hex()
     for name, value in scrub_value(extra).items():
         if value is not None:
             entry.setdefault(name, value)

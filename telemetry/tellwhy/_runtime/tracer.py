@@ -54,7 +54,7 @@ class _Tracer(sdk.Tracer):
     def __init__(self, original: sdk.Tracer) -> None:
         vars(self).update(vars(original))
 
-    def start_span(  # type: ignore[override]
+    def start_span(
         self,
         name: str,
         context: Context | None = None,
