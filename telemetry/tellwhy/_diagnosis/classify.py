@@ -88,8 +88,7 @@ class _Evidence:
 
     def decide(self, own_rules: Sequence[Rule]) -> _Match:
         """The first match that does not rest on the caller's own words."""
-        # A model's name can be any words.
-        repeated = [self.sent.model] if self.sent.model else []
+        repeated: list[str] = []
         about_the_account = self.stated_status in _ABOUT_THE_ACCOUNT
         for _ in range(_MAX_READINGS):
             match, text = next(self._matches(own_rules, repeated), (None, ""))
@@ -130,7 +129,8 @@ class _Evidence:
         self, own_rules: Sequence[Rule], left_out: Sequence[str]
     ) -> Iterator[tuple[_Match, str]]:
         """Everything that applies, the most telling first, with the text that it was found in."""
-        message = _without(self.text, left_out)
+        # A model's name can be any words.
+        message = _without(self.text, [*filter(None, [self.sent.model]), *left_out])
         quoted = [code for code in self.error.quoted_codes if code in message] + self.classes
         stated = {*map(code_key, self.error.codes)}
         if any("PerDay" in code for code in self.error.codes):
