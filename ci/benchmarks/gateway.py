@@ -36,7 +36,7 @@ from processes import (
 )
 
 _CONFIG = """
-gateway = {{ listen = "127.0.0.1:{port}", rate_limit = "10000000/minute" }}
+gateway = {{ listen = "127.0.0.1:{port}", rate_limit = "10000000/minute", max_requests = 12000 }}
 inspector.listen = "127.0.0.1:0"
 connections = [{{ name = "main", base_url = "http://127.0.0.1:{upstream}/v1" }}]
 """
@@ -56,7 +56,7 @@ Start = Callable[..., AbstractContextManager[Server]]
 
 
 @contextmanager
-def ours(root: Path, upstream: int, more_accounts: int = 0) -> Iterator[Server]:
+def ours(root: Path, upstream: int, more_accounts: int = 0, workers: int = 1) -> Iterator[Server]:
     folder, port = Path(tempfile.mkdtemp(dir=root)), free_port()
     (folder / "tellwhy.toml").write_text(_CONFIG.format(port=port, upstream=upstream))
     add = "accounts add Bench --connection main --upstream-key-env OWN_KEY --limit-usd 30 --json"
@@ -68,7 +68,8 @@ def ours(root: Path, upstream: int, more_accounts: int = 0) -> Iterator[Server]:
         db.executemany(
             f"INSERT INTO accounts ({columns}) VALUES (?1, ?1, ?1, 'active', 0, 1)", rows
         )
-    with _started([TELLWHY, "serve"], folder, port, json.loads(added)["key"], "/healthz") as server:
+    serve = [TELLWHY, "serve", f"--workers={workers}"]
+    with _started(serve, folder, port, json.loads(added)["key"], "/healthz") as server:
         yield server._replace(database=database)
 
 
@@ -131,8 +132,6 @@ def measure(start: Start, root: Path, ports: dict[str, int], seconds: int) -> di
         )
         through_ms = asyncio.run(load.first_token_ms(server.url, server.key))
         found["Added delay to the first token, ms"] = through_ms - direct_ms
-        finished = asyncio.run(load.finished_streams(server.url, server.key, 1000))
-        found["Of 1,000 ten-second streams, ended in a minute"] = finished
     return dict(sorted(found.items()))
 
 
@@ -167,12 +166,10 @@ def main() -> None:
     parser.add_argument("--soak-minutes", type=int, default=0)
     given = parser.parse_args()
     print(__doc__)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max_files, 1 << 16), max_files))
     ports = {kind: free_port() for kind in ("successful", "capped", "slow")}
-    multiprocessing.Process(
-        target=load.serve_slow_streams, args=(ports["slow"],), daemon=True
-    ).start()
+    multiprocessing.Process(target=load.serve_paced, args=(ports["slow"],), daemon=True).start()
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         with running(load.nginx_command(root, ports["successful"], ports["capped"]), root) as nginx:

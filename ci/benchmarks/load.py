@@ -1,6 +1,8 @@
 """The upstreams and the load of the gateway benchmark."""
 
 import asyncio
+import functools
+import itertools
 import json
 import re
 import statistics
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
+import uvloop
 from aiohttp import web
 
 from tellwhy.testing import Reply
@@ -34,8 +37,7 @@ function done(s, latency)
     latency:percentile(50), latency:percentile(99)))
 end
 """
-STREAM_EVENTS, STREAM_GAP_S = 20, 0.5
-_STREAMS_END_WITHIN_S = 60
+SENT_AT = re.compile(rb"at ([\d.]+) ")
 
 
 class Load(NamedTuple):
@@ -68,35 +70,47 @@ def wrk(folder: Path, url: str, key: str, connections: int, seconds: int, size: 
     return Load(requests, refused, median_us / 1000, p99_us / 1000)
 
 
-def serve_slow_streams(port: int) -> None:
+def serve_paced(port: int) -> None:
+    """An upstream for every protocol. It sends 200 events, each in a write of its own.
+
+    The request's limit on tokens, less 16, is the pause between them in milliseconds. A request
+    from the user `timed` gets 30 events a second apart, and each says when it was sent.
+    """
+
+    @functools.cache
+    def samples(path: str) -> tuple[bytes, list[bytes]]:
+        events = Reply.streamed_completion("word " * 199 + "word", route=path).body
+        return Reply.completion("word " * 160, route=path).body.encode(), [*map(str.encode, events)]
+
     async def answer(request: web.Request) -> web.StreamResponse:
-        order = await request.json()
-        if not order.get("stream"):
-            return web.json_response(text=Reply.completion().body)
+        asked = await request.read()
+        whole, events = samples(request.path)
+        if not re.search(rb'"stream": ?true', asked):
+            return web.Response(body=whole, content_type="application/json")
+        limit = re.search(rb'"max_\w*tokens": ?(\d+)', asked)
+        pause_s = (int(limit[1]) - 16) / 1000 if limit else 0
+        if b'"timed"' in asked:
+            stamped = (Reply.chunk(f"at {time.time()} ").encode() for _ in range(30))
+            events, pause_s = itertools.chain(stamped, events[-2:]), 1
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
-        for _ in range(STREAM_EVENTS):
-            await response.write(Reply.chunk("word ").encode())
-            await asyncio.sleep(STREAM_GAP_S)
-        await response.write(f"{Reply.chunk('', 'stop')}data: [DONE]\n\n".encode())
+        for event in events:
+            await response.write(event)
+            if pause_s:
+                await asyncio.sleep(pause_s)
         return response
 
-    app = web.Application()
-    app.router.add_post("/v1/chat/completions", answer)
+    app = web.Application(client_max_size=1 << 24)
+    app.router.add_post("/v1/{route:.*}", answer)
     web.run_app(
-        app, host="127.0.0.1", port=port, backlog=4096, print=None, handler_cancellation=True
+        app,
+        host="127.0.0.1",
+        port=port,
+        backlog=8192,
+        print=None,
+        handler_cancellation=True,
+        loop=uvloop.new_event_loop(),
     )
-
-
-async def finished_streams(url: str, key: str, count: int) -> int:
-    async def finishes() -> bool:
-        async with session.post(url, json=chat(stream=True)) as response:
-            body = await response.read()
-        return body.count(b"word ") == STREAM_EVENTS and b"[DONE]" in body
-
-    async with _session(key) as session:
-        ends = await asyncio.gather(*(finishes() for _ in range(count)), return_exceptions=True)
-    return ends.count(True)
 
 
 async def first_token_ms(url: str, key: str) -> float:
@@ -104,7 +118,7 @@ async def first_token_ms(url: str, key: str) -> float:
     async with _session(key) as session:
         for _ in range(30):
             started = time.perf_counter()
-            async with session.post(url, json=chat(stream=True)) as response:
+            async with session.post(url, json=chat(stream=True, max_tokens=516)) as response:
                 await response.content.readuntil(b"word")
                 waits.append(time.perf_counter() - started)
             await asyncio.sleep(0.05)
@@ -115,5 +129,4 @@ def _session(key: str) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"authorization": f"Bearer {key}"},
-        timeout=aiohttp.ClientTimeout(total=_STREAMS_END_WITHIN_S),
     )

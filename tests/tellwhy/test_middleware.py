@@ -9,6 +9,8 @@ from fastapi.testclient import TestClient
 from loguru import logger
 from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
 from opentelemetry.trace import SpanKind
+from starlette.background import BackgroundTask
+from starlette.responses import PlainTextResponse
 
 import tellwhy
 from tellwhy._runtime.state import dropped
@@ -121,3 +123,36 @@ def test_what_cannot_be_scrubbed_is_dropped_and_counted(recorded):
 
 def test_a_key_in_an_apps_own_words_does_not_leave():
     assert KEY.encode() not in tellwhy.error_response("key_invalid", f"{KEY} is refused.").body
+
+
+def test_a_body_follows_an_early_hint_or_a_templates_debug_message():
+    async def app(scope, receive, send):
+        await send({"type": "http.response.early_hint", "links": []})
+        await send({"type": "http.response.debug", "info": {}})
+        await PlainTextResponse("The page.")(scope, receive, send)
+
+    assert TestClient(tellwhy.Middleware(app)).get("/").text == "The page."
+
+
+@pytest.mark.parametrize("status", [200, 500])
+def test_a_response_does_not_wait_for_its_background_task_and_outlives_its_crash(recorded, status):
+    async def run():
+        has_body = asyncio.Event()
+
+        async def task():
+            await asyncio.wait_for(has_body.wait(), 30)
+            raise KeyError("afterwards")
+
+        async def send(message):
+            if message.get("body") == b"Its own.":
+                has_body.set()
+
+        app = PlainTextResponse("Its own.", status, background=BackgroundTask(task))
+        scope = {"type": "http", "method": "GET", "path": "/", "headers": []}
+        await tellwhy.Middleware(app)(scope, asyncio.Event().wait, send)
+
+    asyncio.run(run())
+
+    ((span,), (line,)) = recorded.spans, recorded.logs
+    assert "tellwhy.error.code" not in span.attributes
+    assert "KeyError: 'afterwards'" in line["exception"]
