@@ -1,7 +1,7 @@
 """CPU for each request under agents' traffic: large prompts, and 200 events at a model's pace.
 
 Ours authenticates, rate-limits, traces, scrubs and stores every request. The servers take turns,
-so that a drift in the machine's speed falls on all of them. Each figure is the median of the rounds.
+so that a drift in the machine's speed falls on all of them. A figure is the median of the rounds.
 """
 
 import argparse

@@ -153,6 +153,7 @@ def test_a_response_does_not_wait_for_its_background_task_and_outlives_its_crash
 
     asyncio.run(run())
 
-    ((span,), (line,)) = recorded.spans, recorded.logs
+    (span,) = (span for span in recorded.spans if span.kind is SpanKind.SERVER)
+    (line,) = recorded.logs
     assert "tellwhy.error.code" not in span.attributes
     assert "KeyError: 'afterwards'" in line["exception"]

@@ -15,7 +15,7 @@ from tellwhy._context import RequestContext, current_request, request_id
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.failure import Failure, wait_seconds
 from tellwhy._protocols import PROTOCOLS
-from tellwhy._protocols.protocol import UNDECODABLE, Document, event_bytes
+from tellwhy._protocols.protocol import UNDECODABLE, Document, Protocol
 from tellwhy._scrubbing import scrub
 
 _ID_HEADERS = (b"x-request-id", b"request-id")
@@ -57,7 +57,7 @@ def error_response(
     else:
         headers["x-request-id"] = headers["request-id"] = str(failure.request_id)
     return Response(
-        json.dumps(_error_body(failure), separators=(",", ":")),
+        json.dumps(_error_body(failure, request), separators=(",", ":")),
         code.status,
         headers,
         "application/json",
@@ -81,24 +81,25 @@ def answerable(failure: Failure) -> Failure:
     return failure
 
 
-def error_event(failure: Failure, request: RequestContext | None) -> bytes:
+def error_event(failure: Failure, request: RequestContext) -> bytes:
     """The last event of a stream that has failed."""
-    stream = request and request.stream
-    if not (protocol := (request and request.protocol) or (stream and stream.protocol)):
-        return event_bytes(_error_body(failure))
-    return protocol.error_event(
-        _error_body(failure), failure, stream.last_event() if stream else {}
-    )
+    body, last_event = _error_body(failure, request), request.stream and request.stream.last_event()
+    protocol = _protocol_of(request) or PROTOCOLS["other"]
+    return protocol.error_event(body, failure, last_event or {})
 
 
-def _error_body(failure: Failure) -> Document:
-    request = current_request.get()
-    protocol = request and (request.protocol or (request.stream and request.stream.protocol))
+def _error_body(failure: Failure, request: RequestContext | None) -> Document:
     envelope = failure.envelope(fold_message=bool(request and request.fold_message))
     for words in ("message", "action", "url"):
         if text := envelope["error"].get(words):
             envelope["error"][words] = scrub(text)
+    protocol = request and _protocol_of(request)
     return protocol.error_body(envelope, failure) if protocol else envelope
+
+
+def _protocol_of(request: RequestContext) -> Protocol | None:
+    """On a route of the service's own, a relayed stream still shows what its client speaks."""
+    return request.protocol or (request.stream.protocol if request.stream else None)
 
 
 class Responder:
@@ -226,7 +227,7 @@ def _is_event_stream(start: Message) -> bool:
 
 def _keep_alive_bytes(request: RequestContext) -> bytes:
     stream = request.stream
-    protocol = request.protocol or (stream and stream.protocol) or PROTOCOLS["other"]
+    protocol = _protocol_of(request) or PROTOCOLS["other"]
     if event := protocol.keep_alive(stream.last_event() if stream else {}):
         return event
     # Once an event has had an id, OpenAI's SDK takes a blank line for an event with no data.
