@@ -27,6 +27,7 @@ SECTIONS = {
         "dark": "List accounts that fail with no success since.",
         "connections": "Show each upstream's health and what to check.",
         "diagnose": "Read a provider's error as the gateway would.",
+        "unrecognised": "List upstream errors that no rule knows, with a rule to paste.",
         "import": "Load OTLP/JSON files into the store.",
         "events": "Print the analytics events.",
         "sinks": "Show, test and replay event delivery.",
