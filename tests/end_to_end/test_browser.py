@@ -1,77 +1,335 @@
-"""Support's work, in real Chromium."""
+"""The work of support and on-call, in real Chromium."""
 
+import re
 import shutil
+import socket
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
+import httpx2
+import openai
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
-from tellwhy._errors.failure import render_sentence
+from tellwhy._internal import AccountDark, CapExhausted, RequestRecord, render_sentence, to_wire
 from tellwhy.testing import Reply
+from tellwhy_services.inspector.app import create_app
+from tellwhy_services.settings import Settings
+from tellwhy_services.store.requests import add_requests
+from tellwhy_services.store.writes import append_events
+from tests.support import otlp
+from tests.support.gateway import CHAT, add_account, config, connection
+from tests.support.processes import eventually
 
 MARKUP = '<img src=x onerror="document.title=1">'
 TOKEN = "the-read-token-000001"
+KEY = "sk-proj-abcdefghijklmnopqrstuvwxyz012345"
+PAGES = ["", "dark", "failures", "accounts", "connections", "events", "sinks", "unrecognised"]
+
+expect.set_options(timeout=30_000)
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        yield browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-        browser.close()
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
 
 
-def test_from_a_pasted_sentence_to_the_cause_and_the_dark_account(serve, upstream, page):
-    gateway = serve(env={"TELLWHY_READ_TOKEN": TOKEN})
-    complaints, addresses = [], []
-    page.goto(gateway.inspector_url)
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("request", lambda request: addresses.append(request.url))
+@pytest.fixture
+def page(browser):
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        yield context.new_page()
+
+
+class Desk:
+    """An inspector in this process, on a store that the test fills."""
+
+    def __init__(self, store):
+        self.store = store
+        self.settings = Settings(connections=[{"name": "main", "base_url": "http://127.0.0.1:1"}])
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        app = create_app(self.settings, store)
+        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+        self._thread = threading.Thread(target=self._server.run, args=([listener],))
+        self._thread.start()
+
+    def stop(self):
+        self._server.should_exit = True
+        self._thread.join()
+
+    def account(self, name):
+        return add_account(self.settings, self.store, name)[0].id
+
+    def record(self, ages, code, **fields):
+        now = time.time()
+        records = [RequestRecord(str(uuid.uuid4()), now - age, code=code, **fields) for age in ages]
+        with self.store.write() as db:
+            add_requests(db, records)
+        return [record.id for record in records]
+
+
+@pytest.fixture
+def desk(sqlite_store, monkeypatch):
+    monkeypatch.delenv("TELLWHY_READ_TOKEN", raising=False)
+    yield (started := Desk(sqlite_store))
+    started.stop()
+
+
+def search(page, text):
+    page.get_by_role("searchbox").fill(text)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+
+
+def follow(page, name, within="body"):
+    with page.expect_navigation():
+        page.locator(within).get_by_role("link", name=name).first.click()
+
+
+def sign_in(page):
     page.get_by_label("Read token").fill(TOKEN)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("main")).to_contain_text("tellwhy accounts add")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
 
-    key = gateway.add_account(MARKUP, upstream_key="fake-own-key-0002")[1]
-    upstream.script(Reply.error(403, f"Key limit exceeded {MARKUP}"))
-    gateway.chat("tw_not_one_of_ours")
-    error = gateway.chat(key, model=MARKUP).json()["error"]
-    sentence = render_sentence(*map(error.get, ("message", "action", "url", "request_id")))
-    gateway.explain(sentence)
-    page.get_by_role("searchbox").fill(f"openai.APIStatusError: Error code: 402 - {sentence}")
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("heading", level=1)).to_contain_text("spending limit")
+
+def heading(page):
+    return page.get_by_role("heading", level=1)
+
+
+def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(serve, upstream, page):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hook = f'url = "http://127.0.0.1:{closed.getsockname()[1]}/path-is-secret"'
+        sink = f'[[analytics.sinks]]\ntype = "webhook"\nname = "crm"\n{hook}\nsecret_env = "HOOK"'
+        toml = config(connection("main", upstream.url), rest=sink)
+        gateway = serve(toml, env={"TELLWHY_READ_TOKEN": TOKEN, "HOOK": "a-signing-secret-0001"})
+        complaints, addresses = [], []
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("console", lambda said: "401" in said.text or complaints.append(said.text))
+        page.on("request", lambda request: addresses.append(request.url))
+        page.goto(f"{gateway.inspector_url}/sign-in")
+        sign_in(page)
+        expect(page.get_by_role("main")).to_contain_text("tellwhy accounts add")
+
+        key = gateway.add_account(MARKUP, upstream_key="fake-own-key-0002")[1]
+        upstream.script(Reply.error(403, f"Key limit exceeded {MARKUP}"))
+        error = gateway.chat(key, model=MARKUP).json()["error"]
+        sentence = render_sentence(*map(error.get, ("message", "action", "url", "request_id")))
+        read = {"authorization": f"Bearer {TOKEN}"}
+        sinks = f"{gateway.inspector_url}/api/sinks"
+        eventually(lambda: gateway.http.get(sinks, headers=read).json()[0]["last_error"])
+
+    page.context.clear_cookies()
+    search(page, f"openai.APIStatusError: Error code: 402 - {sentence} for {KEY}")
+    assert KEY not in page.content()
+    sign_in(page)
+    expect(heading(page)).to_contain_text("spending limit")
     expect(page.locator(".verdict")).to_contain_text(f"Key limit exceeded {MARKUP}")
-    page.locator("summary").first.press("Enter")
+    page.locator("#spans summary").first.press("Enter")
     expect(page.get_by_text("tellwhy.error.sentence").first).to_be_visible()
+    page.locator("#logs summary").click()
+    expect(page.locator("#logs").get_by_text("Key limit exceeded")).to_be_visible()
     page.get_by_role("button", name="Copy").click()
-    expect(page.get_by_text("Copied.")).to_be_visible()
+    expect(page.get_by_role("status")).to_have_text("Copied.")
     reply = page.evaluate("navigator.clipboard.readText()")
     assert (sentence in reply, "Key limit" in reply) == (True, False)
 
-    page.get_by_role("link", name="Failures", exact=True).click()
-    expect(page.locator("tbody tr")).to_have_count(2)
-    page.get_by_label("Code").select_option("key_invalid")
-    page.get_by_role("button", name="Filter").click()
-    expect(page.locator("tbody tr")).to_have_count(1)
-    assert "code=key_invalid" in page.url
-
-    page.get_by_role("link", name="Overview").click()
-    page.locator("#dark").get_by_role("link", name=MARKUP).click()
-    expect(page.get_by_role("main")).to_contain_text("Failing for")
-
-    page.set_viewport_size({"width": 360, "height": 700})
-    for path in (
-        "",
-        "failures",
-        "accounts",
-        "connections",
-        "events",
-        f"requests/{error['request_id']}",
-    ):
+    follow(page, "Overview")
+    expect(page.locator("#dark").get_by_role("link", name=MARKUP)).to_be_visible()
+    follow(page, "crm")
+    expect(page.get_by_role("main")).to_contain_text(re.compile(r"Backlog\s*1 event.*ECONN", re.S))
+    assert "path-is-secret" not in page.content()
+    for path in PAGES:
         page.goto(f"{gateway.inspector_url}/{path}")
-        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
         assert page.locator("main img").count() == 0
+
+    with page.expect_navigation():
+        page.get_by_role("button", name="Sign out").click()
+    page.goto(f"{gateway.inspector_url}/failures")
+    expect(heading(page)).to_have_text("Sign in")
     assert complaints == []
-    assert all(url.startswith(gateway.inspector_url) and TOKEN not in url for url in addresses)
+    assert all(url.startswith(gateway.inspector_url) for url in addresses)
+    assert not any(TOKEN in url or KEY in url for url in addresses)
+
+
+def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page):
+    gateway = serve()
+    key, lone_key = (gateway.add_account()[1] for _ in range(2))
+
+    def call(key, *, in_step=None, **options):
+        """Gives each attempt's request id, and the error."""
+        ids = []
+
+        def note(response):
+            response.read()
+            ids.append(response.headers["x-request-id"])
+            if in_step:
+                in_step.wait(60)
+
+        with httpx2.Client(trust_env=False, event_hooks={"response": [note]}) as http:
+            sdk = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key, http_client=http)
+            with pytest.raises(openai.APIError) as raised:
+                sdk.with_options(**options).chat.completions.create(**CHAT)
+        return ids, raised.value
+
+    def stored(path):
+        return gateway.http.get(f"{gateway.inspector_url}/api/{path}")
+
+    upstream.script(Reply.error(500, "It broke."))
+    in_step = threading.Barrier(2)
+    with ThreadPoolExecutor() as pool:
+        twins = [pool.submit(call, key, in_step=in_step) for _ in range(2)]
+        lone, _ = call(lone_key)
+    ours, theirs = (twin.result()[0] for twin in twins)
+    eventually(lambda: stored("failures").json()["total"] == 9)
+
+    page.goto(f"{gateway.inspector_url}/requests/{ours[1]}")
+    expect(page.locator("#attempts")).to_contain_text("cannot be told apart")
+    assert not any(other[:8] in page.content() for other in theirs)
+    page.goto(f"{gateway.inspector_url}/requests/{lone[1]}")
+    expect(page.locator("#attempts h2")).to_have_text("Possible attempts of this call")
+    expect(page.locator("#attempts td:first-child")).to_have_text(["1", "2 this one", "3"])
+    assert lone[0] not in page.locator("#spans").inner_html()
+
+    upstream.script(Reply.silent())
+    _, timeout = call(key, timeout=1, max_retries=0)
+    eventually(lambda: stored("failures?code=cancelled").json()["total"])
+    search(page, f"openai.{type(timeout).__name__}: {timeout}")
+    follow(page, "The caller hung up after")
+    verdict = page.locator(".verdict.cancelled")
+    expect(verdict).to_contain_text(re.compile(r"connection main, which sent nothing in \d"))
+    expect(verdict).to_contain_text("longer timeout")
+    expect(page.locator("#reply")).to_contain_text("Your client closed the connection")
+
+
+def test_a_loose_match_is_a_list_that_can_be_shared_and_gone_back_to(desk, page):
+    sentence = "The model is overloaded for now. — Try again soon. (req 1)"
+    ids = desk.record(range(25), "upstream_unavailable", sentence=sentence)
+    page.goto(desk.url)
+    search(page, " ")
+    expect(heading(page)).to_have_text("Search")
+
+    search(page, "nothing like it 77")
+    expect(page.get_by_role("searchbox")).to_have_value("nothing like it 77")
+    follow(page, "Failures")
+    page.go_back()
+    expect(page.get_by_role("searchbox")).to_be_visible()
+
+    search(page, ids[3][:5])
+    expect(page.locator("#matched")).to_contain_text(f"begins with {ids[3][:5]}")
+
+    search(page, f"Hello,\n> The model is overloaded for now.\nMy key is {KEY}")
+    expect(page.locator(".pager")).to_contain_text("1 to 20 of 25")
+    follow(page, "Older")
+    shared = page.url
+    follow(page, "The request failed")
+    page.go_back()
+    expect(page.locator(".pager")).to_contain_text("21 to 25 of 25")
+    assert (page.url, "sk-" in shared) == (shared, False)
+    follow(page, "Newer")
+    expect(page.locator("tbody tr").first).to_contain_text(ids[0])
+
+
+def test_a_wide_incident_is_one_card_and_every_list_pages_both_ways(desk, page):
+    outage = {"cause": "outage", "reason": "overloaded", "connection": "main"}
+    for number in range(55):
+        account = desk.account(f"{'aB'[number % 2]} {number:02}")
+        desk.record([4000, 3000, 2000], "upstream_unavailable", account_id=account, **outage)
+    capped = desk.account("Capped")
+    desk.record([5000], "allowance_exhausted", account_id=capped, cause="quota", reason="key_cap")
+    cap = CapExhausted(limit_usd=30, trialing=False)
+    events = [AccountDark(code="c", failures=1, since=datetime.now(UTC)), *[cap] * 120]
+    with desk.store.write() as db:
+        append_events(db, [to_wire(one, account_id=capped, request_id=None) for one in events])
+
+    page.goto(desk.url)
+    expect(page.locator(".incident")).to_contain_text("55 accounts are failing on main")
+    expect(page.locator("#dark li b")).to_have_text(["Capped"])
+    expect(page.locator("#connections")).not_to_contain_text("Serving")
+    follow(page, "47 more")
+    expect(page.locator(".pager")).to_contain_text("1 to 50 of 55 accounts")
+
+    for path, total in (("dark", 56), ("accounts", 56), ("failures", 166), ("events", 121)):
+        page.goto(f"{desk.url}/{path}")
+        first = page.locator("tbody a").all_inner_texts()
+        for way, shown in (("next", "51 to"), ("prev", "1 to 50")):
+            with page.expect_navigation():
+                page.locator(f"[rel={way}]").click()
+            expect(page.locator(".pager span")).to_have_text(re.compile(f"^{shown}.* {total} "))
+        assert page.locator("tbody a").all_inner_texts() == first
+    follow(page, "Only alerts 1")
+    expect(page.locator("tbody tr")).to_have_text([re.compile(r"account_dark\s+Capped")])
+    search(page, "cAPP")
+    expect(page.locator(".verdict")).to_contain_text("Dark for 1 hour")
+
+
+def test_the_chart_its_links_and_the_time_filters_agree(desk, page):
+    # The hour's chart starts on a whole minute, so it leaves out the oldest of these.
+    desk.record([*range(3500, 3600, 2), 10], "rate_limited", reason="throttled", connection="main")
+    desk.record([20], "rate_limited", reason="throttled")
+    for link in (".legend a:has(.rate_limited)", "#causes li:last-child a"):
+        page.goto(f"{desk.url}/?since=1h")
+        count = page.locator(link).locator("..").inner_text().split()[-1]
+        with page.expect_navigation():
+            page.locator(link).click()
+        expect(page.locator(".pager span")).to_have_text(re.compile(rf"\b{count} requests?$"))
+
+    page.goto(f"{desk.url}/failures")
+    latest, before = page.locator("tbody time").all_inner_texts()[:2]
+    for since, until, shown in (
+        (before, "", "2 requests"),
+        (latest.split()[1], "", "1 request"),
+        (latest, before, "The range is backwards"),
+    ):
+        page.get_by_label("Since").fill(since)
+        page.get_by_label("Until").fill(until)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        expect(page.locator(".pager span, [role=alert]")).to_have_text(re.compile(f"^{shown}"))
+    page.goto(f"{desk.url}/connections")
+    expect(page.get_by_role("main")).not_to_contain_text("No errors")
+
+
+def test_the_overview_refreshes_itself_and_says_when_it_cannot(desk, page):
+    page.clock.install()
+    page.goto(desk.url)
+    page.get_by_role("searchbox").fill("half typed")
+    desk.record([1], "rate_limited")
+    page.clock.fast_forward(10_000)
+    expect(page.locator("#live")).to_contain_text("1 request, 1 failed")
+    expect(page.locator("#connections")).to_contain_text("Never called")
+    expect(page.get_by_role("searchbox")).to_have_value("half typed")
+    desk.stop()
+    page.clock.fast_forward(10_000)
+    expect(page.get_by_role("alert")).to_contain_text("out of date")
+
+
+def test_on_a_phone_with_long_names_and_no_clipboard(desk, browser):
+    long = "x" * 150
+    account = desk.account(f"Internationalisation Partners {long}")
+    fields = {"account_id": account, "model": long, "connection": long, "sentence": long}
+    (request_id,) = desk.record([2000], "allowance_exhausted", trace_id="ab" * 16, **fields)
+    sent = otlp.traces(otlp.span("a", request_id), otlp.span(long, request_id, **{long: long}))
+    named = {"key": "service.name", "value": {"stringValue": long}}
+    sent["resourceSpans"][0]["resource"] = {"attributes": [named]}
+    httpx2.post(f"{desk.url}/v1/traces", json=sent, trust_env=False).raise_for_status()
+
+    with browser.new_context(viewport={"width": 360, "height": 700}, permissions=[]) as phone:
+        page = phone.new_page()
+        for path in (*PAGES, f"accounts/{account}", f"requests/{request_id}"):
+            assert page.goto(f"{desk.url}/{path}").ok
+            page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+            assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        tracks = [track.bounding_box() for track in page.locator("#spans svg").all()]
+        assert (len(tracks), len({(box["x"], box["width"]) for box in tracks})) == (2, 1)
+        page.get_by_role("button", name="Copy").click()
+        expect(page.get_by_role("status")).to_contain_text("did not allow copying")
+        assert long in page.evaluate("getSelection().toString()")

@@ -1,11 +1,14 @@
 import time
+from functools import partial
 
 import jsonschema
 import pytest
 
 from tellwhy_services.demo.day import fill
+from tellwhy_services.store import schema
 from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.encryption import decrypt
+from tests.support.gateway import add_account
 from tests.support.records import record_request
 
 ADMIN = {"authorization": "Bearer the-admin-token-000001"}
@@ -17,24 +20,85 @@ def settings(settings, monkeypatch):
     return settings
 
 
-def test_each_answer_fits_the_openapi_document_and_each_page_renders(client, settings, store):
+def test_a_request_is_answered_with_exactly_these_values(client, settings, store):
+    """Written out, because the OpenAPI document is made from the same types as the answers."""
+    account = add_account(settings, store, "Ann")[0]
+    recorded = {
+        "duration_s": 0.25,
+        "status": 503,
+        "cause": "outage",
+        "reason": "unreachable",
+        "sentence": "It is down. (req 1)",
+        "detail": "cannot connect",
+        "account_id": account.id,
+        "connection": "provider",
+        "model": "m",
+        "trace_id": "ab" * 16,
+    }
+    only_in_the_story = {"transport_code": "ENOTFOUND", "route": "/v1/responses", "stream": True}
+    code = "upstream_unavailable"
+    request_id = record_request(store, 1_700_000_000.5, code, **recorded, **only_in_the_story)
+    listed = recorded | {
+        "request_id": request_id,
+        "time": "2023-11-14T22:13:20.500Z",
+        "summary": "The upstream's host name does not resolve",
+        "outcome": "failed",
+        "code": code,
+        "account_name": "Ann",
+        "basis": None,
+        "service": None,
+    }
+
+    assert client.get("/api/failures").json() == {
+        "failures": [listed],
+        "next": None,
+        "previous": None,
+        "total": 1,
+        "offset": 0,
+        "not_stored": 0,
+    }
+    story = client.get(f"/api/requests/{request_id}").json()
+    assert story.items() >= (listed | only_in_the_story).items()
+    assert (story["verdict_from"], story["fault"]) == ("gateway", "operator")
+    assert story["attempts"] == [listed | {"number": 1}]
+    assert "base_url of connection provider" in story["what_to_check"]
+
+
+def test_the_openapi_document_tells_what_the_server_does(client, settings, store):
     fill(settings, store, time.time())
-    document, (failure,) = (
-        client.get("/openapi.json").json(),
-        client.get("/api/failures?limit=1").json()["failures"],
-    )
-    for path, methods in document["paths"].items():
-        if "get" in methods:
-            known = failure["account_id" if "accounts" in path else "request_id"]
-            response = client.get(path.replace("{id}", known), params={"q": failure["sentence"]})
-            schema = methods["get"]["responses"]["200"]["content"]["application/json"]["schema"]
-            assert response.status_code == 200, path
-            jsonschema.validate(response.json(), schema | {"components": document["components"]})
-            if "dark" not in path and "overview" not in path:
-                page = client.get(
-                    path.removeprefix("/api").replace("{id}", known), params={"q": known}
-                )
-                assert (page.status_code, "<main" in page.text) == (200, True), path
+    document = client.get("/openapi.json").json()
+    for schema in document["components"]["schemas"].values():
+        schema["additionalProperties"] = False
+    (failure,) = client.get("/api/failures?limit=1&code=allowance_exhausted").json()["failures"]
+
+    def assert_documented(operation, response):
+        responses = operation["responses"]
+        told = responses.get(str(response.status_code), responses["default"])["content"]
+        schema = told[response.headers["content-type"]]["schema"]
+        jsonschema.validate(response.json(), schema | {"components": document["components"]})
+
+    served = [route for route in client.app.routes if route.path.startswith("/api/")]
+    assert len(served) == sum(map(len, document["paths"].values()))
+    # Removing the account comes last.
+    for route in sorted(served, key=lambda route: "DELETE" in route.methods):
+        (method,) = route.methods - {"HEAD"}
+        operation = document["paths"][route.path_format][method.lower()]
+        known = failure["account_id" if "accounts" in route.path else "request_id"]
+        call = partial(client.request, method, route.path_format.format(id=known), headers=ADMIN)
+        query = [one for one in operation["parameters"] if one["in"] == "query"]
+        required = {one["name"]: failure["sentence"] for one in query if one["required"]}
+        body = {"name": f"By {method}"} if "requestBody" in operation else None
+
+        response = call(params=required, json=body)
+        assert str(response.status_code) in operation["responses"], route.path
+        assert_documented(operation, response)
+        if required or body:
+            assert call().status_code == 400, route.path
+        for one in query:
+            if "minimum" in one["schema"]:
+                refused = call(params=required | {one["name"]: one["schema"]["minimum"] - 1})
+                assert (refused.status_code, one["name"] in refused.text) == (400, True)
+                assert_documented(operation, refused)
 
 
 def test_the_overview_counts_and_failures_page_without_gaps(client, store):
@@ -55,8 +119,22 @@ def test_the_overview_counts_and_failures_page_without_gaps(client, store):
             "/api/failures", params={"since": "1h", "limit": 2, "before": before}
         ).json()
         listed, before = listed + [one["request_id"] for one in page["failures"]], page["next"]
-    assert listed == made[::-1]
+    assert (listed, page["total"], page["offset"]) == (made[::-1], 5, 4)
+    back = client.get(
+        "/api/failures", params={"since": "1h", "limit": 2, "after": page["previous"]}
+    )
+    assert [one["request_id"] for one in back.json()["failures"]] == listed[2:4]
     assert len(client.get("/api/failures?model=b").json()["failures"]) == 1
+
+
+def test_a_list_says_how_many_counted_failures_have_no_record(client, store):
+    kept, deleted = (record_request(store, time.time(), "key_invalid") for _ in range(2))
+    with store.write() as db:
+        db.execute(schema.requests.delete().filter_by(id=deleted))
+    overview = client.get("/api/overview").json()
+    page = client.get("/api/failures", params={"since": overview["since"]}).json()
+    assert (overview["failures"]["key_invalid"], page["not_stored"]) == (2, 1)
+    assert [one["request_id"] for one in page["failures"]] == [kept]
 
 
 def test_a_billing_system_manages_an_account(client, settings, store):
@@ -89,6 +167,9 @@ def test_a_billing_system_manages_an_account(client, settings, store):
     [
         ("/api/failures?limit=0", None, 400, "limit"),
         ("/api/failures?since=yesterday", None, 400, "time span"),
+        ("/api/failures?since=1h&until=2h", None, 400, "backwards"),
+        ("/api/failures?before=1", None, 400, "next"),
+        ("/api/failures?account=nobody", None, 404, "nobody"),
         ("/api/failures?code=502", None, 400, "not a code"),
         ("/api/requests/%00", None, 404, "No single request"),
         ("/api/accounts", '{"name": "A", "limit": 1}', 400, "limit"),
