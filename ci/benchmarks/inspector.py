@@ -88,7 +88,7 @@ def measure(folder: Path) -> None:
         closed.bind(("127.0.0.1", 0))
         refusing = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
         (folder / "tellwhy.toml").write_text(_CONFIG.format(address=address, refusing=refusing))
-        with running(command, folder, WEBHOOK_SECRET=uuid.uuid4().hex) as process:
+        with running(command, folder, WEBHOOK_SECRET=f"whsec_{uuid.uuid4().hex}") as process:
             first_success(process, "GET", f"{url}/healthz")
             print_head("", "Median ms", "Slowest ms", "Server CPU ms")
             for name, paths in addresses(url).items():

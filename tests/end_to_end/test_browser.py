@@ -110,7 +110,7 @@ def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(serv
         hook = f'url = "http://127.0.0.1:{closed.getsockname()[1]}/path-is-secret"'
         sink = f'[[analytics.sinks]]\ntype = "webhook"\nname = "crm"\n{hook}\nsecret_env = "HOOK"'
         toml = config(connection("main", upstream.url), rest=sink)
-        gateway = serve(toml, env={"TELLWHY_READ_TOKEN": TOKEN, "HOOK": "a-signing-secret-0001"})
+        gateway = serve(toml, env={"TELLWHY_READ_TOKEN": TOKEN, "HOOK": "whsec_" + "A" * 32})
         complaints, addresses = [], []
         page.on("pageerror", lambda error: complaints.append(error))
         page.on("console", lambda said: "401" in said.text or complaints.append(said.text))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 import signal
 import threading
@@ -160,6 +161,7 @@ class _Incident:
 
 
 def _keep_serving(stage: Stage) -> None:
+    os.environ["TELLWHY_SECRET_KEY"] = stage.env["TELLWHY_SECRET_KEY"]
     fill(stage.settings, stage.store, time.time())
     _step(f"The inspector is at {stage.urls['inspector']} with a made-up day. Ctrl-C stops it.")
     with contextlib.suppress(KeyboardInterrupt):

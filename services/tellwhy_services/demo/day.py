@@ -2,6 +2,7 @@
 
 import math
 import random
+import secrets
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 from tellwhy import Cause, Code, Diagnosis, Reason, Scope, diagnose
 from tellwhy._internal import (
     CapExhausted,
+    ConnectionFailure,
     Plan,
     RequestRecord,
     entry_for,
@@ -55,11 +57,15 @@ _CUSTOMERS = (
 
 
 def fill(settings: Settings, store: Store, now: float) -> None:
+    """Needs TELLWHY_SECRET_KEY, because some of its accounts have upstream keys."""
     chance, accounts = random.Random(0), Accounts(store, settings)
     records = []
     for customer in _CUSTOMERS:
         status = Status.PAST_DUE if customer.unpaid_for_h else Status.ACTIVE
         known = replace(customer, id=accounts.add(name=customer.name, status=status)[0].id)
+        if customer.capped_for_h:
+            key = secrets.token_hex(16)
+            accounts.change(known.id, connection="provider", upstream_key=key, limit_usd=30)
         records += [_request(settings, known, at, now, chance) for at in _times(known, now, chance)]
     records.sort(key=lambda record: record.time)
     with store.write() as db:
@@ -91,6 +97,7 @@ def _request(
             diagnosis, "own" if known["own_key"] else "shared", Plan(False, 30)
         )
         known.update(cause=diagnosis.cause, reason=diagnosis.reason, detail=diagnosis.detail)
+        known["basis"] = diagnosis.basis if known["source"] == "response" else None
         facts["wait"] = wait_in_words(diagnosis.retry_after)
     if entry:
         words = settings.wording().word(entry, facts)
@@ -113,9 +120,17 @@ def _call(
         reply = Reply.throttled(chance.randint(2, 20))
     elif luck > 0.99:
         reply = Reply.context_too_long()
+    elif 0.97 < luck < 0.98 and 2 < hours_ago < 12:
+        reply = Reply.error(
+            400, f"Deployment lane {chance.randint(10, 99)} is paused for this tenant."
+        )
+    elif 0.5 < luck < 0.503:
+        known.update(cancelled=True, duration_s=10.0, unanswered_s=9.99)
+        return None
     elif luck > 0.95 and 0.3 < hours_ago < 2:
         known.update(connection="local", model=MISROUTED_MODEL, own_key=False)
         known.update(source="transport", transport_code="ECONNREFUSED")
+        known["connection_failures"] = (ConnectionFailure("local", Reason.UNREACHABLE),)
         return _REFUSED
     else:
         known["duration_s"] += chance.lognormvariate(0.3, 0.6)
@@ -127,7 +142,14 @@ def _call(
 
 
 def _spans(record: RequestRecord) -> Iterator[dict[str, Any]]:
-    known = {names.REQUEST_ID: record.id, names.ERROR_CODE: record.code}
+    known = {
+        names.REQUEST_ID: record.id,
+        names.ACCOUNT_ID: record.account_id,
+        names.CONNECTION: record.connection,
+        names.CANCELLED: record.cancelled,
+        names.ERROR_CODE: record.code,
+        names.ERROR_DETAIL: record.detail,
+    }
     parts = [("server", f"POST {record.route}", record.status, 0.0)]
     if record.connection:
         parts.append(("client", f"chat {record.model}", record.upstream_status, 0.001))

@@ -45,6 +45,11 @@ models = ["acme-chat*", "acme-embed"]
 name = "local"
 base_url = "http://127.0.0.1:{closed_port}/v1"
 models = ["acme-local"]
+
+[[analytics.sinks]]
+type = "jsonl"
+name = "archive"
+path = "events.jsonl"
 """
 
 

@@ -26,6 +26,7 @@ from tellwhy_services.queries.overview import overview
 from tellwhy_services.queries.requests import list_failures, summary_of_story
 from tellwhy_services.queries.search import Certainty, explain
 from tellwhy_services.queries.sinks import list_sinks
+from tellwhy_services.queries.unrecognised import UnrecognisedError, list_unrecognised
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Accounts, Changes, Status
@@ -97,6 +98,12 @@ class Api:
         """Each sink's backlog and last error."""
         return list_sinks(self._settings, self._store)
 
+    def unrecognised(self, given: parameters.Unrecognised) -> list[UnrecognisedError]:
+        """Upstream errors that only their status decided, grouped, each with a rule to paste."""
+        since, _ = parameters.time_range(given.since, None)
+        rules, end = self._settings.diagnosis.as_rules(), given.offset + given.limit
+        return list_unrecognised(self._store, rules, since=since, limit=end)[given.offset :]
+
     def list_accounts(self, given: parameters.Accounts) -> views.AccountPage:
         """The accounts, in alphabetical order."""
         return accounts.list_accounts(
@@ -134,6 +141,7 @@ OPERATIONS = (
     Operation("GET", "/api/dark", Api.dark),
     Operation("GET", "/api/connections", Api.connections),
     Operation("GET", "/api/events", Api.events),
+    Operation("GET", "/api/unrecognised", Api.unrecognised),
     Operation("GET", "/api/sinks", Api.sinks),
     Operation("GET", "/api/accounts", Api.list_accounts),
     Operation("GET", "/api/accounts/{id}", Api.account),

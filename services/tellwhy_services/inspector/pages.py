@@ -18,22 +18,31 @@ from tellwhy_services.errors import InputError
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access, Right
 from tellwhy_services.inspector.charts import chart, waterfall
-from tellwhy_services.inspector.parameters import read_query, read_small_body, seconds_in
+from tellwhy_services.inspector.parameters import (
+    read_query,
+    read_small_body,
+    seconds_in,
+    time_range,
+)
 from tellwhy_services.inspector.rendering import pager_by_cursor, pager_by_offset, render
 from tellwhy_services.queries import accounts
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.events import latest_events
 from tellwhy_services.queries.incidents import incidents_among
+from tellwhy_services.queries.names import names_of
 from tellwhy_services.queries.overview import overview
 from tellwhy_services.queries.pastes import MAX_PASTE_LENGTH
 from tellwhy_services.queries.requests import list_failures
 from tellwhy_services.queries.search import PAGE_SIZE, Certainty, explain, oldest
 from tellwhy_services.queries.sinks import list_sinks
+from tellwhy_services.queries.unrecognised import list_unrecognised
 from tellwhy_services.queries.views import Matches, Story
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 
+_MAX_NAMES = 8
+_MAX_UNRECOGNISED = 1000
 _OWN_ADDRESS = re.compile(r"/(?![/\\])[!-~]{0,2000}")
 
 
@@ -50,6 +59,7 @@ def routes(settings: Settings, store: Store, access: Access) -> list[BaseRoute]:
         Route("/accounts/{id:path}", pages.account),
         Route("/connections", pages.connections),
         Route("/events", pages.events),
+        Route("/unrecognised", pages.unrecognised),
         Route("/sinks", pages.sinks),
         Route("/sign-in", pages.sign_in_form),
         Route("/sign-in", pages.sign_in, methods=["POST"]),
@@ -184,6 +194,18 @@ class _Pages:
     def sinks(self, request: Request) -> Response:
         return render(request, "sinks", it=list_sinks(self._settings, self._store))
 
+    def unrecognised(self, request: Request) -> Response:
+        query = read_query(parameters.Unrecognised, request.query_params)
+        since, _ = time_range(query.since, None)
+        rules = self._settings.diagnosis.as_rules()
+        found = list_unrecognised(self._store, rules, since=since, limit=_MAX_UNRECOGNISED)
+        listed = found[query.offset :][: query.limit]
+        with self._store.read() as db:
+            names = names_of(db, {id_ for one in listed for id_ in one.accounts[:_MAX_NAMES]})
+        shown = {"names": names, "max_names": _MAX_NAMES, "since": query.since or ""}
+        pager = pager_by_offset("/unrecognised", request.query_params, query, len(found))
+        return render(request, "unrecognised", it=listed, pager=pager, **shown)
+
     def sign_in_form(self, request: Request) -> Response:
         denial = self._access.check_right(request, Right.READ, time.time())
         if denial and denial.status == 401:
@@ -210,8 +232,8 @@ class _Pages:
 
 
 def _matches(request: Request, found: Matches, pasted: str) -> Response:
-    listing = parameters.Listing(offset=found.offset, limit=PAGE_SIZE)
-    pager = pager_by_offset("/search", {"q": found.query or ""}, listing, found.total)
+    window = parameters.Window(offset=found.offset, limit=PAGE_SIZE)
+    pager = pager_by_offset("/search", {"q": found.query or ""}, window, found.total)
     status = 200 if found.total or found.accounts else 404
     return render(request, "matches", status, it=found, pager=pager, pasted=_kept(pasted))
 

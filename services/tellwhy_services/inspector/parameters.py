@@ -38,13 +38,20 @@ class Pasted(Struct):
     offset: Offset = 0
 
 
-class Listing(Struct):
-    q: str = ""
+class Window(Struct):
     offset: Offset = 0
     limit: Limit = 50
 
 
-class DarkListing(Listing):
+class Listing(Window):
+    q: str = ""
+
+
+class Unrecognised(Window):
+    since: When | None = None
+
+
+class DarkListing(Window):
     incident: str | None = None
 
 
@@ -90,10 +97,7 @@ class Failures(Paged):
     until: When | None = None
 
     def as_filter(self) -> Filter:
-        try:
-            since, until = parse_range(self.since, self.until, time.time())
-        except ValueError as error:
-            raise InputError(str(error)) from None
+        since, until = time_range(self.since, self.until)
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Filter)}
         return dataclasses.replace(Filter(**given), since=since, until=until)
 
@@ -105,6 +109,13 @@ def read_query(kind: type[Query], parameters: Mapping[str, str]) -> Query:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{str(error).replace('$.', '')}.") from None
+
+
+def time_range(since: str | None, until: str | None) -> tuple[float | None, float | None]:
+    try:
+        return parse_range(since, until, time.time())
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def seconds_in(span: str) -> float:

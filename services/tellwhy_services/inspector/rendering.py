@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse
 from tellwhy import Code
 from tellwhy._internal import dollars, printable
 from tellwhy_services.inspector.access import COOKIE
-from tellwhy_services.inspector.parameters import Listing
+from tellwhy_services.inspector.parameters import Window
 from tellwhy_services.queries import formatting
 from tellwhy_services.queries.paging import Page
 from tellwhy_services.queries.requests import NONE
@@ -45,9 +45,9 @@ def pager_by_cursor(request: Request, page: Page | FailurePage, shown: int) -> P
     return Pager(page.total, page.offset, shown, previous, page.next and link(before=page.next))
 
 
-def pager_by_offset(path: str, kept: Mapping[str, str], listing: Listing, total: int) -> Pager:
-    start, end = min(listing.offset, total), min(listing.offset + listing.limit, total)
-    previous = _address(path, kept, offset=max(start - listing.limit, 0)) if start else None
+def pager_by_offset(path: str, kept: Mapping[str, str], window: Window, total: int) -> Pager:
+    start, end = min(window.offset, total), min(window.offset + window.limit, total)
+    previous = _address(path, kept, offset=max(start - window.limit, 0)) if start else None
     following = _address(path, kept, offset=end) if end < total else None
     return Pager(total, start, end - start, previous, following)
 

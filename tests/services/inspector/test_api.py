@@ -67,15 +67,15 @@ def test_a_request_is_answered_with_exactly_these_values(client, settings, store
 def test_the_openapi_document_tells_what_the_server_does(client, settings, store):
     fill(settings, store, time.time())
     document = client.get("/openapi.json").json()
-    for schema in document["components"]["schemas"].values():
-        schema["additionalProperties"] = False
+    for component in document["components"]["schemas"].values():
+        component["additionalProperties"] = False
     (failure,) = client.get("/api/failures?limit=1&code=allowance_exhausted").json()["failures"]
 
     def assert_documented(operation, response):
         responses = operation["responses"]
         told = responses.get(str(response.status_code), responses["default"])["content"]
-        schema = told[response.headers["content-type"]]["schema"]
-        jsonschema.validate(response.json(), schema | {"components": document["components"]})
+        shape = told[response.headers["content-type"]]["schema"]
+        jsonschema.validate(response.json(), shape | {"components": document["components"]})
 
     served = [route for route in client.app.routes if route.path.startswith("/api/")]
     assert len(served) == sum(map(len, document["paths"].values()))
