@@ -7,14 +7,28 @@ from tellwhy_lint.facts.exports import exports, imports
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.findings import Span
 from tellwhy_lint.ignores import read_ignores
-from tellwhy_lint.lines import Lines
 from tellwhy_lint.rules import RULES, custom
 from tellwhy_lint.rules.hygiene import UNCHECKED
-from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import ImportLine, Place, Question, Reference, Report, Summary
-from tellwhy_lint.syntax.languages import Unreadable, decode, is_minified, language_of
-from tellwhy_lint.syntax.parsing import DEEPEST_NESTING, first_syntax_error, first_too_deep
+from tellwhy_lint.summary import (
+    ImportedUse,
+    ImportLine,
+    Lines,
+    Location,
+    Reference,
+    Report,
+    Summary,
+)
+from tellwhy_lint.syntax.parsing import (
+    MAX_NESTING,
+    Unreadable,
+    decode,
+    first_syntax_error,
+    first_too_deep,
+    is_minified,
+    language_of,
+)
 from tellwhy_lint.syntax.values import Import, Imported
 
 
@@ -42,7 +56,7 @@ def summarise(path: str, data: bytes, settings: Settings) -> Summary:
 
 
 def unchecked(reason: object) -> Summary:
-    return Summary([Report(Place(), UNCHECKED.code, f"This file was not checked: {reason}.")])
+    return Summary([Report(Location(), UNCHECKED.code, f"This file was not checked: {reason}.")])
 
 
 def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
@@ -55,7 +69,7 @@ def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
             known.append(constant)
     summary.ignores = list(read_ignores(lines, partial(_is_comment, source, lines)))
     if deep := first_too_deep(source.root):
-        message = f"Code that is nested over {DEEPEST_NESTING} levels deep was not checked."
+        message = f"Code that is nested over {MAX_NESTING} levels deep was not checked."
         summary.reports.append(Report(lines.of_node(deep), UNCHECKED.code, message))
     elif error := first_syntax_error(source.root):
         row = lines.of_node(error).span.row
@@ -63,16 +77,16 @@ def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
 
 
 def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> None:
-    questions: dict[Question, None] = {}
+    imported_uses: dict[ImportedUse, None] = {}
     for found in rule.check(source):
-        if isinstance(found, Hit):
+        if isinstance(found, Violation):
             summary.reports.append(Report(lines.of_node(found.node), rule.code, found.message))
         elif isinstance(found.constant, Imported):
-            place, reference = lines.of_node(found.node), _reference(found.constant)
-            questions[Question(place, rule.code, reference, found.text_after)] = None
-        elif message := rule.judge(found.constant, source.settings):
+            location, reference = lines.of_node(found.node), _reference(found.constant)
+            imported_uses[ImportedUse(location, rule.code, reference, found.text_after)] = None
+        elif message := rule.check_constant(found.constant, source.settings):
             summary.reports.append(Report(lines.of_node(found.node), rule.code, message))
-    summary.questions += questions
+    summary.imported_uses += imported_uses
 
 
 def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:

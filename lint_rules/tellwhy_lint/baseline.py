@@ -9,9 +9,9 @@ from typing import Annotated
 
 import msgspec
 
-from tellwhy_lint.cache import replace_file
 from tellwhy_lint.findings import Finding, LintError
 from tellwhy_lint.formats import fingerprint
+from tellwhy_lint.project.summaries import replace_file
 from tellwhy_lint.rules.hygiene import DEAD_GUARD
 from tellwhy_lint.run import Result
 from tellwhy_lint.settings import Settings

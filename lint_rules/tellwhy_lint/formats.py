@@ -17,8 +17,8 @@ from tellwhy_lint.findings import Description, Finding
 
 FORMATS = ("text", "json", "sarif", "github")
 
-_WIDEST_LINE = 160
-_LONGEST_SARIF_TEXT = 1024
+_MAX_LINE_WIDTH = 160
+_MAX_SARIF_TEXT = 1024
 
 
 def render(
@@ -64,8 +64,8 @@ def _excerpt(finding: Finding) -> Iterator[str]:
         return
     start = span.column - 1
     end = span.end_column - 1 if span.end_row == span.row else len(line)
-    left = start - 20 if start > _WIDEST_LINE // 2 and len(line) > _WIDEST_LINE else 0
-    shown = line[left : left + _WIDEST_LINE].rstrip()
+    left = start - 20 if start > _MAX_LINE_WIDTH // 2 and len(line) > _MAX_LINE_WIDTH else 0
+    shown = line[left : left + _MAX_LINE_WIDTH].rstrip()
     marks = " " * (start - left) + "^" * max(min(end - left, len(shown)) - (start - left), 1)
     gutter = f"  {span.row} "
     yield f"{gutter}| {shown}"
@@ -137,8 +137,8 @@ def _sarif_rule(rule: Description) -> dict[str, object]:
     return {
         "id": rule.code,
         "name": rule.name,
-        "shortDescription": {"text": rule.summary[:_LONGEST_SARIF_TEXT]},
-        "fullDescription": {"text": (rule.why or rule.summary)[:_LONGEST_SARIF_TEXT]},
+        "shortDescription": {"text": rule.summary[:_MAX_SARIF_TEXT]},
+        "fullDescription": {"text": (rule.why or rule.summary)[:_MAX_SARIF_TEXT]},
         "help": {"text": rule.instead or rule.summary},
         "defaultConfiguration": {"level": "error"},
     }

@@ -5,9 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tellwhy_lint.findings import Finding, Span
-from tellwhy_lint.lines import Lines
 from tellwhy_lint.rules.hygiene import UNEXPLAINED, UNUSED
-from tellwhy_lint.summary import Ignore
+from tellwhy_lint.summary import Ignore, Lines
 
 _MARK = r"(?:#|//|/\*|<!--)[ \t]*tellwhy:[ \t]*ignore\b"
 _COMMENT = re.compile(rf"{_MARK}(?:[ \t]*\[(?P<codes>[^\]\n]*)\])?(?P<rest>.*)")
@@ -18,11 +17,11 @@ _ONLY_COMMENT = re.compile(r"\s*(?:#|//|\{?/\*|<!--|$)")
 
 def read_ignores(lines: Lines, is_comment: Callable[[Span], bool]) -> Iterator[Ignore]:
     for found in _COMMENT.finditer(lines.text) if "tellwhy:" in lines.text else ():
-        place = lines.of_offsets(*found.span())
-        if is_comment(place.span):
+        location = lines.of_offsets(*found.span())
+        if is_comment(location.span):
             codes = (found["codes"] or "").replace(",", " ").upper().split()
             reason = re.search(r"\w", _NOT_REASON.sub("", found["rest"]))
-            yield Ignore(place, _row_of_code(lines, place.span.row), codes, bool(reason))
+            yield Ignore(location, _row_of_code(lines, location.span.row), codes, bool(reason))
 
 
 def _row_of_code(lines: Lines, row: int) -> int:
@@ -53,7 +52,7 @@ def apply_ignores(
     for index, ignore in enumerate(ignores):
         if not ignore.codes or not ignore.has_reason:
             lacks = "reason" if ignore.codes else "code"
-            yield ignore.place.finding(path, UNEXPLAINED.code, f"This ignore gives no {lacks}.")
+            yield ignore.location.finding(path, UNEXPLAINED.code, f"This ignore gives no {lacks}.")
         if idle := [code for code in ignore.codes if (index, code) not in used]:
             message = f"There is no {' or '.join(idle)} here to ignore."
-            yield ignore.place.finding(path, UNUSED.code, message)
+            yield ignore.location.finding(path, UNUSED.code, message)

@@ -5,20 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tellwhy_lint.cache import Cache
 from tellwhy_lint.findings import Finding, LintError
 from tellwhy_lint.ignores import apply_ignores
-from tellwhy_lint.project.constants import Constants
 from tellwhy_lint.project.files import Files
-from tellwhy_lint.project.graph import Graph
+from tellwhy_lint.project.graph import Constants, Graph
 from tellwhy_lint.project.guards import dead_guards
-from tellwhy_lint.project.summaries import Summaries
+from tellwhy_lint.project.summaries import Cache, Summaries
 from tellwhy_lint.rules import RULES
 from tellwhy_lint.rules.hygiene import UNCHECKED
 from tellwhy_lint.rules.tier_import import crossings
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Place, Summary
-from tellwhy_lint.syntax.languages import language_of
+from tellwhy_lint.summary import Location, Summary
+from tellwhy_lint.syntax.parsing import language_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,9 @@ def check(
     files, cache = Files(settings), Cache(cache_folder, settings)
     paths, warnings = _discover(targets, files, settings, force_exclude)
     reason = "This folder was not checked: it cannot be read"
-    findings = [Place().finding(p, UNCHECKED.code, f"{reason}.") for p in _closed(files, targets)]
+    findings = [
+        Location().finding(p, UNCHECKED.code, f"{reason}.") for p in _closed(files, targets)
+    ]
     summaries = Summaries(settings, cache)
     summaries.read(paths)
     graph = Graph(files, summaries, settings)
@@ -99,12 +99,12 @@ def _findings_in(
     path: str, summary: Summary, constants: Constants, settings: Settings
 ) -> Iterator[Finding]:
     for report in summary.reports:
-        yield report.place.finding(path, report.code, report.message)
-    for question in summary.questions:
-        for value in constants.values(path, question.reference):
-            whole = value + question.text_after if isinstance(value, str) else value
-            if message := RULES[question.code].judge(whole, settings):
-                yield question.place.finding(path, question.code, message)
+        yield report.location.finding(path, report.code, report.message)
+    for use in summary.imported_uses:
+        for value in constants.values(path, use.reference):
+            whole = value + use.text_after if isinstance(value, str) else value
+            if message := RULES[use.code].check_constant(whole, settings):
+                yield use.location.finding(path, use.code, message)
 
 
 def _distinct(findings: Iterable[Finding]) -> Iterable[Finding]:

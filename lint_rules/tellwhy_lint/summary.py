@@ -1,11 +1,16 @@
-"""All that is kept of a file once its syntax tree is gone. It depends on no other file."""
+"""All that is kept of a file once its syntax tree is gone, and where in the file it stands."""
+
+from bisect import bisect_right
+from functools import cached_property
+from itertools import accumulate
 
 import msgspec
+from tree_sitter import Node
 
 from tellwhy_lint.findings import Finding, Span
 
 
-class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Location(msgspec.Struct, frozen=True, array_like=True, gc=False):
     span: Span = Span()
     source: str = ""
 
@@ -21,15 +26,15 @@ class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Report(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    place: Place
+    location: Location
     code: str
     message: str
 
 
-class Question(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class ImportedUse(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A report that depends on the value of an imported constant."""
 
-    place: Place
+    location: Location
     code: str
     reference: Reference
     text_after: str
@@ -38,14 +43,14 @@ class Question(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class ImportLine(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """`names` pairs each thing imported with the name that it gets here."""
 
-    place: Place
+    location: Location
     names: list[tuple[Reference, str]]
 
 
 class Ignore(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """An ignore comment. `row` is the line of code that it speaks of."""
 
-    place: Place
+    location: Location
     row: int
     codes: list[str]
     has_reason: bool
@@ -55,8 +60,46 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     """`warning` tells of a file that was checked only in part, or left out on purpose."""
 
     reports: list[Report] = []
-    questions: list[Question] = []
+    imported_uses: list[ImportedUse] = []
     imports: list[ImportLine] = []
     exports: dict[str, list[int | str | Reference]] = {}
     ignores: list[Ignore] = []
     warning: str = ""
+
+
+# Bounds what a finding keeps of its source. Baselines are made from that, so these never change.
+_MAX_ROWS = 12
+_MAX_ROW_LENGTH = 1000
+
+
+class Lines:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.rows = text.split("\n")
+
+    def of_node(self, node: Node) -> Location:
+        (row, column), (end_row, end_column) = node.start_point, node.end_point
+        return self._location(
+            row, self._chars(row, column), end_row, self._chars(end_row, end_column)
+        )
+
+    def of_offsets(self, start: int, end: int) -> Location:
+        row, end_row = (bisect_right(self._starts, offset) - 1 for offset in (start, end))
+        return self._location(row, start - self._starts[row], end_row, end - self._starts[end_row])
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate((len(row) + 1 for row in self.rows[:-1]), initial=0))
+
+    def _chars(self, row: int, byte_column: int) -> int:
+        line = self.rows[row]
+        if line.isascii():
+            return byte_column
+        return len(line.encode(errors="replace")[:byte_column].decode(errors="ignore"))
+
+    def _location(self, row: int, column: int, end_row: int, end_column: int) -> Location:
+        rows = self.rows[row : min(end_row + 1, row + _MAX_ROWS)]
+        source = (
+            "\n".join(each[:_MAX_ROW_LENGTH] for each in rows) if column < _MAX_ROW_LENGTH else ""
+        )
+        return Location(Span(row + 1, column + 1, end_row + 1, end_column + 1), source)

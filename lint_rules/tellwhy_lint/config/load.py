@@ -10,9 +10,8 @@ from tellwhy_lint.config.selection import codes_named, selected
 from tellwhy_lint.config.table import Table
 from tellwhy_lint.facts.names import snake
 from tellwhy_lint.findings import Description, LintError
-from tellwhy_lint.globs import Globs
 from tellwhy_lint.rules import RULES
-from tellwhy_lint.settings import Boundary, CustomRule, Settings
+from tellwhy_lint.settings import Boundary, CustomRule, Globs, Settings
 
 _KEYS = (
     "select ignore per_file_ignores exclude extend_exclude src approved_links envelope_helpers "

@@ -1,10 +1,12 @@
-"""Values as plain numbers and text, the form in which they pass from one file to another."""
+"""Values as plain statuses and text, the form in which they pass from one file to another."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
+from http import HTTPStatus
 
 from tellwhy_lint.facts.flow import is_construction
+from tellwhy_lint.facts.names import name_of, snake
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.syntax.values import (
     SPREAD,
@@ -12,22 +14,60 @@ from tellwhy_lint.syntax.values import (
     Imported,
     Items,
     Literal,
+    Member,
+    Name,
     Record,
     Text,
     Value,
 )
 
+_CODE_OF = {name.lower(): status.value for name, status in HTTPStatus.__members__.items()}
+# `HTTP_502_BAD_GATEWAY`, `HTTPBadGateway`, `BadGatewayError`, `HTTP_STATUS_BAD_GATEWAY`
+_NAMED = re.compile(
+    r"(?:http_)?(?:response_|status_)?(?:(\d{3})_?)?(.*?)(_error|_exception|_response)?"
+)
+
+
+def code_in(constant: object) -> int | None:
+    """The status in a number or in a status line."""
+    if isinstance(constant, str) and re.fullmatch(r"\d{3}( [A-Z][A-Za-z ]{1,30})?", constant):
+        constant = int(constant[:3])
+    return constant if isinstance(constant, int) and 100 <= constant < 600 else None
+
+
+def code_of(value: Value) -> int | None:
+    """The status that this very value spells. Call it on values that cannot be followed further."""
+    if isinstance(value, Literal):
+        return code_in(value.value)
+    if not isinstance(value, Name | Member | Imported):
+        return None
+    name = name_of(value)
+    if name.islower() and "gateway" not in name:  # `result.ok`, `job.created`
+        return None
+    found = _NAMED.fullmatch(snake(name))
+    if found is None:
+        return None
+    if found[1] and name.upper().startswith(("HTTP", "STATUS")):
+        return int(found[1])
+    return _CODE_OF.get(found[2]) or _CODE_OF.get(found[2] + (found[3] or ""))
+
+
+def codes_of(source: Source, values: Iterable[Value]) -> set[int]:
+    origins = (origin for value in values for origin in source.flow.origins(value))
+    return {code for code in map(code_of, origins) if code}
+
+
 UNKNOWN = "\N{HORIZONTAL ELLIPSIS}"
 
 _EVENT_PREFIX = re.compile(r"\s*(event:.*\n)?(data:)?\s*")
 _JSON_TOKEN = re.compile(r"""(["'])((?:(?!\1).)*)\1(\s*:\s*(?!null\b|\s))?|[{}\[\]]""")
-_LONGEST_JSON = 10_000
-_MOST_LAYERS = 6
+_MAX_JSON_LENGTH = 10_000
+_MAX_LAYERS = 6
 
 
 def shapes_of(source: Source, bodies: Iterable[Value], depth: int = 0) -> Iterator[str | Imported]:
     """Each body as JSON text that shows its keys, whether it is written as an object or as text."""
-    for value in source.flow.reach(bodies) if depth < _MOST_LAYERS else ():
+    for value in source.flow.reach(bodies) if depth < _MAX_LAYERS else ():
         match value:
             case Imported():
                 yield value
@@ -61,7 +101,7 @@ def _keys_as_json(fields: list[tuple[str, Value]]) -> str:
 def has_error_key(text: str) -> bool:
     """Whether JSON text, which may have holes, is an object with `error` at its top level."""
     start = _EVENT_PREFIX.match(text)
-    text = text[start.end() if start else 0 :][:_LONGEST_JSON]
+    text = text[start.end() if start else 0 :][:_MAX_JSON_LENGTH]
     if not text.startswith("{") or "error" not in text:
         return False
     depth = 0
@@ -79,8 +119,8 @@ def spell(source: Source, parts: Iterable[Value], depth: int = 0) -> Iterator[st
         match source.flow.origins(part):
             case [Literal(text)]:
                 yield str(text)
-            case [Text(inner)] if depth < _MOST_LAYERS:
-                yield "".join(spell(source, inner, depth + 1))[:_LONGEST_JSON]
+            case [Text(inner)] if depth < _MAX_LAYERS:
+                yield "".join(spell(source, inner, depth + 1))[:_MAX_JSON_LENGTH]
             case _:
                 yield UNKNOWN
 
@@ -88,7 +128,7 @@ def spell(source: Source, parts: Iterable[Value], depth: int = 0) -> Iterator[st
 def texts_in(source: Source, values: Iterable[Value]) -> Iterator[tuple[str | Imported, str]]:
     """All the text that values hold, put together. An import comes with the text after it."""
     waiting, seen = list(values), set()
-    for _ in range(_MOST_LAYERS):
+    for _ in range(_MAX_LAYERS):
         found = source.flow.reach(waiting, inside=True, stop=lambda each: isinstance(each, Text))
         waiting = []
         for value in (each for each in found if each not in seen):

@@ -4,12 +4,11 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from tellwhy_lint.facts.constants import UNKNOWN, shapes_of, spell, texts_in
+from tellwhy_lint.facts.constants import UNKNOWN, code_of, shapes_of, spell, texts_in
 from tellwhy_lint.facts.frameworks import STATUS_KEYS
 from tellwhy_lint.facts.names import name_of, snake
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.statuses import code_of
 from tellwhy_lint.syntax.script import DEFAULT_EXPORT
 from tellwhy_lint.syntax.values import (
     ANY,
@@ -25,9 +24,9 @@ from tellwhy_lint.syntax.values import (
 
 _LOADERS = {"import_module", "__import__", "import_string", "resolve_name", "require", "import"}
 # A definition with none of these holds nothing that a rule would ask about, so it is not read.
-_CLUE = re.compile(rb"""502|[Bb][Aa][Dd]_?[Gg][Aa][Tt][Ee]|://|mailto:|\berror["']?\s*[:=,}]""")
-_LONGEST_FUNCTION = 2000
-_DEEPEST_MEMBER = 3
+_RELEVANT = re.compile(rb"""502|[Bb][Aa][Dd]_?[Gg][Aa][Tt][Ee]|://|mailto:|\berror["']?\s*[:=,}]""")
+_MAX_FUNCTION_BYTES = 2000
+_MAX_MEMBER_DEPTH = 3
 
 
 def imports(source: Source) -> Iterator[Import]:
@@ -76,7 +75,7 @@ def exports(source: Source) -> Iterator[tuple[str, int | str | Imported]]:
             if (
                 is_short
                 or name == DEFAULT_EXPORT
-                or _CLUE.search(source.reader.source, node.start_byte, node.end_byte)
+                or _RELEVANT.search(source.reader.source, node.start_byte, node.end_byte)
             ):
                 yield from _constants(
                     source, () if name == DEFAULT_EXPORT else (name,), binding.read()
@@ -90,7 +89,7 @@ def _constants(
     for origin in source.flow.origins(value):
         if isinstance(origin, Definition):
             values += _stands_for(source, origin)
-        if len(path) < _DEEPEST_MEMBER:
+        if len(path) < _MAX_MEMBER_DEPTH:
             for key, member in _members(source, origin):
                 yield from _constants(source, (*path, key), member)
     for origin in (origin for each in values for origin in source.flow.origins(each)):
@@ -100,7 +99,7 @@ def _constants(
             yield name, origin
     texts = (text for text, _ in texts_in(source, values))
     for text in (*shapes_of(source, values), *texts):
-        if isinstance(text, str) and _CLUE.search(text.encode()):
+        if isinstance(text, str) and _RELEVANT.search(text.encode()):
             yield name, text
 
 
@@ -110,7 +109,7 @@ def _members(source: Source, value: Value) -> Iterator[tuple[str, Value]]:
     elif isinstance(value, Definition) and (scope := source.scopes.around(value.node)).is_class:
         for name, bindings in scope.bindings.items():
             node = bindings[-1].node
-            if _CLUE.search(source.reader.source, node.start_byte, node.end_byte):
+            if _RELEVANT.search(source.reader.source, node.start_byte, node.end_byte):
                 yield name, bindings[-1].read()
 
 
@@ -119,7 +118,7 @@ def _stands_for(source: Source, definition: Definition) -> list[Value]:
     scope = source.scopes.around(node)
     if scope.is_class:
         return class_statuses(source, definition)
-    is_short = node.end_byte - node.start_byte < _LONGEST_FUNCTION
+    is_short = node.end_byte - node.start_byte < _MAX_FUNCTION_BYTES
     return [value for _, value in scope.results] if is_short else []
 
 

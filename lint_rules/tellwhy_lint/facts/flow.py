@@ -38,9 +38,9 @@ _LOOKUPS = vocabulary("get getenv pop header get_header getone getlist get_all")
 _MERGES = vocabulary("dict assign ordered_dict")
 _KEY = re.compile(r"[\w.$-]+")
 
-# Bounds on the work for one question, so that a file's cost stays in step with its size.
-_MOST_VALUES = 400
-_MOST_HOPS = 24
+# Bounds on the work for one use, so that a file's cost stays in step with its size.
+_MAX_VALUES = 400
+_MAX_HOPS = 24
 
 
 class Flow:
@@ -55,7 +55,7 @@ class Flow:
         if not isinstance(value, Name | Member | Call):
             return value.options if isinstance(value, Choice) else ()
         if value not in self._steps:
-            if self._hops > _MOST_HOPS:
+            if self._hops > _MAX_HOPS:
                 return ()
             self._steps[value] = ()  # Ends a cycle.
             self._hops += 1
@@ -81,7 +81,7 @@ class Flow:
         """
         waiting = list(values)
         seen = set(waiting)
-        most = len(waiting) + _MOST_VALUES
+        most = len(waiting) + _MAX_VALUES
         for value in waiting:
             yield value
             if stop is None or not stop(value):
@@ -127,7 +127,7 @@ class Flow:
                     yield from home.set_by_constructor.get(name, ())
         for found in self.reach([owner]):
             match found:
-                case Imported(module, path) if len(path) < _MOST_HOPS:
+                case Imported(module, path) if len(path) < _MAX_HOPS:
                     yield Imported(module, (*path, name))
                 case Record(fields):
                     for key, value in fields:

@@ -67,11 +67,11 @@ _STATUS_METHODS = vocabulary("""
 _BODY_METHODS = vocabulary("json jsonp send end write text html body finish send_json send_text")
 RESPONSE_NAMES = vocabulary("res resp rsp response reply ctx")
 
-_ANSWERING = vocabulary("""
+_RESPONDING = vocabulary("""
     error errors err exception exc fail failure fault abort problem reject refuse respond response
     reply answer send json render next throw raise gateway
 """)
-_NOT_ANSWERING = vocabulary("""
+_NOT_RESPONDING = vocabulary("""
     is has should can log logger record track count observe report assert expect mock fake get parse
     classify describe handler errorhandler register add on to check
 """)
@@ -84,14 +84,14 @@ def could_respond(name: str) -> bool:
         or bool(_RESPONSE_CLASS.fullmatch(name))
         or name.startswith(("HTTP", "Http"))
         or name in ("from_catalogue", "super", "__init__", "assign")
-        or _is_named_for_answering(name)
+        or _is_named_for_responding(name)
     )
 
 
-def _is_named_for_answering(name: str) -> bool:
+def _is_named_for_responding(name: str) -> bool:
     if last_word(name) in ("handler", "code") or snake(name).endswith("http_status"):
         return False
-    return mentions(name, _ANSWERING) and snake(name).split("_")[0] not in _NOT_ANSWERING
+    return mentions(name, _RESPONDING) and snake(name).split("_")[0] not in _NOT_RESPONDING
 
 
 def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Response | None:
@@ -240,7 +240,7 @@ def _carries_status(source: Source, call: Call, name: str) -> bool:
     """A helper or class from anywhere, whose name says that it makes an answer or an error."""
     if name in ("super", "__init__"):
         home = source.scopes.class_around(call.node)
-        return home is not None and is_answer_class(source, home.node)
+        return home is not None and is_response_class(source, home.node)
     if name == "assign":
         return bool(call.args) and last_word(name_of(call.args[0])) in ("error", "err")
     if name == "start_response":
@@ -252,10 +252,10 @@ def _carries_status(source: Source, call: Call, name: str) -> bool:
         "json",
         "reply",
     )
-    return is_ours and mentions(name, _ANSWERING)
+    return is_ours and mentions(name, _RESPONDING)
 
 
-def is_answer_class(source: Source, class_: Node) -> bool:
+def is_response_class(source: Source, class_: Node) -> bool:
     names = [source.scopes.around(class_).name, *map(source.name, source.reader.bases(class_))]
     return any(
         mentions(name, vocabulary("error exception response http failure")) for name in names

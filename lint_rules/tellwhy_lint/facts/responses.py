@@ -1,4 +1,4 @@
-"""Everything that a file sends or raises as an answer, with its status and its body."""
+"""Everything that a file sends or raises as a response, and whether it reports a failure."""
 
 import re
 from collections import defaultdict
@@ -6,19 +6,20 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from tellwhy_lint.facts.errors import holds_exception
+from tellwhy_lint.facts.constants import codes_of, has_error_key, shapes_of
+from tellwhy_lint.facts.errors import handlers, holds_exception
 from tellwhy_lint.facts.frameworks import (
     STATUS_KEYS,
     Response,
     could_respond,
-    is_answer_class,
+    is_response_class,
     is_response_object,
     response_of,
 )
 from tellwhy_lint.facts.names import chain_of, last_word, name_of, snake, vocabulary
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.statuses import codes_of
+from tellwhy_lint.syntax.control_flow import ancestors, block_of, conditions
 from tellwhy_lint.syntax.values import (
     Call,
     Choice,
@@ -93,7 +94,7 @@ def _writes(source: Source) -> Iterator[Response]:
         elif key in ("body", "data", "content", "text") and _is_being_built(source, owner):
             yield Response(site, [], [source.reader.field(site, "right")])
     for scope in source.scopes.all:
-        if scope.is_class and is_answer_class(source, scope.node):
+        if scope.is_class and is_response_class(source, scope.node):
             for name, bindings in scope.bindings.items():
                 if snake(name).removeprefix("default_") in STATUS_KEYS:
                     yield from (Response(each.node, [each.read()]) for each in bindings)
@@ -102,7 +103,7 @@ def _writes(source: Source) -> Iterator[Response]:
 def _has_a_status(source: Source, owner: Value) -> bool:
     if isinstance(owner, Name) and owner.name in ("self", "this"):
         home = source.scopes.class_around(owner.node)
-        return home is not None and is_answer_class(source, home.node)
+        return home is not None and is_response_class(source, home.node)
     names = map(name_of, source.flow.reach([owner]))
     is_error = any(last_word(name) in ("err", "error", "exc", "exception") for name in names)
     return is_error or is_response_object(source, owner) or holds_exception(source, owner)
@@ -221,3 +222,65 @@ def _absorb(response: Response, other: Response) -> None:
     response.bodies += other.bodies
     response.is_error |= other.is_error
     response.is_envelope |= other.is_envelope
+
+
+_STATUS = r"status(?:_?code)?\)?\s*"
+_FAILED = re.compile(
+    rf"(?:not |!)[\w.?]+\.(?:ok|is_success)\b|\.is_(?:server_|client_)?error\b"
+    rf"|{_STATUS}(?:>=?\s*[2-5]\d\d|!==?\s*2\d\d|(?:===?|in)\s*[(\[{{]?[45]\d\d)",
+    re.IGNORECASE,
+)
+_SUCCEEDED = re.compile(rf"\.(?:ok|is_success)\b|{_STATUS}(?:<=?\s*[2-4]\d\d|===?\s*2\d\d)", re.I)
+# After one of these, only success is left.
+_FAILURES_HANDLED = re.compile(
+    rf"(?:not |!)[\w.?]+\.(?:ok|is_success)\b|\.is_error\b|raise_for_status"
+    rf"|{_STATUS}(?:>=?\s*(?:400|399|300|299)|!==?\s*200)",
+    re.IGNORECASE,
+)
+_LOOK_BACK = 8000
+
+
+def reports_failure(source: Source, response: Response) -> bool:
+    if response.is_error:
+        return True
+    if codes := codes_of(source, response.statuses) or _codes_set_nearby(source, response):
+        return max(codes) >= 400
+    if any(
+        isinstance(shape, str) and has_error_key(shape)
+        for shape in shapes_of(source, response.bodies)
+    ):
+        return True
+    if (guarded := _is_on_a_failure_path(source, response.node)) is not None:
+        return guarded
+    # A status that is passed on, with failures not set aside first, is sometimes a failure.
+    written = (each for each in response.statuses if snake(name_of(each)) in STATUS_KEYS)
+    if not any(source.reader.text(response.node).count(name_of(each)) for each in written):
+        return False
+    end = response.node.start_byte
+    start = max(source.scopes.around(response.node).node.start_byte, end - _LOOK_BACK)
+    return not _FAILURES_HANDLED.search(source.reader.source[start:end].decode(errors="ignore"))
+
+
+def _codes_set_nearby(source: Source, response: Response) -> set[int]:
+    """`res.writeHead(500)` and `res.end(body)` are two statements of one block."""
+    [setters] = source.facts(_status_setters)
+    return setters.get(block_of(response.node).id, set())
+
+
+def _status_setters(source: Source) -> Iterator[dict[int, set[int]]]:
+    codes: dict[int, set[int]] = defaultdict(set)
+    for response in source.facts(responses):
+        if not response.bodies and (found := codes_of(source, response.statuses)):
+            codes[block_of(response.node).id] |= found
+    yield codes
+
+
+def _is_on_a_failure_path(source: Source, node: Node) -> bool | None:
+    for test, outcome in conditions(node):
+        text = source.reader.text(test)
+        if _FAILED.search(text):
+            return outcome
+        if _SUCCEEDED.search(text):
+            return not outcome
+    catching = {handler.node.id for handler in source.facts(handlers)}
+    return any(parent.id in catching for parent in ancestors(node)) or None

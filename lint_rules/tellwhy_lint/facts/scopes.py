@@ -7,8 +7,8 @@ from functools import cached_property, partial
 
 from tree_sitter import Node
 
+from tellwhy_lint.syntax.control_flow import block_of, can_follow, contains, within
 from tellwhy_lint.syntax.parsing import Parsed, start_of
-from tellwhy_lint.syntax.paths import block_of, can_follow, contains, within
 from tellwhy_lint.syntax.reader import Reader, fixed
 from tellwhy_lint.syntax.values import (
     SPREAD,
@@ -28,7 +28,7 @@ from tellwhy_lint.syntax.values import (
 # `body.update(error=...)` adds to a variable, as an assignment to one of its fields does.
 GROWING_METHODS = ("update", "setdefault", "append", "extend", "push")
 # Bounds the work for a name that is assigned over and over.
-_MOST_BINDINGS = 24
+_MAX_BINDINGS = 24
 
 
 class Scope:
@@ -190,7 +190,7 @@ class Scopes:
 def _in_force(bindings: list[Binding], use: Node, *, runs_later: bool) -> Iterator[Binding]:
     """The latest first. A function that `runs_later` also sees what is bound below it."""
     before = bisect_right(bindings, use.start_byte, key=lambda each: each.node.start_byte)
-    for binding in reversed(bindings[max(before - _MOST_BINDINGS, 0) : before]):
+    for binding in reversed(bindings[max(before - _MAX_BINDINGS, 0) : before]):
         if binding.role is Role.INSIDE:
             if contains(binding.node, use):
                 yield binding
@@ -200,7 +200,7 @@ def _in_force(bindings: list[Binding], use: Node, *, runs_later: bool) -> Iterat
             yield binding
     if runs_later:
         yield from (
-            b for b in bindings[before : before + _MOST_BINDINGS] if b.role is not Role.INSIDE
+            b for b in bindings[before : before + _MAX_BINDINGS] if b.role is not Role.INSIDE
         )
 
 

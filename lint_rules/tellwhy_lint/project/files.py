@@ -11,13 +11,12 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 from pathspec.patterns.gitignore import GitIgnorePatternError
 
-from tellwhy_lint.globs import Globs
-from tellwhy_lint.settings import Settings
+from tellwhy_lint.settings import Globs, Settings
 
 Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 
 # `packages/api/src/api` is as deep as projects keep a package.
-_DEEPEST_PACKAGE = 4
+_MAX_PACKAGE_DEPTH = 4
 
 
 class Files:
@@ -61,7 +60,7 @@ class Files:
         root = self._settings.root
 
         def enter(folder: str) -> bool:
-            is_near = folder.count("/") - root.count("/") < _DEEPEST_PACKAGE
+            is_near = folder.count("/") - root.count("/") < _MAX_PACKAGE_DEPTH
             return is_near and "__init__.py" not in self.listing(folder)
 
         return [root, *(path for path, _ in self._walk(root, lambda file: False, enter))]
@@ -127,7 +126,7 @@ def _valid_lines(file: Path) -> Iterator[str]:
 def _is_ignored(ignores: Ignores, path: str, is_folder: bool) -> bool:
     for folder, spec in reversed(ignores):
         if path.startswith(prefix := f"{folder.rstrip('/')}/"):
-            verdict = spec.check_file(path.removeprefix(prefix) + "/" * is_folder).include
-            if verdict is not None:
-                return verdict
+            is_ignored = spec.check_file(path.removeprefix(prefix) + "/" * is_folder).include
+            if is_ignored is not None:
+                return is_ignored
     return False

@@ -1,15 +1,18 @@
-"""What imports what. Files are read as imports lead to them, whether or not they were asked for."""
+"""What imports what, and the constants that arrive that way.
+
+Files are read as imports lead to them, whether or not they were asked for.
+"""
 
 import posixpath
 from collections.abc import Callable, Iterator
 
 from tellwhy_lint.project.files import Files
-from tellwhy_lint.project.python_modules import PythonModules
-from tellwhy_lint.project.script_modules import ScriptModules
+from tellwhy_lint.project.modules import PythonModules, ScriptModules
 from tellwhy_lint.project.summaries import Summaries
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Place, Reference, Summary
-from tellwhy_lint.syntax.languages import language_of
+from tellwhy_lint.summary import Location, Reference, Summary
+from tellwhy_lint.syntax.parsing import language_of
+from tellwhy_lint.syntax.values import ANY
 
 Found = tuple[list[str], tuple[str, ...]]
 
@@ -22,7 +25,7 @@ class Graph:
         self._python = PythonModules(files, settings)
         self.scripts = ScriptModules(files)
         self._found: dict[tuple[str, bool, Reference], Found] = {}
-        self._imports: dict[str, list[tuple[Place, str]]] = {}
+        self._imports: dict[str, list[tuple[Location, str]]] = {}
 
     def short(self, path: str) -> str:
         return posixpath.relpath(path, self._root)
@@ -38,7 +41,7 @@ class Graph:
             self._found[key] = (self._python if is_python else self.scripts).find(folder, reference)
         return self._found[key]
 
-    def imports_of(self, path: str) -> list[tuple[Place, str]]:
+    def imports_of(self, path: str) -> list[tuple[Location, str]]:
         if path not in self._imports:
             self._imports[path] = list(dict.fromkeys(self._edges(path)))
         return self._imports[path]
@@ -52,7 +55,7 @@ class Graph:
             paths = sorted(filter(follow, targets - seen))
             seen |= targets
 
-    def _edges(self, path: str) -> Iterator[tuple[Place, str]]:
+    def _edges(self, path: str) -> Iterator[tuple[Location, str]]:
         for line in self.summary(path).imports:
             for reference, _ in line.names:
                 loaded, names = self.find(path, reference)
@@ -60,7 +63,68 @@ class Graph:
                     # The packages around a file were loaded before it, not by it.
                     is_around = path.startswith(target.removesuffix("/__init__.py") + "/")
                     if not is_around or (target == loaded[-1] and names):
-                        yield line.place, target
+                        yield line.location, target
 
     def _is_source(self, path: str) -> bool:
         return language_of(path) is not None and self._files.is_file(path)
+
+
+Names = tuple[str, ...]
+
+_MAX_PATH_LENGTH = 12
+_MAX_LOOKUPS = 2000
+
+
+class Constants:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._values: dict[tuple[str, Names], list[int | str]] = {}
+        self._aliases: dict[str, dict[str, list[Reference]]] = {}
+
+    def values(self, importer: str, reference: Reference) -> list[int | str]:
+        loaded, names = self._graph.find(importer, reference)
+        if not loaded:
+            return []
+        if (start := (loaded[-1], names)) not in self._values:
+            self._values[start] = list(self._search(start))
+        return self._values[start]
+
+    def _search(self, start: tuple[str, Names]) -> Iterator[int | str]:
+        waiting, seen = [start], {start}
+        for path, names in waiting:
+            for found in self._look_up(path, names):
+                if not isinstance(found, Reference):
+                    yield found
+                    continue
+                loaded, rest = self._graph.find(path, found)
+                if loaded and len(rest) < _MAX_PATH_LENGTH and len(seen) < _MAX_LOOKUPS:
+                    if (place := (loaded[-1], rest)) not in seen:
+                        seen.add(place)
+                        waiting.append(place)
+
+    def _look_up(self, path: str, names: Names) -> Iterator[int | str | Reference]:
+        exports = self._graph.summary(path).exports
+        yield from exports.get(".".join(names), ())
+        if names[-1:] == (ANY,):  # `STATUS_OF[kind]` is any of its values.
+            owner = ".".join(names[:-1])
+            yield from (
+                v for key in exports if key.rpartition(".")[0] == owner for v in exports[key]
+            )
+        for length in range(len(names)):
+            for found in exports.get(".".join(names[:length]), ()):
+                if isinstance(found, Reference):
+                    yield Reference(found.module, found.path + names[length:])
+        aliases = self._aliases_of(path)
+        first = names[0] if names else "default"
+        for found in aliases.get(first, ()):
+            yield Reference(found.module, found.path + names[1:])
+        if names and first not in aliases and first not in exports:
+            yield from (Reference(found.module, names) for found in aliases.get(ANY, ()))
+
+    def _aliases_of(self, path: str) -> dict[str, list[Reference]]:
+        if path not in self._aliases:
+            aliases = self._aliases[path] = {}
+            for line in self._graph.summary(path).imports:
+                for reference, alias in line.names:
+                    aliases.setdefault(alias, []).append(reference)
+        return self._aliases[path]

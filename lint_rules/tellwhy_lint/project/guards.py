@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tellwhy_lint.findings import Finding
-from tellwhy_lint.globs import Globs
-from tellwhy_lint.lines import Lines
 from tellwhy_lint.project.files import Files
 from tellwhy_lint.rules.hygiene import DEAD_GUARD
-from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Place
-from tellwhy_lint.syntax.languages import language_of
+from tellwhy_lint.settings import Globs, Settings
+from tellwhy_lint.summary import Lines, Location
+from tellwhy_lint.syntax.parsing import language_of
 
 
 def dead_guards(files: Files, settings: Settings, checked: list[str]) -> Iterator[Finding]:
@@ -27,8 +25,8 @@ def dead_guards(files: Files, settings: Settings, checked: list[str]) -> Iterato
     for globs, candidates, owner in guards:
         for pattern in _dead_patterns(globs, candidates, settings.root):
             message = f"{owner} has `{pattern}`, which matches no file that is checked."
-            for place in _places(settings.file, pattern):
-                yield place.finding(settings.file, DEAD_GUARD.code, message)
+            for location in _locations(settings.file, pattern):
+                yield location.finding(settings.file, DEAD_GUARD.code, message)
 
 
 def _dead_patterns(globs: Globs, paths: list[str], root: str) -> Iterator[str]:
@@ -39,9 +37,9 @@ def _dead_patterns(globs: Globs, paths: list[str], root: str) -> Iterator[str]:
             yield pattern
 
 
-def _places(file: str, pattern: str) -> list[Place]:
+def _locations(file: str, pattern: str) -> list[Location]:
     lines = Lines(Path(file).read_text(encoding="utf-8-sig"))
     found = re.finditer(f"[\"']{re.escape(pattern)}[\"']", lines.text)
     # In pyproject.toml, other tools' tables above ours can name the same path.
     start = max(lines.text.find("tellwhy.lint"), 0)
-    return [lines.of_offsets(*hit.span()) for hit in found if hit.start() > start] or [Place()]
+    return [lines.of_offsets(*hit.span()) for hit in found if hit.start() > start] or [Location()]

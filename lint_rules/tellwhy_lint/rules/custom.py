@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from tellwhy_lint.lines import Lines
 from tellwhy_lint.settings import CustomRule
-from tellwhy_lint.summary import Place, Report
+from tellwhy_lint.summary import Lines, Location, Report
 
 
 def check(rule: CustomRule, lines: Lines) -> Iterator[Report]:
@@ -13,6 +12,6 @@ def check(rule: CustomRule, lines: Lines) -> Iterator[Report]:
     if rule.count:
         message += f" (found {len(found)}, expected {rule.count})"
     if len(found) < rule.count:
-        yield Report(Place(), code, message)
+        yield Report(Location(), code, message)
     for start, end in found[rule.count :]:
         yield Report(lines.of_offsets(start, end), code, message)

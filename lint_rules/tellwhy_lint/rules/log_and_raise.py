@@ -8,14 +8,14 @@ from tellwhy_lint.facts.errors import handlers
 from tellwhy_lint.facts.names import chain_of, name_of
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import emissions
-from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.rules.rule import Rule, Violation
+from tellwhy_lint.syntax.control_flow import ancestors, can_follow, within
 from tellwhy_lint.syntax.parsing import start_of
-from tellwhy_lint.syntax.paths import ancestors, can_follow, within
 
 _EXITS = ("SystemExit", "Exit", "Abort", "StopIteration", "StopAsyncIteration")
 
 
-def check(source: Source) -> Iterator[Hit]:
+def check(source: Source) -> Iterator[Violation]:
     logs = sorted((each.node for each in source.facts(emissions) if each.is_error), key=start_of)
     catching = {handler.node.id for handler in source.facts(handlers)}
     for handler in source.facts(handlers):
@@ -28,7 +28,7 @@ def check(source: Source) -> Iterator[Hit]:
         ]
         raises = list(_raises(source, handler.body)) if own_logs else []
         if any(can_follow(log, raised) for log in own_logs for raised in raises):
-            yield Hit(handler.node, "This handler logs at error level and raises again.")
+            yield Violation(handler.node, "This handler logs at error level and raises again.")
 
 
 def _raises(source: Source, body: Node) -> Iterator[Node]:

@@ -2,29 +2,29 @@
 
 from collections.abc import Iterator
 
+from tellwhy_lint.facts.constants import code_in, code_of
 from tellwhy_lint.facts.exports import class_statuses
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.statuses import code_in, code_of
-from tellwhy_lint.rules.rule import Rule, Suspect
+from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.values import Definition, Imported
 
 
-def check(source: Source) -> Iterator[Suspect]:
+def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
         origins = [found for status in response.statuses for found in source.flow.origins(status)]
         for origin in origins:
             if code := code_of(origin):
-                yield Suspect(response.node, code)
+                yield ConstantUse(response.node, code)
             elif isinstance(origin, Imported):
-                yield Suspect(response.node, origin)
+                yield ConstantUse(response.node, origin)
             elif isinstance(origin, Definition):
                 for status in class_statuses(source, origin):
                     origins += [each for each in source.flow.origins(status) if each not in origins]
 
 
-def judge(constant: int | str, settings: Settings) -> str | None:
+def check_constant(constant: int | str, settings: Settings) -> str | None:
     return "Status 502 is sent or raised here." if code_in(constant) == 502 else None
 
 
@@ -43,5 +43,5 @@ if upstream.is_error:
     raise tellwhy.Failure("upstream_unavailable")
 """,
     check=check,
-    judge=judge,
+    check_constant=check_constant,
 )

@@ -6,11 +6,11 @@ from tellwhy_lint.facts.constants import has_error_key, shapes_of
 from tellwhy_lint.facts.names import snake
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.rules.rule import Rule, Suspect
+from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
 
 
-def check(source: Source) -> Iterator[Suspect]:
+def check(source: Source) -> Iterator[ConstantUse]:
     helpers = source.settings.envelope_names
     for response in source.facts(responses):
         if response.is_envelope or not response.bodies:
@@ -19,10 +19,12 @@ def check(source: Source) -> Iterator[Suspect]:
         if not any(
             snake(scope.name) in helpers for scope in source.scopes.around(response.node).chain()
         ):
-            yield from (Suspect(response.node, each) for each in shapes_of(source, response.bodies))
+            yield from (
+                ConstantUse(response.node, each) for each in shapes_of(source, response.bodies)
+            )
 
 
-def judge(constant: int | str, settings: Settings) -> str | None:
+def check_constant(constant: int | str, settings: Settings) -> str | None:
     if isinstance(constant, str) and has_error_key(constant):
         return "This response's body has an `error` key but does not come from the envelope helper."
     return None
@@ -43,5 +45,5 @@ def create(request):
     return tellwhy.error_response(tellwhy.Failure("bad_request", "A name is required."))
 """,
     check=check,
-    judge=judge,
+    check_constant=check_constant,
 )

@@ -12,14 +12,14 @@ from tellwhy_lint.syntax.values import Imported
 
 
 @dataclass(slots=True)
-class Hit:
+class Violation:
     node: Node
     message: str
 
 
 @dataclass(slots=True)
-class Suspect:
-    """A constant for the rule's `judge`. One from another file is judged once all are read."""
+class ConstantUse:
+    """A constant for the rule's `check_constant`. An imported one waits for its file."""
 
     node: Node
     constant: int | str | Imported
@@ -32,5 +32,5 @@ class Rule(Description):
 
     bad: str = ""
     good: str = ""
-    check: Callable[[Source], Iterable[Hit | Suspect]] = lambda source: ()
-    judge: Callable[[int | str, Settings], str | None] = lambda constant, settings: None
+    check: Callable[[Source], Iterable[Violation | ConstantUse]] = lambda source: ()
+    check_constant: Callable[[int | str, Settings], str | None] = lambda constant, settings: None

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
-from tellwhy_lint.facts.names import chain_of, name_of, snake
-from tellwhy_lint.facts.secrets import CREDENTIAL, EMAIL, HEADERS, is_harmless, sensitivity
+from tellwhy_lint.facts.names import chain_of, name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import Channel, emissions
-from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.values import (
     ANY,
     Call,
@@ -22,6 +22,66 @@ from tellwhy_lint.syntax.values import (
     Value,
 )
 
+CREDENTIAL, HEADERS, EMAIL = "a credential", "a whole header map", "an e-mail address"
+
+_CREDENTIALS = vocabulary("""
+    password passwd pwd passphrase secret apikey authorization bearer jwt credentials creds cookie
+    cookies
+""")
+# Most keys open a cache or a dictionary. These open an account.
+_KEY_KINDS = vocabulary("""
+    api secret private access master admin auth upstream provider vendor signing encryption license
+    licence service subscription virtual gateway customer live raw plain plaintext webhook write
+    hmac role openai ai anthropic openrouter router gemini azure aws stripe groq mistral cohere
+    sendgrid
+""")
+# In a gateway many tokens are pieces of text, and a few are cursors.
+_HARMLESS_TOKENS = vocabulary("""
+    per first last next prev page pagination continuation cursor sync resume cancel cancellation
+    abort stop start end eos bos pad unk sep special max min total input output prompt completion
+    context ctx reset lock idempotency text delta current stream streamed
+""")
+_HARMLESS = vocabulary("""
+    has have is was use uses needs need requires require should can with without no missing num n
+    count masked mask redacted hashed hash safe scrubbed sanitized sanitised clean cleaned filtered
+    allowed obfuscated truncated short public publishable show include send valid invalid verified
+""")
+_DESCRIBES = vocabulary("""
+    id ids name names count length len size type kind prefix suffix hint hash fingerprint digest
+    present set exists configured status source path file url domain alias label 4 ok at
+""")
+_WRAPPERS = re.compile(
+    r"_(value|str|string|text|raw|plain|plaintext|header|bytes|address)$|(?<=headers)_(dict|map)$"
+)
+
+
+@lru_cache(maxsize=50_000)
+def sensitivity(name: str) -> str | None:
+    spelt = snake(name)
+    if spelt in ("auth_header", "auth_headers"):
+        return CREDENTIAL
+    if name == "META":  # Django's headers.
+        return HEADERS
+    *before, last = _WRAPPERS.sub("", spelt).split("_")
+    if _HARMLESS.intersection(before):
+        return None
+    if last == "key":
+        return CREDENTIAL if _KEY_KINDS.intersection(before[-1:]) else None
+    if last == "token":
+        return None if _HARMLESS_TOKENS.intersection(before) else CREDENTIAL
+    if last == "headers":
+        return HEADERS
+    if last in ("email", "emails") or spelt.endswith("e_mail"):
+        return EMAIL
+    return CREDENTIAL if last in _CREDENTIALS or spelt.endswith(("db_pass", "api_keys")) else None
+
+
+def is_harmless(name: str) -> bool:
+    """Whether a name says that its value only describes something: `key_id`, `masked_token`."""
+    *before, last = snake(name).split("_")
+    return last in _DESCRIBES or bool(_HARMLESS.intersection([*before, last]))
+
+
 _MEASURES = {"len", "bool", "boolean", "type", "isinstance", "keys", "sorted", "list", "sum", "id"}
 _GETTER = re.compile(
     r"(get|read|load|fetch|resolve|decrypt|extract|create|generate|issue|mint)_|headers$|cookies$"
@@ -32,11 +92,11 @@ _NO_SECRET = re.compile(r"[*<\[ ]|(?i:redacted)|^[a-z]+(?:_[a-z]+)+$")
 _ENVIRONMENT = (["os", "environ"], ["process", "env"], ["environ"])
 
 
-def check(source: Source) -> Iterator[Hit]:
+def check(source: Source) -> Iterator[Violation]:
     for emission in source.facts(emissions):
         for name, kind in _sensitive(source, emission.payload):
             if kind != EMAIL or emission.channel is Channel.ANALYTICS:
-                yield Hit(emission.node, f"`{name}`, {kind}, is given to {emission.channel}.")
+                yield Violation(emission.node, f"`{name}`, {kind}, is given to {emission.channel}.")
                 break
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.values import Call, Items, Member, Text, Value
 
 _SERIALISERS = vocabulary("""
@@ -16,19 +16,19 @@ _OF_MODULE = {"encode": "jsonpickle", "dir": "console", "entries": "Object", "as
 _MESSAGE = "A whole exception object is serialised here."
 
 
-def check(source: Source) -> Iterator[Hit]:
+def check(source: Source) -> Iterator[Violation]:
     for call in source.calls(
         lambda name: snake(name) in _SERIALISERS or name in (*_OF_MODULE, "toJSON")
     ):
         if _holds_whole_error(source, _serialised(source, call)) and not _is_picked_from(call):
-            yield Hit(call.node, _MESSAGE)
+            yield Violation(call.node, _MESSAGE)
     for node in source.find(b"__dict__" if source.is_python else b"..."):
         whole = node.parent
         if whole is None or (whole.parent and whole.parent.type in ("attribute", "subscript")):
             continue
         if whole.type == "attribute" or (whole.parent and whole.parent.type == "object"):
             if holds_exception(source, source.reader.read_inner(whole)):
-                yield Hit(whole, _MESSAGE)
+                yield Violation(whole, _MESSAGE)
 
 
 def _serialised(source: Source, call: Call) -> list[Value]:

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from tellwhy_lint.facts.constants import codes_of
 from tellwhy_lint.facts.errors import handlers
 from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.statuses import codes_of
 from tellwhy_lint.facts.telemetry import emissions
-from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.rules.rule import Rule, Violation
+from tellwhy_lint.syntax.control_flow import within
 from tellwhy_lint.syntax.parsing import start_of
-from tellwhy_lint.syntax.paths import within
 from tellwhy_lint.syntax.values import Catch, Value
 
 _RECORDING = vocabulary("""
@@ -23,7 +23,7 @@ _DISCARDS = re.compile(r"(void|del|_ =) \w+;?")
 _MESSAGE = "This handler catches every error and drops it without a trace."
 
 
-def check(source: Source) -> Iterator[Hit]:
+def check(source: Source) -> Iterator[Violation]:
     traces = [each.node for each in source.facts(emissions)] + source.nodes["raise"]
     for response in source.facts(responses):
         # A refusal tells the caller what was wrong, and the envelope's failure is logged.
@@ -33,13 +33,13 @@ def check(source: Source) -> Iterator[Hit]:
     for handler in source.facts(handlers):
         if _catches_all(source, handler.error.types) and not within(traces, handler.body):
             if not _uses_the_error(source, handler) and not _records(source, handler):
-                yield Hit(handler.node, _MESSAGE)
+                yield Violation(handler.node, _MESSAGE)
     for call in source.calls("catch".__eq__):
         if any(name_of(arg).lower() in ("noop", "ignore") for arg in call.args):
-            yield Hit(call.node, _MESSAGE)
+            yield Violation(call.node, _MESSAGE)
     for call in source.calls("suppress".__eq__):
         if call.args and _catches_all(source, call.args):
-            yield Hit(call.node, _MESSAGE)
+            yield Violation(call.node, _MESSAGE)
 
 
 def _catches_all(source: Source, types: Sequence[Value]) -> bool:

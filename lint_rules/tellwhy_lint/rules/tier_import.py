@@ -22,10 +22,10 @@ def crossings(graph: Graph, boundary: Boundary, paths: list[str]) -> Iterator[Fi
         graph.read_ahead(paths, lambda path: not guarded(path) and not forbidden(path))
     clean: set[str] = set()
     for path in paths:
-        for place, target in graph.imports_of(path):
+        for location, target in graph.imports_of(path):
             if chain := _chain(graph, boundary, target, clean):
                 way = " -> ".join(map(graph.short, [path, *chain]))
-                yield place.finding(path, RULE.code, f"This import crosses a boundary: {way}")
+                yield location.finding(path, RULE.code, f"This import crosses a boundary: {way}")
 
 
 def _chain(graph: Graph, boundary: Boundary, start: str, clean: set[str]) -> list[str]:

@@ -4,29 +4,28 @@ import re
 from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import UNKNOWN, texts_in
-from tellwhy_lint.facts.outcomes import reports_failure
-from tellwhy_lint.facts.responses import responses
+from tellwhy_lint.facts.responses import reports_failure, responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.rules.rule import Rule, Suspect
+from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
 
 _START = r"(?:https?://(?:[\w-]+\.\w|localhost)|mailto:\w)"
 _LINK = re.compile(rf"""{_START}[^\s"'`<>()\[\]{{}}\\{UNKNOWN}]*""", re.I)
 
 
-def check(source: Source) -> Iterator[Suspect]:
+def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
         found = texts_in(source, response.bodies)
-        suspects = [
-            Suspect(response.node, text, after)
+        uses = [
+            ConstantUse(response.node, text, after)
             for text, after in found
             if not isinstance(text, str) or _LINK.search(text)
         ]
-        if suspects and reports_failure(source, response):
-            yield from suspects
+        if uses and reports_failure(source, response):
+            yield from uses
 
 
-def judge(constant: int | str, settings: Settings) -> str | None:
+def check_constant(constant: int | str, settings: Settings) -> str | None:
     approved = {_page(link) for link in settings.approved_links or ()}
     for link in _LINK.findall(str(constant)):
         if (page := _page(link)) not in approved:
@@ -53,5 +52,5 @@ raise tellwhy.Failure("key_invalid", "Key refused.", url="https://vendor.example
 raise tellwhy.Failure("key_invalid", "Key refused.", url="https://acme.example/dashboard")
 """,
     check=check,
-    judge=judge,
+    check_constant=check_constant,
 )

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.frameworks import Response
 from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
-from tellwhy_lint.facts.outcomes import reports_failure
-from tellwhy_lint.facts.responses import responses
+from tellwhy_lint.facts.responses import reports_failure, responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.rules.rule import Hit, Rule
+from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.values import Call, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
@@ -25,10 +24,10 @@ _NAMED_BODY = re.compile(r"(raw_)?(upstream|provider)_(error_|response_)?(body|t
 _LABELS = vocabulary("id code status type name length count")
 
 
-def check(source: Source) -> Iterator[Hit]:
+def check(source: Source) -> Iterator[Violation]:
     for response in source.facts(responses):
         if leak := next(_leaks(source, response), None):
-            yield Hit(response.node, f"{leak} is put into this response.")
+            yield Violation(response.node, f"{leak} is put into this response.")
 
 
 def _leaks(source: Source, response: Response) -> Iterator[str]:

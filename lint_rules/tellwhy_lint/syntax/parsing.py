@@ -1,9 +1,15 @@
-"""One parse and one walk of a file, both in C. Python sees only the nodes that were asked for."""
+"""From a file's bytes to its syntax tree.
 
+The parse and the walk both run in C. Python sees only the nodes that were asked for.
+"""
+
+import stat
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import decode_source
 from operator import attrgetter
+from pathlib import Path
 
 import tree_sitter_javascript
 import tree_sitter_python
@@ -14,7 +20,56 @@ from tellwhy_lint.syntax.python import PythonReader
 from tellwhy_lint.syntax.reader import Reader
 from tellwhy_lint.syntax.script import ScriptReader, TypeScriptReader
 
-DEEPEST_NESTING = 500
+MAX_FILE_BYTES = 2 * 1024 * 1024
+
+LANGUAGE_OF = {
+    **dict.fromkeys((".py", ".pyi", ".pyw"), "python"),
+    **dict.fromkeys((".ts", ".mts", ".cts"), "typescript"),
+    ".tsx": "tsx",
+    **dict.fromkeys((".js", ".jsx", ".mjs", ".cjs"), "javascript"),
+}
+
+
+class Unreadable(Exception):
+    """A file cannot be checked at all. The text says why and what to do."""
+
+
+def language_of(path: str) -> str | None:
+    return LANGUAGE_OF.get(path[path.rfind(".") :].lower())
+
+
+def read_bytes(path: str) -> bytes:
+    file = Path(path)
+    try:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):  # Reading a pipe would wait for ever.
+            raise Unreadable("it is not a regular file")
+        if status.st_size > MAX_FILE_BYTES:
+            raise Unreadable(f"it is over the size limit of {MAX_FILE_BYTES >> 20} MiB")
+        return file.read_bytes()
+    except OSError as error:
+        raise Unreadable(f"it cannot be read ({error.strerror})") from None
+
+
+def is_minified(path: str, data: bytes) -> bool:
+    """A bundler's output, in which a line holds dozens of blocks."""
+    is_large = language_of(path) == "javascript" and len(data) > 20_000
+    return is_large and data.count(b"{") > 10 * (data.count(b"\n") + data.count(b"\r") + 1)
+
+
+def decode(path: str, data: bytes) -> str:
+    """The text as the language's own runtime reads it, with every line ending as a newline."""
+    if b"\0" in data[:8]:
+        raise Unreadable("it is binary or UTF-16; save it as UTF-8")
+    if language_of(path) != "python":
+        return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return decode_source(data)
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise Unreadable(f"it cannot be decoded ({error}); save it as UTF-8") from None
+
+
+MAX_NESTING = 500
 
 _GRAMMARS = {
     "python": (tree_sitter_python.language, PythonReader),
@@ -45,7 +100,7 @@ def parse(text: str, language: str) -> Parsed:
         known = known.replace(new, old)
     root = parser.parse(known).root_node
     cursor = QueryCursor(query)
-    cursor.set_max_start_depth(DEEPEST_NESTING)
+    cursor.set_max_start_depth(MAX_NESTING)
     captured = {name: sorted(found, key=start_of) for name, found in cursor.captures(root).items()}
     return Parsed(reader(source), root, defaultdict(list, captured))
 
@@ -71,7 +126,7 @@ def first_syntax_error(root: Node) -> Node | None:
 
 def first_too_deep(root: Node) -> Node | None:
     level = [root]
-    for room in range(DEEPEST_NESTING, 0, -1):
+    for room in range(MAX_NESTING, 0, -1):
         level = [each for node in level for each in node.children if each.descendant_count > room]
         if not level:
             return None

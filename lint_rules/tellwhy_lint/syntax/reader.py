@@ -25,9 +25,9 @@ from tellwhy_lint.syntax.values import (
     Value,
 )
 
-_DEEPEST_EXPRESSION = 120
+_MAX_EXPRESSION_DEPTH = 120
 # Showing this many characters of a key is how people redact it.
-_LONGEST_HINT = 12
+_MAX_HINT_LENGTH = 12
 
 
 class Reader(ABC):
@@ -54,7 +54,7 @@ class Reader(ABC):
         if known := self._values.get(node.id):
             return known
         read = self.READERS.get(node.type)
-        if read is None or self._depth > _DEEPEST_EXPRESSION:
+        if read is None or self._depth > _MAX_EXPRESSION_DEPTH:
             return Value()
         self._depth += 1
         value = self._values[node.id] = read(self, node)
@@ -169,7 +169,7 @@ def fill(template: Literal, given: list[Value], hole: str) -> Value:
 def cut(whole: Value, bounds: str) -> Value:
     """A slice. `bounds` is spelt as in Python: `:4` and `-4:` keep too little to matter."""
     hint = re.fullmatch(r"\d?:(\d{1,9})|-(\d{1,9}):", bounds.replace(" ", ""))
-    return Derived() if hint and int(hint[1] or hint[2]) <= _LONGEST_HINT else Choice([whole])
+    return Derived() if hint and int(hint[1] or hint[2]) <= _MAX_HINT_LENGTH else Choice([whole])
 
 
 def member_of(read: Callable[[], Value], name: str) -> Callable[[], Value]:

@@ -29,7 +29,7 @@ from tellwhy_lint.syntax.values import (
 )
 
 DEFAULT_EXPORT = "default"
-_DEEPEST_PATTERN = 8
+_MAX_PATTERN_DEPTH = 8
 
 
 class ScriptReader(Reader):
@@ -97,7 +97,7 @@ class ScriptReader(Reader):
     def _bind(
         self, site: Node, target: Node | None, read: Callable[[], Value], role: Role, depth: int = 0
     ) -> Iterator[Binding]:
-        if target is None or depth > _DEEPEST_PATTERN:
+        if target is None or depth > _MAX_PATTERN_DEPTH:
             return
         part, bind = (
             target.child_by_field_name,
