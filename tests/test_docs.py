@@ -11,7 +11,7 @@ import tellwhy
 from tellwhy import _attributes
 from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._runtime.events import declared_events
-from tellwhy_lint.config.load import load_settings as load_lint_settings
+from tellwhy_lint.config import load_settings as load_lint_settings
 from tellwhy_lint.rules import RULES
 from tellwhy_services.audit.checks import CHECKS
 from tellwhy_services.cli import main

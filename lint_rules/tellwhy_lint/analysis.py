@@ -80,10 +80,12 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
     imported_uses: dict[ImportedUse, None] = {}
     for found in rule.check(source):
         if isinstance(found, Violation):
-            summary.reports.append(Report(lines.of_node(found.node), rule.code, found.message))
+            location = lines.of_node(found.node)
+            summary.reports.append(Report(location, rule.code, found.message, found.helper))
         elif isinstance(found.constant, Imported):
             location, reference = lines.of_node(found.node), _reference(found.constant)
-            imported_uses[ImportedUse(location, rule.code, reference, found.text_after)] = None
+            use = ImportedUse(location, rule.code, reference, found.text_after, found.fallback)
+            imported_uses[use] = None
         elif message := rule.check_constant(found.constant, source.settings):
             summary.reports.append(Report(lines.of_node(found.node), rule.code, message))
     summary.imported_uses += imported_uses
@@ -94,7 +96,11 @@ def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:
     for each in imports(source):
         by_statement[each.node.id].append(each)
     return [
-        ImportLine(lines.of_node(found[0].node), [(_reference(i.target), i.alias) for i in found])
+        ImportLine(
+            lines.of_node(found[0].node),
+            [(_reference(i.target), i.alias) for i in found],
+            source.reader.is_type_only(found[0].node),
+        )
         for found in by_statement.values()
     ]
 

@@ -19,6 +19,7 @@ FORMATS = ("text", "json", "sarif", "github")
 
 _MAX_LINE_WIDTH = 160
 _MAX_SARIF_TEXT = 1024
+_MAX_PLACES_LISTED = 10
 
 
 def render(
@@ -34,7 +35,19 @@ def render(
         case "github":
             return "\n".join(_github(each, rule_of[each.code], tool) for each in findings)
         case _:
-            return "\n".join(_text(each, rule_of[each.code]) for each in findings)
+            return "\n".join(_text(each, rule_of[each[0].code]) for each in _by_cause(findings))
+
+
+def render_statistics(
+    findings: Sequence[Finding], output_format: str, *, rules: Iterable[Description]
+) -> str:
+    """How many findings each rule has, the most first."""
+    name_of = {rule.code: rule.name for rule in rules}
+    counts = Counter(sorted(each.code for each in findings)).most_common()
+    if output_format == "json":
+        rows = [{"code": code, "name": name_of[code], "count": count} for code, count in counts]
+        return json.dumps(rows, indent=2)
+    return "\n".join(f"{count:>5}  {code}  {name_of[code]}" for code, count in counts)
 
 
 def fingerprint(finding: Finding) -> str:
@@ -46,15 +59,35 @@ def fingerprint(finding: Finding) -> str:
     return hashlib.sha256(words.encode()).hexdigest()[:16]
 
 
-def _text(finding: Finding, rule: Description) -> str:
+def _by_cause(findings: Sequence[Finding]) -> Iterable[list[Finding]]:
+    groups: dict[object, list[Finding]] = {}
+    for index, finding in enumerate(findings):
+        groups.setdefault((finding.code, finding.cause or index), []).append(finding)
+    return groups.values()
+
+
+def _text(group: list[Finding], rule: Description) -> str:
+    finding, *others = group
     span = finding.span
     place = click.style(_one_line(finding.filename), bold=True) + f":{span.row}:{span.column}:"
     code = click.style(finding.code, fg="red", bold=True)
     lines = [f"{place} {code} {_one_line(finding.message)}", *_excerpt(finding)]
-    for label, text in (("why", rule.why), ("instead", rule.instead)):
+    is_also = f"{finding.cause}, which also explains {_places(others)}" if others else ""
+    for label, text in (
+        ("cause", is_also),
+        ("called at", _places(finding.calls)),
+        ("why", rule.why),
+        ("instead", finding.instead or rule.instead),
+    ):
         if text:
             lines.append(f"  {click.style(f'{label}:', fg='cyan')} {_one_line(text)}")
     return "\n".join(lines) + "\n"
+
+
+def _places(findings: Sequence[Finding]) -> str:
+    listed = ", ".join(f"{each.filename}:{each.span.row}" for each in findings[:_MAX_PLACES_LISTED])
+    more = len(findings) - _MAX_PLACES_LISTED
+    return f"{listed} and {more} more" if more > 0 else listed
 
 
 def _excerpt(finding: Finding) -> Iterator[str]:
@@ -86,7 +119,7 @@ def _json(finding: Finding, rule: Description) -> dict[str, object]:
         "location": {"row": span.row, "column": span.column},
         "end_location": {"row": span.end_row, "column": span.end_column},
         "why": rule.why,
-        "instead": rule.instead,
+        "instead": finding.instead or rule.instead,
     }
 
 
@@ -102,7 +135,7 @@ def _github(finding: Finding, rule: Description, tool: str) -> str:
     )
     # The job's log shows only the message, so the place is repeated there.
     headline = f"{finding.filename}:{span.row}:{span.column}: {finding.code} {finding.message}"
-    message = "\n".join(part for part in (headline, rule.why, rule.instead) if part)
+    message = "\n".join(filter(None, (headline, rule.why, finding.instead or rule.instead)))
     return f"::error {settings}::{_escape(message)}"
 
 
@@ -162,5 +195,6 @@ def _sarif_result(finding: Finding, identity: str) -> dict[str, object]:
         "level": "error",
         "message": {"text": finding.message},
         "locations": [{"physicalLocation": place}],
-        "partialFingerprints": {"primaryLocationLineHash": identity},
+        # GitHub's upload works out `primaryLocationLineHash` itself, and warns of any other value.
+        "partialFingerprints": {"tellwhyFingerprint/v1": identity},
     }

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tellwhy_lint.findings import Finding, Span
+from tellwhy_lint.findings import Finding, Span, position
 from tellwhy_lint.rules.hygiene import UNEXPLAINED, UNUSED
 from tellwhy_lint.summary import Ignore, Lines
 
@@ -41,7 +41,7 @@ def apply_ignores(
     used: set[tuple[int, str]] = set()
     # Of nested findings, a comment belongs to the innermost.
     owner: dict[tuple[int, str], int] = {}
-    for finding in sorted(findings, reverse=True):
+    for finding in sorted(findings, key=position, reverse=True):
         span, code = finding.span, finding.code
         inside = range(bisect_left(rows, span.row), bisect_right(rows, span.end_row))
         keys = [(index, code) for index in inside if code in ignores[index].codes]

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tellwhy_lint.findings import Finding, LintError
+from msgspec.structs import replace
+
+from tellwhy_lint.findings import EXEMPT, Finding, LintError, position
 from tellwhy_lint.ignores import apply_ignores
 from tellwhy_lint.project.files import Files
 from tellwhy_lint.project.graph import Constants, Graph
@@ -14,6 +16,7 @@ from tellwhy_lint.project.summaries import Cache, Summaries
 from tellwhy_lint.rules import RULES
 from tellwhy_lint.rules.hygiene import UNCHECKED
 from tellwhy_lint.rules.tier_import import crossings
+from tellwhy_lint.rules.upstream_detail_leak import move_into_helpers
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Location, Summary
 from tellwhy_lint.syntax.parsing import language_of
@@ -56,15 +59,22 @@ def check(
     for boundary in settings.boundaries:
         for finding in crossings(graph, boundary, paths):
             crossed[finding.filename].append(finding)
+    helpers: list[Finding] = []
     for path in paths:
         summary = summaries.of(path)
         found = [*_findings_in(path, summary, constants, settings), *crossed[path]]
+        helpers += (each for each in found if each.helper and not each.helper.is_call)
         findings += apply_ignores(path, _distinct(found), summary.ignores)
         warnings |= {path: summary.warning} if summary.warning else {}
     findings += set(dead_guards(files, settings, paths))
     cache.save()
-    reported = sorted(each for each in findings if settings.reports(each.code, each.filename))
-    return Result(paths, reported, warnings | graph.scripts.broken)
+    chosen = [each for each in findings if settings.reports(each.code, each.filename)]
+    reported = [
+        _with_advice(each, settings)
+        for each in move_into_helpers(chosen, helpers)
+        if each.message != EXEMPT
+    ]
+    return Result(paths, sorted(reported, key=position), warnings | graph.scripts.broken)
 
 
 def _discover(
@@ -99,17 +109,34 @@ def _findings_in(
     path: str, summary: Summary, constants: Constants, settings: Settings
 ) -> Iterator[Finding]:
     for report in summary.reports:
-        yield report.location.finding(path, report.code, report.message)
+        yield report.location.finding(path, report.code, report.message, helper=report.helper)
     for use in summary.imported_uses:
+        fallback = use.fallback
         for value in constants.values(path, use.reference):
             whole = value + use.text_after if isinstance(value, str) else value
             if message := RULES[use.code].check_constant(whole, settings):
-                yield use.location.finding(path, use.code, message)
+                cause, fallback = constants.home(path, use.reference), ""
+                yield use.location.finding(path, use.code, message, cause)
+        if fallback:
+            yield use.location.finding(path, use.code, fallback)
 
 
 def _distinct(findings: Iterable[Finding]) -> Iterable[Finding]:
     """One finding of a rule to a line: a fault often shows in a call and in the one around it."""
     first: dict[tuple[str, int], Finding] = {}
     for finding in sorted(findings, key=lambda each: (each.span.row, each.span.column)):
-        first.setdefault((finding.code, finding.span.row), finding)
+        known = first.setdefault(key := (finding.code, finding.span.row), finding)
+        if known.message == EXEMPT != finding.message:
+            # Baselines and ignore comments know a line's finding by the rows of its first.
+            is_alike = known.span.end_row == finding.span.end_row
+            first[key] = (
+                finding if is_alike else replace(finding, span=known.span, source=known.source)
+            )
     return first.values()
+
+
+def _with_advice(finding: Finding, settings: Settings) -> Finding:
+    if rule := RULES.get(finding.code):
+        is_python = language_of(finding.filename) == "python"
+        return replace(finding, instead=rule.advise(is_python, settings))
+    return finding

@@ -83,7 +83,7 @@ class CustomRule:
 
 @dataclass(frozen=True)
 class Settings:
-    """`file` is the config file, if there is one. Names of functions are in snake case."""
+    """`file` is the config file, if there is one. The `names` of functions are in snake case."""
 
     root: str
     file: str | None
@@ -92,6 +92,7 @@ class Settings:
     excluded: Globs
     import_roots: tuple[str, ...]
     approved_links: tuple[str, ...]
+    envelope_helpers: tuple[str, ...]
     envelope_names: frozenset[str]
     redactor_names: frozenset[str]
     boundaries: tuple[Boundary, ...]

@@ -7,15 +7,17 @@ from itertools import accumulate
 import msgspec
 from tree_sitter import Node
 
-from tellwhy_lint.findings import Finding, Span
+from tellwhy_lint.findings import Finding, Helper, Span
 
 
 class Location(msgspec.Struct, frozen=True, array_like=True, gc=False):
     span: Span = Span()
     source: str = ""
 
-    def finding(self, path: str, code: str, message: str) -> Finding:
-        return Finding(path, self.span, code, message, self.source)
+    def finding(
+        self, path: str, code: str, message: str, cause: str = "", helper: Helper | None = None
+    ) -> Finding:
+        return Finding(path, self.span, code, message, self.source, cause, helper=helper)
 
 
 class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -29,6 +31,7 @@ class Report(msgspec.Struct, frozen=True, array_like=True, gc=False):
     location: Location
     code: str
     message: str
+    helper: Helper | None = None
 
 
 class ImportedUse(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -38,6 +41,7 @@ class ImportedUse(msgspec.Struct, frozen=True, array_like=True, gc=False):
     code: str
     reference: Reference
     text_after: str
+    fallback: str
 
 
 class ImportLine(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -45,6 +49,15 @@ class ImportLine(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     location: Location
     names: list[tuple[Reference, str]]
+    is_type_only: bool
+
+
+class Edge(msgspec.Struct, frozen=True, gc=False):
+    """An import, with one of the files that it leads to."""
+
+    location: Location
+    target: str
+    is_type_only: bool
 
 
 class Ignore(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -1,6 +1,7 @@
 """Small projects on disk, and the lint command run on them in this process."""
 
 import json
+import re
 from textwrap import dedent
 
 from click.testing import CliRunner
@@ -9,6 +10,12 @@ from tellwhy_services.cli import main
 
 A_502 = "abort(502)\n"
 BOUNDARY = '[[lint.boundaries]]\nfrom = ["app/server"]\nforbid = ["app/worker"]\n'
+
+
+def files_in(path):
+    """The files of a project that is kept in one text, in which `--- NAME` starts a file."""
+    _, *parts = re.split(r"^--- (.+)\n", path.read_text(encoding="utf-8"), flags=re.M)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
 class Project:

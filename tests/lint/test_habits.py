@@ -16,7 +16,7 @@ SWALLOWED = "try:\n    work()\nexcept Exception:\n    pass\n"
 @pytest.mark.parametrize("code", [code for code, rule in RULES.items() if rule.bad])
 def test_the_bad_example_is_reported_and_the_good_one_is_not(project, code):
     rule = RULES[code]
-    config = f'[lint]\napproved_links = ["https://acme.example/dashboard"]\n{BOUNDARY}'
+    config = f'[lint]\nextend_select = ["TW010"]\napproved_links = ["https://acme.example/dashboard"]\n{BOUNDARY}'
     project.write({"tellwhy.toml": config, "app/worker/retries.py": "", "app/worker/jobs.py": ""})
     assert rule.bad.split("\n")[-2] in project.run("--explain", code).stdout
     project.write({"app/server/routes.py": rule.bad})
@@ -91,6 +91,7 @@ def test_sarif_and_github_name_the_place(project):
     project.write({"a b,c.py": f"\n{A_502}"})
     (run,) = json.loads(project.run("--output-format", "sarif").stdout)["runs"]
     (result,) = run["results"]
+    assert list(result["partialFingerprints"]) == ["tellwhyFingerprint/v1"]
     place = result["locations"][0]["physicalLocation"]
     assert (place["artifactLocation"]["uri"], place["region"]["startLine"]) == ("a%20b%2Cc.py", 2)
     assert result["ruleId"] in {rule["id"] for rule in run["tool"]["driver"]["rules"]}
@@ -120,7 +121,52 @@ def test_what_cannot_be_checked_is_named(project):
     unchecked = [f"{name}.py:1 TW104" for name in ("binary", "deep", "huge")]
     assert set(project.found()) == {*unchecked, "deep.py:2 TW001"}
     assert "missing.py does not exist" in project.refusal("missing.py")
-    assert "selct" in project.write({"tellwhy.toml": "[lint]\nselct = []"}).refusal()
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ("selct = []", "`lint.selct` is not a setting. Did you mean `select`?"),
+        ('select = "TW001"', '`lint.select` needs a list of rules, such as ["TW001"].'),
+        ('extend-select = ["TW099"]', "`lint.extend_select` names `TW099`, which is no rule."),
+        ("exclude = [1]", "`lint.exclude` needs a list of paths"),
+        ('per-file-ignores = { "a-b" = "TW001" }', "`lint.per_file_ignores` needs a list of rules"),
+        ('approved_links = ["acme.example"]', "Start each with https://"),
+        ("extend_exclude = []\nextend-exclude = []", "is set twice"),
+        ("[lint.boundaries]", "Write each as [[lint.boundaries]]."),
+        ('[[lint.boundaries]]\nfrom = ["a"]', "`lint.boundaries[0].forbid` needs a list of paths"),
+        ('[[lint.boundaries]]\nform = ["a"]', "Use one of: from, forbid, allow_indirect."),
+        ("[[lint.custom]]\ncount = true", '`lint.custom[0].count` needs "never" or a whole'),
+    ],
+)
+def test_a_mistake_in_the_config_is_told_with_its_key_and_its_fix(project, table, said):
+    assert said in project.write({"tellwhy.toml": f"[lint]\n{table}"}).refusal()
+
+
+def test_findings_with_one_cause_read_as_one(project):
+    tier = {f"app/server/{name}.py": "import app.shared\n" for name in "abc"}
+    project.write(tier | {"app/shared.py": "\nimport app.worker.jobs\n", "app/worker/jobs.py": ""})
+    report = project.write({"tellwhy.toml": BOUNDARY}).run().stdout
+    assert report.count("TW003") == 1
+    assert all(part in report for part in ("app/shared.py:2", "server/b.py:1", "server/c.py:1"))
+    assert len(project.findings()) == 3
+
+
+def test_a_long_first_run_has_statistics_and_says_how_to_adopt_the_gate(project):
+    assert "--write-baseline" not in project.write({"a.py": SWALLOWED}).run().stderr
+    result = project.write({"b.py": A_502 * 30}).run("--statistics")
+    assert result.stdout.split() == ["30", "TW001", "no-502", "1", "TW009", "swallowed-error"]
+    assert (result.exit_code, "--write-baseline" in result.stderr) == (1, True)
+    assert project.findings("--statistics")[0] == {"code": "TW001", "name": "no-502", "count": 30}
+
+
+def test_advice_fits_the_language_and_the_projects_own_helper(project):
+    project.write(dict.fromkeys(("a.py", "b.ts"), 'res.status(400).json({"error": "no"})'))
+    in_python, in_script = (finding["instead"] for finding in project.findings())
+    assert ("error_response(" in in_python, "error_response" in in_script) == (True, False)
+    project.write({"tellwhy.toml": '[lint]\nenvelope_helpers = ["sendProblem", "api.problem"]'})
+    in_python, in_script = (finding["instead"] for finding in project.findings())
+    assert ("`problem(" in in_python, "`sendProblem(" in in_script) == (True, True)
 
 
 def test_our_own_gate_fails_on_each_planted_fault(project):
@@ -136,6 +182,7 @@ def test_our_own_gate_fails_on_each_planted_fault(project):
         ("TW001", "answer = JSONResponse({}, status_code=502)"),
         ("TW002", 'answer = JSONResponse({"error": "no"}, status_code=400)'),
         ("TW003", "from tellwhy_services.worker import Client"),
+        ("TW010", "got = httpx2.get(url)\nif got.is_error:\n    raise OSError(got.status_code)"),
         ("TW003", "from tellwhy._errors.reasons import REASONS"),
     ]:
         app.write_text(f"{clean}{planted}\n", encoding="utf-8")

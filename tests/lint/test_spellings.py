@@ -3,18 +3,18 @@
 The rule must report every line that ends in `<-`, and no other. The marks are model-labelled.
 """
 
-import re
 from pathlib import Path
 
 import pytest
+
+from tests.lint.projects import files_in
 
 SPELLINGS = sorted(Path(__file__).with_name("spellings").glob("*.txt"))
 
 
 @pytest.mark.parametrize("spellings", SPELLINGS, ids=lambda path: path.stem)
 def test_a_rule_reports_the_marked_lines_and_no_others(project, spellings):
-    _, *parts = re.split(r"^--- (.+)\n", spellings.read_text(encoding="utf-8"), flags=re.M)
-    files = dict(zip(parts[::2], parts[1::2], strict=True))
+    files = files_in(spellings)
     lines = {
         f"{name}:{row} {spellings.stem}": line.strip()
         for name, text in files.items()

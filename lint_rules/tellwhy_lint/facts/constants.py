@@ -61,6 +61,7 @@ UNKNOWN = "\N{HORIZONTAL ELLIPSIS}"
 
 _EVENT_PREFIX = re.compile(r"\s*(event:.*\n)?(data:)?\s*")
 _JSON_TOKEN = re.compile(r"""(["'])((?:(?!\1).)*)\1(\s*:\s*(?!null\b|\s))?|[{}\[\]]""")
+_HEADER_NAME = re.compile(r"(?i)x(-[a-z]+)+|(proxy-)?authorization|(set-)?cookie|api-key")
 _MAX_JSON_LENGTH = 10_000
 _MAX_LAYERS = 6
 
@@ -92,10 +93,13 @@ def _is_bytes(source: Source, chunk: Value) -> bool:
 
 
 def _keys_as_json(fields: list[tuple[str, Value]]) -> str:
-    filled = (
-        key for key, value in fields if not (isinstance(value, Literal) and value.value is None)
-    )
-    return json.dumps(dict.fromkeys(filled, 1))
+    """Of the values it keeps only a one-word `error`, by which OAuth's bodies are known."""
+    shape: dict[str, object] = {}
+    for key, value in fields:
+        literal = value.value if isinstance(value, Literal) else 1
+        if literal is not None:
+            shape[key] = literal if key == "error" and str(literal).isidentifier() else 1
+    return json.dumps(shape)
 
 
 def has_error_key(text: str) -> bool:
@@ -111,6 +115,10 @@ def has_error_key(text: str) -> bool:
         if depth == 1 and token[2] == "error" and token[3]:
             return True
     return False
+
+
+def is_header_name(text: str) -> bool:
+    return _HEADER_NAME.fullmatch(text) is not None
 
 
 def spell(source: Source, parts: Iterable[Value], depth: int = 0) -> Iterator[str]:

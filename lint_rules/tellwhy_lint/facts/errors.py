@@ -17,7 +17,7 @@ from tellwhy_lint.syntax.values import (
 )
 
 _ERROR_TYPE = re.compile(r"(Error|Exception)\b(?![\[<])")
-_UNTYPED = ("", "any", "unknown", "Any", "object")
+UNTYPED = ("", "any", "unknown", "Any", "object")
 _ERROR_NAMES = vocabulary("err exc ex exception error")
 # Its text is the sentence, which is written for the customer.
 _CLASSIFIED = "Failure"
@@ -41,7 +41,7 @@ def is_exception(source: Source, value: Value) -> bool:
         case Caught(types):
             return not types or any(source.name(each) != _CLASSIFIED for each in types)
         case Parameter(name, position, annotation, function):
-            if annotation not in _UNTYPED:
+            if annotation not in UNTYPED:
                 return bool(_ERROR_TYPE.search(annotation))
             if last_word(name) in _ERROR_NAMES and (name != "error" or not source.is_python):
                 return True

@@ -4,7 +4,14 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from tellwhy_lint.facts.constants import UNKNOWN, code_of, shapes_of, spell, texts_in
+from tellwhy_lint.facts.constants import (
+    UNKNOWN,
+    code_of,
+    is_header_name,
+    shapes_of,
+    spell,
+    texts_in,
+)
 from tellwhy_lint.facts.frameworks import STATUS_KEYS
 from tellwhy_lint.facts.names import name_of, snake
 from tellwhy_lint.facts.scopes import Scope
@@ -99,7 +106,7 @@ def _constants(
             yield name, origin
     texts = (text for text, _ in texts_in(source, values))
     for text in (*shapes_of(source, values), *texts):
-        if isinstance(text, str) and _RELEVANT.search(text.encode()):
+        if isinstance(text, str) and (_RELEVANT.search(text.encode()) or is_header_name(text)):
             yield name, text
 
 

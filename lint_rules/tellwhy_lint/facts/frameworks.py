@@ -33,13 +33,19 @@ from tellwhy_lint.syntax.values import (
 
 @dataclass(slots=True)
 class Response:
-    """Something sent or raised. Of an exception that no framework sends, only the status counts."""
+    """Something sent or raised. Of an exception that no framework sends, only the status counts.
+
+    `helper` names the function that does the sending, if this is a call of one. A client's result
+    can look like a response too, and then `is_sent` is false.
+    """
 
     node: Node
     statuses: list[Value] = field(default_factory=list)
     bodies: list[Value] = field(default_factory=list)
     is_error: bool = False
     is_envelope: bool = False
+    is_sent: bool = True
+    helper: str = ""
 
 
 STATUS_KEYS = vocabulary("status status_code http_status http_status_code http_code code")
@@ -106,7 +112,7 @@ def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Respo
         return sent
     if call.args and name_of(call.args[0]) in ("res", "reply") and not source.is_python:
         # A helper such as `sendJson(res, 400, body)`.
-        return Response(call.node, _statuses(call), _bodies(call)[1:])
+        return Response(call.node, _statuses(call), _bodies(call)[1:], helper=name)
     if is_raised or _carries_status(source, call, name):
         # What a template is given is for the page, whatever its keys are called.
         is_page = source.is_python and name.startswith("render")

@@ -38,6 +38,9 @@ _ROUTES = vocabulary("""
 _BODY_NAMES = vocabulary("""
     body payload data content result response resp reply error err message msg detail text json out
 """)
+_LAMBDA_KEYS = vocabulary("""
+    statusCode statusDescription body headers multiValueHeaders cookies isBase64Encoded ...
+""")
 _VIEW_CLASS = re.compile(r"(MethodView|Resource)$")
 
 
@@ -118,44 +121,62 @@ def _is_being_built(source: Source, owner: Value) -> bool:
 
 def _returns(source: Source) -> Iterator[Response]:
     """Whatever a route returns, and from any function a body together with its status."""
-    routes = {scope for scope in source.scopes.all if _is_route(source, scope)}
+    routes = {scope for scope in source.scopes.all if is_route(source, scope)}
     for node in source.nodes["return"]:
         inner = node.named_child(0) if node.named_child_count else None
-        is_route = bool(routes) and source.scopes.around(node) in routes
+        in_route = bool(routes) and source.scopes.around(node) in routes
         if inner and inner.type == "call" and source.reader.callee_name(inner)[:1].isupper():
             # Whatever it is called, an object that is handed back with a status is an answer.
             if isinstance(made := source.reader.value(inner), Call):
                 if statuses := [value for key, value in made.keywords if key == "status_code"]:
                     yield Response(inner, statuses)
-        if is_route or (
+        if in_route or (
             inner and inner.type in ("expression_list", "tuple", "dictionary", "object")
         ):
             result = source.reader.read_inner(node)
             for arm in result.options if isinstance(result, Choice) else [result]:
-                if response := _returned(source, node, arm, is_route):
+                if response := _returned(source, node, arm, in_route):
                     yield response
 
 
-def _returned(source: Source, node: Node, result: Value, is_route: bool) -> Response | None:
+def _returned(source: Source, node: Node, result: Value, in_route: bool) -> Response | None:
     match result:
         case Items([body, status, *rest]) if source.is_python and len(rest) < 2:
-            could_be_body = is_route or not isinstance(body, Name) or _is_named_body(body.name)
+            could_be_body = in_route or not isinstance(body, Name) or _is_named_body(body.name)
             if could_be_body and codes_of(source, [status]) and not codes_of(source, [body]):
                 return Response(node, [status], [body])
             if codes_of(source, [body]) and not codes_of(source, [status]):
-                return Response(node, [body], [status] if is_route else [])
-            if is_route or name_of(body) == "jsonify":
+                return Response(node, [body], [status] if in_route else [])
+            if in_route or name_of(body) == "jsonify":
                 return Response(node, [status], [body])
         case Record(fields) if "statusCode" in dict(fields) and "body" in dict(fields):
-            return _described(node, result)
-    return Response(node, [], [result]) if is_route else None
+            response = _described(node, result)
+            response.is_sent = in_route or _is_for_lambda(source, response, result)
+            return response
+    return Response(node, [], [result]) if in_route else None
+
+
+def _is_for_lambda(source: Source, response: Response, result: Record) -> bool:
+    """A serverless handler returns `{statusCode, body}`, and so does many an HTTP client."""
+    if not _LAMBDA_KEYS.issuperset(key for key, _ in result.fields):
+        return False
+    return bool(codes_of(source, response.statuses)) or any(source.facts(_lambda_handlers))
+
+
+def _lambda_handlers(source: Source) -> Iterator[Scope]:
+    for scope in source.scopes.all:
+        if (
+            snake(scope.name) in ("handler", "lambda_handler")
+            or "event" in list(scope.parameters)[:1]
+        ):
+            yield scope
 
 
 def _is_named_body(name: str) -> bool:
     return last_word(name) in _BODY_NAMES
 
 
-def _is_route(source: Source, scope: Scope) -> bool:
+def is_route(source: Source, scope: Scope) -> bool:
     for decorator in source.decorators.get(scope, ()):
         *owner, name = chain_of(decorator)
         is_mock = name == "patch" and (not owner or "mock" in owner)
@@ -188,13 +209,14 @@ def _helper_calls(source: Source, found: list[Response]) -> Iterator[Response]:
     for call in source.calls(uses.__contains__):
         if source.is_envelope(call) or chain_of(call)[:-1] not in ([], ["self"], ["this"]):
             continue
-        sent = Response(call.node)
+        sent = Response(call.node, is_sent=False, helper=source.name(call))
         for parameter, is_body, response in uses[source.name(call)]:
             given = [value for key, value in call.keywords if key == parameter.name]
             given += call.args[parameter.position : parameter.position + 1]
             if is_body and parameter not in source.flow.reach(response.bodies):
                 given = [Items(given)]  # It becomes a part of the body, not the body.
             (sent.bodies if is_body else sent.statuses).extend(given)
+            sent.is_sent |= response.is_sent
             sent.is_error |= (
                 response.is_error or min(codes_of(source, response.statuses), default=0) >= 400
             )
@@ -222,6 +244,8 @@ def _absorb(response: Response, other: Response) -> None:
     response.bodies += other.bodies
     response.is_error |= other.is_error
     response.is_envelope |= other.is_envelope
+    response.is_sent |= other.is_sent
+    response.helper = response.helper or other.helper
 
 
 _STATUS = r"status(?:_?code)?\)?\s*"

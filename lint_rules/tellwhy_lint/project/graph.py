@@ -10,7 +10,7 @@ from tellwhy_lint.project.files import Files
 from tellwhy_lint.project.modules import PythonModules, ScriptModules
 from tellwhy_lint.project.summaries import Summaries
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Location, Reference, Summary
+from tellwhy_lint.summary import Edge, Reference, Summary
 from tellwhy_lint.syntax.parsing import language_of
 from tellwhy_lint.syntax.values import ANY
 
@@ -25,7 +25,7 @@ class Graph:
         self._python = PythonModules(files, settings)
         self.scripts = ScriptModules(files)
         self._found: dict[tuple[str, bool, Reference], Found] = {}
-        self._imports: dict[str, list[tuple[Location, str]]] = {}
+        self._imports: dict[str, list[Edge]] = {}
 
     def short(self, path: str) -> str:
         return posixpath.relpath(path, self._root)
@@ -41,7 +41,7 @@ class Graph:
             self._found[key] = (self._python if is_python else self.scripts).find(folder, reference)
         return self._found[key]
 
-    def imports_of(self, path: str) -> list[tuple[Location, str]]:
+    def imports_of(self, path: str) -> list[Edge]:
         if path not in self._imports:
             self._imports[path] = list(dict.fromkeys(self._edges(path)))
         return self._imports[path]
@@ -51,11 +51,11 @@ class Graph:
         seen = set(paths)
         while paths:
             self._summaries.read(filter(self._is_source, paths))
-            targets = {target for path in paths for _, target in self.imports_of(path)}
+            targets = {edge.target for path in paths for edge in self.imports_of(path)}
             paths = sorted(filter(follow, targets - seen))
             seen |= targets
 
-    def _edges(self, path: str) -> Iterator[tuple[Location, str]]:
+    def _edges(self, path: str) -> Iterator[Edge]:
         for line in self.summary(path).imports:
             for reference, _ in line.names:
                 loaded, names = self.find(path, reference)
@@ -63,7 +63,7 @@ class Graph:
                     # The packages around a file were loaded before it, not by it.
                     is_around = path.startswith(target.removesuffix("/__init__.py") + "/")
                     if not is_around or (target == loaded[-1] and names):
-                        yield line.location, target
+                        yield Edge(line.location, target, line.is_type_only)
 
     def _is_source(self, path: str) -> bool:
         return language_of(path) is not None and self._files.is_file(path)
@@ -88,6 +88,11 @@ class Constants:
         if (start := (loaded[-1], names)) not in self._values:
             self._values[start] = list(self._search(start))
         return self._values[start]
+
+    def home(self, importer: str, reference: Reference) -> str:
+        """In words, where a name that has `values` is imported from."""
+        loaded, names = self._graph.find(importer, reference)
+        return f"`{'.'.join(names) or 'default'}` of {self._graph.short(loaded[-1])}"
 
     def _search(self, start: tuple[str, Names]) -> Iterator[int | str]:
         waiting, seen = [start], {start}

@@ -1,6 +1,7 @@
 """The rules, one to a file."""
 
 from tellwhy_lint.rules import (
+    dropped_error_body,
     hygiene,
     log_and_raise,
     no_502,
@@ -25,6 +26,7 @@ RULES = {
         unapproved_link.RULE,
         log_and_raise.RULE,
         swallowed_error.RULE,
+        dropped_error_body.RULE,
         *hygiene.RULES,
     )
 }

@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from tree_sitter import Node
 
 from tellwhy_lint.facts.errors import handlers
-from tellwhy_lint.facts.names import chain_of, name_of
+from tellwhy_lint.facts.frameworks import STATUS_KEYS, is_http_error
+from tellwhy_lint.facts.names import chain_of, name_of, snake
+from tellwhy_lint.facts.responses import is_route
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import emissions
+from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.control_flow import ancestors, can_follow, within
 from tellwhy_lint.syntax.parsing import start_of
+from tellwhy_lint.syntax.values import Call
 
+_MESSAGE = "This handler logs at error level and raises again."
 _EXITS = ("SystemExit", "Exit", "Abort", "StopIteration", "StopAsyncIteration")
 
 
@@ -26,9 +31,25 @@ def check(source: Source) -> Iterator[Violation]:
             if source.scopes.around(log) is scope
             and next(each for each in ancestors(log) if each.id in catching) == handler.node
         ]
-        raises = list(_raises(source, handler.body)) if own_logs else []
-        if any(can_follow(log, raised) for log in own_logs for raised in raises):
-            yield Violation(handler.node, "This handler logs at error level and raises again.")
+        raises = _raises(source, handler.body) if own_logs else []
+        after = [raised for raised in raises if any(can_follow(log, raised) for log in own_logs)]
+        if after:
+            is_last = all(_is_a_response(source, raised) for raised in after)
+            yield Violation(handler.node, EXEMPT if is_last else _MESSAGE)
+
+
+def _is_a_response(source: Source, raised: Node) -> bool:
+    """A framework sends an HTTP error without logging it, so the handler's line is the only one."""
+    error = source.reader.read_inner(raised)
+    for made in source.flow.reach([error]):
+        if isinstance(made, Call):
+            has_status = any(snake(key) in STATUS_KEYS for key, _ in made.keywords)
+            if is_http_error(source, made) or source.name(made) == "Failure":
+                return True
+            # In a route, this is the project's own HTTP error, or a function that makes one.
+            if has_status or source.name(made)[:1].islower():
+                return is_route(source, source.scopes.around(raised))
+    return False
 
 
 def _raises(source: Source, body: Node) -> Iterator[Node]:

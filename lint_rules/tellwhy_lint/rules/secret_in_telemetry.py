@@ -4,14 +4,28 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from tellwhy_lint.facts.names import chain_of, name_of, snake, vocabulary
+from tellwhy_lint.facts.constants import is_header_name
+from tellwhy_lint.facts.frameworks import RESPONSE_NAMES
+from tellwhy_lint.facts.names import (
+    chain_of,
+    last_word,
+    mentions,
+    name_of,
+    root_of,
+    snake,
+    vocabulary,
+)
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.telemetry import Channel, emissions
-from tellwhy_lint.rules.rule import Rule, Violation
+from tellwhy_lint.facts.telemetry import Channel, Emission, emissions
+from tellwhy_lint.findings import EXEMPT
+from tellwhy_lint.rules.rule import ConstantUse, Rule, Violation
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.syntax.control_flow import conditions
 from tellwhy_lint.syntax.values import (
     ANY,
     Call,
     Derived,
+    Imported,
     Items,
     Literal,
     Member,
@@ -90,34 +104,113 @@ _ADDRESS = re.compile(r"[\w.+-]{1,64}@[\w-]+\.[a-z]{2,}")
 # A mask, prose, or the name of a field.
 _NO_SECRET = re.compile(r"[*<\[ ]|(?i:redacted)|^[a-z]+(?:_[a-z]+)+$")
 _ENVIRONMENT = (["os", "environ"], ["process", "env"], ["environ"])
+# Where a token comes from if it marks a lock, a run or a place, and where if it opens an account.
+_MARKING = vocabulary("""
+    uuid uuid4 nanoid time now monotonic mtime pid process start counter count next lock acquire set
+    cursor sha md symbol object stat stdout file
+""")
+_ISSUING = vocabulary("""
+    auth oauth authorization authenticate access bearer jwt sign login credential credentials secret
+    secrets session key header headers cookie cookies env environ getenv config settings decrypt
+    json body query params args form data request req api refresh
+""")
+_STORES_HASHES = re.compile(rb"hash(?:ed)?_?[tT]oken|token_?[hH]ash")
 
 
-def check(source: Source) -> Iterator[Violation]:
+def check(source: Source) -> Iterator[Violation | ConstantUse]:
     for emission in source.facts(emissions):
-        for name, kind in _sensitive(source, emission.payload):
-            if kind != EMAIL or emission.channel is Channel.ANALYTICS:
-                yield Violation(emission.node, f"`{name}`, {kind}, is given to {emission.channel}.")
+        for name, kind, value in _sensitive(source, emission.payload):
+            if kind == EMAIL and emission.channel is not Channel.ANALYTICS:
+                continue
+            message = f"`{name}`, {kind}, is given to {emission.channel}."
+            origins = source.flow.origins(value)
+            if _is_misnamed(source, name, kind, value) or _is_marker(source, emission, name, value):
+                yield Violation(emission.node, EXEMPT)
+            elif len(origins) == 1 and isinstance(origins[0], Imported):
+                yield ConstantUse(emission.node, origins[0], fallback=message)
+            else:
+                yield Violation(emission.node, message)
                 break
 
 
-def _sensitive(source: Source, payload: list[Value]) -> Iterator[tuple[str, str]]:
+def check_constant(constant: int | str, settings: Settings) -> str | None:
+    return EXEMPT if is_header_name(str(constant)) else None
+
+
+def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:
+    """Whether the place that a value comes from shows that its name misleads."""
+    if kind == HEADERS:
+        return _is_of_a_response(source, value) or _is_one_header(source, value)
+    if any(map(is_header_name, source.flow.strings(value))):
+        return True
+    *before, last = snake(name).split("_")
+    if last != "token" or _ISSUING.intersection(before) or _KEY_KINDS.intersection(before):
+        return False
+    return all(_is_hash_or_marker(source, each) for each in source.flow.origins(value))
+
+
+def _is_marker(source: Source, emission: Emission, name: str, value: Value) -> bool:
+    """A plain `token` that the log line knows as `startToken`, and that nothing issued."""
+    if name != "token" or any(
+        mentions("_".join(chain_of(each)), _ISSUING) or isinstance(each, Parameter)
+        for each in source.flow.origins(value)
+    ):
+        return False
+    names = map(name_of, source.flow.reach(emission.payload, inside=True))
+    return any(last_word(each) == "token" and mentions(each, _HARMLESS_TOKENS) for each in names)
+
+
+def _is_hash_or_marker(source: Source, origin: Value) -> bool:
+    if _is_clean(source, origin, CREDENTIAL):
+        return True
+    if isinstance(origin, Member) and origin.name == "token":
+        # A program that hashes its tokens keeps the hash in its rows.
+        is_row = not mentions("_".join(chain_of(origin)), _ISSUING - {"key"} | {"self", "this"})
+        return is_row and any(source.facts(_token_hashes))
+    if isinstance(origin, Call | Member) and isinstance(root_of(origin), Name):
+        names = "_".join(chain_of(origin))
+        return not mentions(names, _ISSUING) and mentions(names, _MARKING)
+    return False
+
+
+def _token_hashes(source: Source) -> Iterator[bool]:
+    yield _STORES_HASHES.search(source.reader.source) is not None
+
+
+def _is_of_a_response(source: Source, value: Value) -> bool:
+    """The headers that came back hold no key of ours. Those of `response.request` do."""
+    found = source.flow.reach([value], stop=lambda each: isinstance(each, Member))
+    owners = [each.owner for each in found if isinstance(each, Member)]
+    return bool(owners) and all(last_word(name_of(each)) in RESPONSE_NAMES for each in owners)
+
+
+def _is_one_header(source: Source, value: Value) -> bool:
+    """In a loop over the headers, a test has picked this one by its name."""
+    if not isinstance(value, Name) or not any(map(_is_each_header, source.flow.step(value))):
+        return False
+    tests = (source.reader.text(test) for test, outcome in conditions(value.node) if outcome)
+    names = [name for test in tests for name in re.findall(r"""== ["']([\w-]+)""", test)]
+    return bool(names) and not any(map(sensitivity, names))
+
+
+def _sensitive(source: Source, payload: list[Value]) -> Iterator[tuple[str, str, Value]]:
     for value in source.flow.reach(payload, inside=True, stop=_says_it_is_harmless):
         name = name_of(value)
         if isinstance(value, Record):
             for key, field in value.fields:
                 if (kind := sensitivity(key)) and not _is_safe(source, field, kind):
-                    yield key, kind
+                    yield key, kind, field
         elif isinstance(value, Literal) and _ADDRESS.fullmatch(str(value.value)):
-            yield "a literal", EMAIL
+            yield "a literal", EMAIL, value
         elif isinstance(value, Member) and chain_of(value) in _ENVIRONMENT:
-            yield name, "the whole environment"
+            yield name, "the whole environment", value
         elif isinstance(value, Member) and chain_of(value.owner) in (*_ENVIRONMENT, ["os"]):
             if _is_secret_setting(name):
-                yield name, CREDENTIAL
+                yield name, CREDENTIAL, value
         elif value in payload and any(map(_is_each_header, source.flow.step(value))):
-            yield "headers", HEADERS
+            yield "headers", HEADERS, value
         elif (kind := _kind_by_name(value)) and not _is_safe(source, value, kind):
-            yield name, kind
+            yield name, kind, value
 
 
 def _is_each_header(value: Value) -> bool:
@@ -200,4 +293,5 @@ logger.info("calling {} with {}", url, api_key)
 logger.info("calling {} with key {}", url, key_id)
 """,
     check=check,
+    check_constant=check_constant,
 )

@@ -6,6 +6,7 @@ from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Rule, Violation
+from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.values import Call, Items, Member, Text, Value
 
 _SERIALISERS = vocabulary("""
@@ -60,12 +61,20 @@ def _is_picked_from(call: Call) -> bool:
     )
 
 
+def advise(is_python: bool, settings: Settings) -> str:
+    if is_python:
+        return (
+            "Record its message or its name; `tellwhy.describe_failure(error)` gives a safe line."
+        )
+    return "Record `error.message`, and `error.cause?.code` for a failed connection."
+
+
 RULE = Rule(
     code="TW006",
     name="serialized-error",
     summary="A whole exception object that is serialised or dumped.",
     why="It comes out as `{}`, or with the request that it carries, authorization header included.",
-    instead="Record its message or its name; `tellwhy.describe_failure(error)` gives a safe line.",
+    instead="Record only its message, its name and its code.",
     bad="""\
 try:
     job.run()
@@ -79,4 +88,5 @@ except JobError as error:
     ledger.write(tellwhy.describe_failure(error))
 """,
     check=check,
+    advise=advise,
 )

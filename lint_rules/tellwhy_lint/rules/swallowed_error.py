@@ -3,22 +3,67 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from tree_sitter import Node
+
 from tellwhy_lint.facts.constants import codes_of
 from tellwhy_lint.facts.errors import handlers
-from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, vocabulary
+from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import emissions
+from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import within
+from tellwhy_lint.settings import Settings
+from tellwhy_lint.syntax.control_flow import ancestors, within
 from tellwhy_lint.syntax.parsing import start_of
-from tellwhy_lint.syntax.values import Catch, Value
+from tellwhy_lint.syntax.reader import children
+from tellwhy_lint.syntax.values import Call, Catch, Member, Value
 
 _RECORDING = vocabulary("""
     log logger logging print echo warn warning stderr traceback exc exception error errors fail
     failed failure failures record report capture notify alert metric metrics counter inc incr
     increment statsd span reject exit abort toast
 """)
+# Calls that fail on input of the wrong form, or on something that is not there.
+_PARSING = vocabulary("""
+    parse loads json text url reg_exp int float decimal uuid big_int atob b_64_decode decode
+    decode_uri_component decode_uri urlparse literal_eval fromisoformat strptime ip_address
+    ip_network stringify dumps stat stat_sync lstat lstat_sync access access_sync realpath_sync
+    require import import_module model_validate model_validate_json validate_python validate_json
+    safe_load urlsafe_b_64_decode
+""")
+# Calls that can stand beside those, because they do nothing but look at a value or collect it.
+_PURE = vocabulary("""
+    str string number bool boolean len list dict set isinstance getattr hasattr is_array get has
+    strip trim lower upper to_lower_case to_upper_case split join replace slice substring
+    startswith endswith starts_with ends_with includes index_of match test group to_string from
+    encode all any map filter items keys values entries append push clone is_file is_directory
+    search char_code_at text_decoder
+""")
+_PREDICATES = vocabulary("""
+    is has can should supports exists valid validate verify check test alive available reachable
+    online health healthy ping probe
+""")
+_CLEANUP = vocabulary("""
+    close aclose end rm unlink remove kill terminate cancel abort destroy release quit disconnect
+    rollback cleanup stop
+""")
+_TELLING = re.compile(
+    rb"""(?i)(?:bad_?request|unauthori[sz]ed|forbidden|not_?found)\w{0,20}\(
+        |\.(?:textContent|innerText|innerHTML)\ =\ ["'`][^"'`]""",
+    re.VERBOSE,
+)
+_AFTER_FAILURE = ("finally_clause", "except_clause", "catch_clause")
+_COMMENT_MARK = re.compile(rb"#|//|/\*")
+# `noqa: BLE001`, `type: ignore[misc]` and any other label with a rule's code after it.
+_DIRECTIVE = re.compile(
+    r"""\b(?:noqa|nosec|NOSONAR|pragma:\ no\ \w+|(?:type|pyright|ty):\ ?ignore(?:\[[\w,\ -]*)?
+        |pylint:\ ?\S+(?:,\ \S+)*|eslint-\S+(?:,?\ +[@\w][\w/-]*)*|(?:istanbul|[cv]8)\ ignore\ \w+
+        |prettier-ignore|tellwhy:\ ?ignore.*|\w+(?=:\ ?[A-Z]+\d)|[A-Z]+\d+)""",
+    re.VERBOSE,
+)
+_WORD = re.compile(r"[^\W\d_]{2}")
+_MAX_LINE_BYTES = 1000
 _DISCARDS = re.compile(r"(void|del|_ =) \w+;?")
 _MESSAGE = "This handler catches every error and drops it without a trace."
 
@@ -33,13 +78,74 @@ def check(source: Source) -> Iterator[Violation]:
     for handler in source.facts(handlers):
         if _catches_all(source, handler.error.types) and not within(traces, handler.body):
             if not _uses_the_error(source, handler) and not _records(source, handler):
-                yield Violation(handler.node, _MESSAGE)
+                is_meant = (
+                    _gives_a_reason(source, handler.node)
+                    or _is_a_probe(source, handler)
+                    or _cleans_up(source, handler)
+                    or _tells_the_user(source, handler)
+                )
+                yield Violation(handler.node, EXEMPT if is_meant else _MESSAGE)
     for call in source.calls("catch".__eq__):
         if any(name_of(arg).lower() in ("noop", "ignore") for arg in call.args):
             yield Violation(call.node, _MESSAGE)
     for call in source.calls("suppress".__eq__):
         if call.args and _catches_all(source, call.args):
-            yield Violation(call.node, _MESSAGE)
+            yield Violation(call.node, EXEMPT if _gives_a_reason(source, call.node) else _MESSAGE)
+
+
+def _gives_a_reason(source: Source, handler: Node) -> bool:
+    """Whether a comment inside it has words for a reader, and not only orders for a tool."""
+    start, end = handler.byte_range
+    if source.is_python:  # With no closing brace, it runs to the end of its last line.
+        end += len(source.reader.source[end : end + _MAX_LINE_BYTES].partition(b"\n")[0])
+    for mark in _COMMENT_MARK.finditer(source.reader.source, start, end):
+        node = source.root.descendant_for_byte_range(*mark.span())
+        if node and node.type == "comment" and node.start_byte == mark.start():
+            if _WORD.search(_DIRECTIVE.sub("", source.reader.text(node))):
+                return True
+    return False
+
+
+def _is_a_probe(source: Source, handler: Catch) -> bool:
+    """Whether the failure is the answer: `try` only parses or asks, and there is a fallback."""
+    tried = handler.node.parent
+    if tried is None:
+        return False
+    statements = [source.reader.text(each).rstrip(";") for each in children(handler.body)]
+    if tried.type == "arguments":  # `response.json().catch(() => null)`
+        match source.reader.value(tried.parent):
+            case Call(Member(Call() as promise)):
+                return (
+                    snake(name_of(promise)) in _PARSING
+                    or source.reader.text(handler.body) == "false"
+                )
+        return False
+    if statements in ([], ["pass"], ["..."]):
+        return False
+    body = tried.child_by_field_name("body") or tried
+    if statements in (["return False"], ["return false"]):
+        if mentions(source.scopes.around(body).name, _PREDICATES):
+            return True
+    names = {snake(source.reader.callee_name(call)) for call in within(source.nodes["call"], body)}
+    is_import = not names and bool(within(source.nodes["import"], body))
+    return is_import or (not names.isdisjoint(_PARSING) and names <= _PARSING | _PURE)
+
+
+def _cleans_up(source: Source, handler: Catch) -> bool:
+    """A clean-up in a `finally` or another handler must not hide the error that it follows."""
+    tried = handler.node.parent
+    if tried is None or not any(each.type in _AFTER_FAILURE for each in ancestors(tried)):
+        return False
+    match source.reader.value(tried.parent) if tried.type == "arguments" else None:
+        case Call(Member(Call() as promise)):
+            return mentions(name_of(promise), _CLEANUP)
+    calls = within(source.nodes["call"], tried.child_by_field_name("body") or tried)
+    return bool(calls) and all(mentions(source.reader.callee_name(c), _CLEANUP) for c in calls)
+
+
+def _tells_the_user(source: Source, handler: Catch) -> bool:
+    """With a refusal, or with words on the page."""
+    return _TELLING.search(source.reader.source, *handler.body.byte_range) is not None
 
 
 def _catches_all(source: Source, types: Sequence[Value]) -> bool:
@@ -70,12 +176,18 @@ def _records(source: Source, handler: Catch) -> bool:
     return False
 
 
+def advise(is_python: bool, settings: Settings) -> str:
+    if is_python:
+        return "Catch only what you expect, log the error, or say in a comment why it is dropped."
+    return ""
+
+
 RULE = Rule(
     code="TW009",
     name="swallowed-error",
-    summary="A catch-all handler that drops the error without a trace.",
+    summary="A catch-all handler that drops the error with no trace and no reason.",
     why="Whatever fails here fails in silence, the failures that nobody foresaw included.",
-    instead="Catch only the errors that you expect, or log or record the one that you caught.",
+    instead="Log the error, or say in a comment inside the handler why it does not matter.",
     bad="""\
 try:
     meter.flush()
@@ -89,4 +201,5 @@ except Exception as error:
     logger.warning("usage was not flushed: {}", error)
 """,
     check=check,
+    advise=advise,
 )

@@ -1,51 +1,71 @@
 """TW003: an import across a boundary, directly or through other modules."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
-from tellwhy_lint.findings import Finding
+from tellwhy_lint.findings import EXEMPT, Finding
 from tellwhy_lint.rules.rule import Rule
 from tellwhy_lint.settings import Boundary
-
-if TYPE_CHECKING:  # The graph is made of what the other rules find in each file.
-    from tellwhy_lint.project.graph import Graph
+from tellwhy_lint.summary import Edge
 
 
-def crossings(graph: Graph, boundary: Boundary, paths: list[str]) -> Iterator[Finding]:
+class ImportGraph(Protocol):
+    def imports_of(self, path: str) -> list[Edge]: ...
+
+    def read_ahead(self, paths: list[str], follow: Callable[[str], bool]) -> None: ...
+
+    def short(self, path: str) -> str: ...
+
+
+def crossings(graph: ImportGraph, boundary: Boundary, paths: list[str]) -> Iterator[Finding]:
     """Each crossing is reported once, at the import by which it leaves the tier."""
     guarded, forbidden = boundary.guarded.matches, boundary.forbidden.matches
     paths = [path for path in paths if guarded(path) and not forbidden(path)]
     if not boundary.allow_indirect:
         graph.read_ahead(paths, lambda path: not guarded(path) and not forbidden(path))
-    clean: set[str] = set()
+    at_run_time = _Search(graph, boundary, follows_types=False)
+    with_types = _Search(graph, boundary, follows_types=True)
     for path in paths:
-        for location, target in graph.imports_of(path):
-            if chain := _chain(graph, boundary, target, clean):
-                way = " -> ".join(map(graph.short, [path, *chain]))
-                yield location.finding(path, RULE.code, f"This import crosses a boundary: {way}")
+        for edge in graph.imports_of(path):
+            if not with_types.chain(edge):
+                continue
+            if not (chain := at_run_time.chain(edge)):
+                yield edge.location.finding(path, RULE.code, EXEMPT)
+                continue
+            files = [graph.short(each) for each in (path, *(link.target for link in chain))]
+            message = f"This import crosses a boundary: {' -> '.join(files)}"
+            cause = f"the import at {files[-2]}:{chain[-1].location.span.row}" if chain[1:] else ""
+            yield edge.location.finding(path, RULE.code, message, cause)
 
 
-def _chain(graph: Graph, boundary: Boundary, start: str, clean: set[str]) -> list[str]:
-    """The shortest way from `start` to a forbidden file. `clean` gathers those with none."""
-    reached_from: dict[str, str | None] = {start: None}
-    waiting = deque([start])
-    while waiting:
-        path = waiting.popleft()
-        if boundary.forbidden.matches(path):
-            chain = [path]
-            while before := reached_from[chain[-1]]:
-                chain.append(before)
-            return chain[::-1]
-        if not (boundary.allow_indirect or path in clean or boundary.guarded.matches(path)):
-            for _, target in graph.imports_of(path):
-                if target not in reached_from:
-                    reached_from[target] = path
-                    waiting.append(target)
-    clean.update(reached_from)
-    return []
+class _Search:
+    def __init__(self, graph: ImportGraph, boundary: Boundary, *, follows_types: bool) -> None:
+        self._graph = graph
+        self._boundary = boundary
+        self._follows_types = follows_types
+        self._dead_ends: set[str] = set()
+
+    def chain(self, first: Edge) -> list[Edge]:
+        """The shortest chain of imports that starts with `first` and ends in a forbidden file."""
+        if self._boundary.forbidden.matches(first.target):
+            return [first]
+        if self._boundary.allow_indirect or not self._follows(first):
+            return []
+        chains, waiting = {first.target: [first]}, deque([first.target])
+        while waiting:
+            if self._boundary.forbidden.matches(path := waiting.popleft()):
+                return chains[path]
+            if path not in self._dead_ends and not self._boundary.guarded.matches(path):
+                for edge in filter(self._follows, self._graph.imports_of(path)):
+                    if edge.target not in chains:
+                        chains[edge.target] = [*chains[path], edge]
+                        waiting.append(edge.target)
+        self._dead_ends.update(chains)
+        return []
+
+    def _follows(self, edge: Edge) -> bool:
+        return self._follows_types or not edge.is_type_only
 
 
 RULE = Rule(

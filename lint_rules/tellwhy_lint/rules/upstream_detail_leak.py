@@ -1,15 +1,32 @@
 """TW005: an upstream's body, an exception's text or a traceback in a response."""
 
+import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
-from tellwhy_lint.facts.errors import holds_exception, is_exception
+from msgspec.structs import replace
+
+from tellwhy_lint.facts.constants import codes_of
+from tellwhy_lint.facts.errors import UNTYPED, holds_exception, is_exception
 from tellwhy_lint.facts.frameworks import Response
-from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
+from tellwhy_lint.facts.names import (
+    chain_of,
+    last_word,
+    mentions,
+    name_of,
+    root_of,
+    snake,
+    vocabulary,
+)
 from tellwhy_lint.facts.responses import reports_failure, responses
+from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
+from tellwhy_lint.findings import EXEMPT, Finding, Helper, position
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.values import Call, Member, Name, Parameter, Value
+from tellwhy_lint.syntax.control_flow import conditions
+from tellwhy_lint.syntax.values import Call, Caught, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
 _DESCRIBING = vocabulary("describe format message stringify serialize vars")
@@ -22,12 +39,104 @@ _UPSTREAMS = vocabulary("upstream provider response resp reply res")
 _NAMED_BODY = re.compile(r"(raw_)?(upstream|provider)_(error_|response_)?(body|text)")
 # Fields of a body that say what kind it is, not what the upstream wrote.
 _LABELS = vocabulary("id code status type name length count")
+# A parameter with such a name is passed on as it is, so what it holds is the caller's choice.
+_PASSED_ON = vocabulary("body payload data content message msg detail details text json obj value")
+_ERROR_WORDS = vocabulary("error errors err exception exc fail failure")
+# Errors whose text the program, or a parser, wrote about the caller's own input.
+_ABOUT_THE_INPUT = re.compile(
+    r"^ValueError$|Valid|Invalid|Zod|Decode|Pars|Syntax|(?<!File)NotFound|BadRequest|Conflict|Exists"
+)
+_INSTANCE_TEST = re.compile(
+    r"(?:isinstance)?\((?P<name>[\w$]+)(?:,| instanceof) (?P<class>[\w.]+)\)"
+)
+
+_EXCEPTION = "An exception's text"
 
 
 def check(source: Source) -> Iterator[Violation]:
     for response in source.facts(responses):
-        if leak := next(_leaks(source, response), None):
-            yield Violation(response.node, f"{leak} is put into this response.")
+        if not response.bodies:
+            continue
+        scope = source.scopes.around(response.node)
+        leaks = list(_leaks(source, response))
+        real = [leak for leak in leaks if leak != EXEMPT and response.is_sent]
+        if not real:
+            if leaks:
+                yield Violation(response.node, EXEMPT)
+            elif _sends_a_parameter(source, response, scope):
+                yield Violation(response.node, EXEMPT, Helper(scope.name, is_call=False))
+        elif _hands_over_an_exception(source, response):
+            # If the helper is not found, its name must tell whether it was written for errors.
+            message = EXEMPT if mentions(response.helper, _ERROR_WORDS) else _message(real[0])
+            yield Violation(response.node, message, Helper(response.helper, is_call=True))
+        else:
+            helper = Helper(scope.name, is_call=False) if _EXCEPTION in real else None
+            yield Violation(response.node, _message(real[0]), helper)
+
+
+def move_into_helpers(findings: list[Finding], helpers: list[Finding]) -> Iterator[Finding]:
+    """A helper that leaks the exception that it is handed is reported, and its calls are not.
+
+    `helpers` are the responses in such helpers, also those that are ignored.
+    """
+    by_name = defaultdict(list)
+    for each in helpers:
+        by_name[each.helper].append(each)
+    calls: defaultdict[tuple[str, int], list[Finding]] = defaultdict(list)
+    others = []
+    for finding in findings:
+        called = finding.helper if finding.helper and finding.helper.is_call else None
+        if called and (found := by_name.get(Helper(called.name, is_call=False))):
+            nearest = max(found, key=partial(_closeness, finding))
+            calls[nearest.filename, nearest.span.row].append(finding)
+        else:
+            others.append(finding)
+    for finding in others:
+        callers = finding.helper and calls.get((finding.filename, finding.span.row))
+        if callers and finding.message == EXEMPT:
+            in_order = tuple(sorted(callers, key=position))
+            yield replace(finding, message=_message(_EXCEPTION), calls=in_order)
+        else:
+            yield finding
+
+
+def _closeness(call: Finding, helper: Finding) -> tuple[int, bool]:
+    return len(posixpath.commonpath([call.filename, helper.filename])), helper.message != EXEMPT
+
+
+def _message(leak: str) -> str:
+    return f"{leak} is put into this response."
+
+
+def _hands_over_an_exception(source: Source, response: Response) -> bool:
+    """Whether a helper gets the exception itself, and nothing else that leaks."""
+    call = source.reader.value(response.node)
+    if not response.helper or not isinstance(call, Call):
+        return False
+    given = [*call.args, *(value for _, value in call.keywords)]
+    others = [each for each in given if not _is_whole_exception(source, each)]
+    rest = Response(response.node, response.statuses, others, response.is_error)
+    return len(others) < len(given) and set(_leaks(source, rest)) <= {EXEMPT}
+
+
+def _is_whole_exception(source: Source, value: Value) -> bool:
+    return isinstance(value, Name) and holds_exception(source, value)
+
+
+def _sends_a_parameter(source: Source, response: Response, scope: Scope) -> bool:
+    """Whether this would leak if its function were handed an exception."""
+    if scope in source.decorators or not scope.name or not response.is_sent:
+        return False
+    for value in source.flow.reach(response.bodies, inside=True):
+        is_text = isinstance(value, Member) and snake(value.name) in _ERROR_TEXT
+        for each in (
+            source.flow.step(value.owner) if is_text and isinstance(value, Member) else [value]
+        ):
+            if isinstance(each, Parameter) and each.function == scope.node:
+                could_be_one = each.annotation in UNTYPED and last_word(each.name) not in _PASSED_ON
+                if could_be_one and each.name not in ("req", "request", "res", "code", "status"):
+                    return True
+    return False
 
 
 def _leaks(source: Source, response: Response) -> Iterator[str]:
@@ -35,16 +144,44 @@ def _leaks(source: Source, response: Response) -> Iterator[str]:
     bodies = [
         b for b in response.bodies if not (response.is_envelope and holds_exception(source, b))
     ]
-    for value in source.flow.reach(
-        bodies, inside=True, stop=lambda each: name_of(each) == "Failure"
-    ):
+    found = list(source.flow.reach(bodies, inside=True, stop=lambda v: name_of(v) == "Failure"))
+    is_expected = None
+    for value in found:
         name = snake(name_of(value))
         if name in _TRACEBACKS or (name == "stack" and isinstance(value, Member)):
             yield "A traceback"
         elif is_exception(source, value) or _is_error_text(source, value):
-            yield "An exception's text"
+            if is_expected is None:
+                is_expected = _tells_of_bad_input(source, response, found)
+            yield EXEMPT if is_expected else _EXCEPTION
         elif _is_upstream_body(source, value) and reports_failure(source, response):
             yield "An upstream's body"
+
+
+def _tells_of_bad_input(source: Source, response: Response, values: list[Value]) -> bool:
+    """A 4xx that quotes a validation error tells the caller what to change, as it should."""
+    if max(codes_of(source, response.statuses), default=400) >= 500:
+        return False
+    roots = {root for root in map(root_of, values) if isinstance(root, Name)}
+    kinds = [kind for root in roots for kind in _classes(source, root)]
+    return bool(kinds) and all(map(_ABOUT_THE_INPUT.search, kinds))
+
+
+def _classes(source: Source, name: Name) -> Iterator[str]:
+    """The classes of exception that a variable is known to hold here; "" for any."""
+    for value in source.flow.step(name):
+        if not is_exception(source, value):
+            continue
+        tests = (source.reader.text(test) for test, outcome in conditions(name.node) if outcome)
+        tested = filter(None, map(_INSTANCE_TEST.fullmatch, tests))
+        if narrowed := [test["class"] for test in tested if test["name"] == name.name]:
+            yield narrowed[0]
+        elif isinstance(value, Caught):
+            yield from [source.name(each) for each in value.types] or [""]
+        elif isinstance(value, Parameter):
+            decorators = source.decorators.get(source.scopes.around(value.function), ())
+            handled = [arg for each in decorators if isinstance(each, Call) for arg in each.args]
+            yield source.name(handled[0]) if handled else value.annotation
 
 
 def _is_error_text(source: Source, value: Value) -> bool:
@@ -89,7 +226,7 @@ RULE = Rule(
     name="upstream-detail-leak",
     summary="An upstream's body, an exception's text or a traceback in a response.",
     why="That text can hold keys, hosts and the operator's billing links, and helps no customer.",
-    instead="Answer in your own words, and give the text to the log or to `Failure(detail=...)`.",
+    instead="Answer in your own words, and write that text to the log with the request's id.",
     bad="""\
 try:
     reply = client.post(url)

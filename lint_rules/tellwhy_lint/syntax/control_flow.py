@@ -41,6 +41,12 @@ def block_of(node: Node) -> Node:
     return node
 
 
+def ends_in_exit(branch: Node) -> bool:
+    """Whether the statement after a branch's `if` is never reached through it."""
+    last = children(branch)[-1] if branch.type in _BLOCKS and children(branch) else branch
+    return last.type in (*_EXITS, "continue_statement", "break_statement")
+
+
 def can_follow(first: Node, second: Node) -> bool:
     """Whether one pass through the code can run `first` and then `second`."""
     if first.start_byte > second.start_byte:

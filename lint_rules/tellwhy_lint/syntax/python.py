@@ -1,5 +1,6 @@
 """Python's syntax."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar
@@ -110,6 +111,16 @@ class PythonReader(Reader):
                 yield Import(statement, Imported(module, (name,)), alias or name)
             else:
                 yield Import(statement, Imported(name), alias or name)
+
+    def is_type_only(self, statement: Node) -> bool:
+        node = statement
+        while node.start_point.column and (parent := node.parent):
+            if parent.type == "if_statement" and node.type == "block":
+                condition = self.text(parent.child_by_field_name("condition"))
+                if re.fullmatch(r"(\w+\.)?TYPE_CHECKING", condition):
+                    return True
+            node = parent
+        return False
 
     def _dotted(self, node: Node | None) -> str:
         return "".join(self.text(node).replace("\\", "").split())

@@ -78,6 +78,10 @@ class Reader(ABC):
     def imports(self, statement: Node) -> Iterator[Import]: ...
 
     @abstractmethod
+    def is_type_only(self, statement: Node) -> bool:
+        """Whether only a type checker follows this import."""
+
+    @abstractmethod
     def catch(self, clause: Node) -> Catch: ...
 
     @abstractmethod

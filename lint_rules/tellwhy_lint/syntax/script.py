@@ -1,5 +1,6 @@
 """The syntax of TypeScript and JavaScript."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar
@@ -30,6 +31,7 @@ from tellwhy_lint.syntax.values import (
 
 DEFAULT_EXPORT = "default"
 _MAX_PATTERN_DEPTH = 8
+_TYPE_IMPORT = re.compile(r"(?:import|export)\s+type\b\s*(?!\s|from\s*['\"]|[,=])")
 
 
 class ScriptReader(Reader):
@@ -155,6 +157,18 @@ class ScriptReader(Reader):
         everything = ANY if statement.type == "export_statement" else ""
         for path, alias in names or [((), everything)]:
             yield Import(statement, Imported(module, path), alias)
+
+    def is_type_only(self, statement: Node) -> bool:
+        if statement.type == "call_expression":  # `typeof import("./a")`, `import("./a").Job`
+            parent = statement.parent
+            while parent and parent.type == "member_expression":
+                parent = parent.parent
+            return parent is not None and "type" in parent.type.split("_")
+        if _TYPE_IMPORT.match(text := self.text(statement)):
+            return True
+        names = [self.text(node).split() for node, _, _ in self._specifiers(statement)]
+        has_only_names = bool(names) and text.partition("{")[0].strip() in ("import", "export")
+        return has_only_names and all(len(name) > 1 and name[0] == "type" for name in names)
 
     def _specifiers(self, statement: Node) -> Iterator[tuple[Node, str, str]]:
         for clause in children(statement):

@@ -1,1 +1,0 @@
-"""Finding the config file, and turning its `[lint]` table into settings."""
