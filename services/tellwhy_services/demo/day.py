@@ -121,9 +121,7 @@ def _call(
     elif luck > 0.99:
         reply = Reply.context_too_long()
     elif 0.97 < luck < 0.98 and 2 < hours_ago < 12:
-        reply = Reply.error(
-            400, f"Deployment lane {chance.randint(10, 99)} is paused for this tenant."
-        )
+        reply = Reply.error(400, f"Lane {chance.randint(10, 99)} did not pick up this job.")
     elif 0.5 < luck < 0.503:
         known.update(cancelled=True, duration_s=10.0, unanswered_s=9.99)
         return None
