@@ -58,9 +58,7 @@ class _LentRequest(ObjectProxy):  # type: ignore[type-arg]
 
     def __bool__(self) -> bool:
         request = self.__wrapped__
-        return bool(request) and (
-            not getattr(request, "finished", False) or time.monotonic() < self._self_short_until
-        )
+        return bool(request) and (not request.finished or time.monotonic() < self._self_short_until)
 
     def mark_long_lived(self) -> None:
         self._self_short_until = 0
