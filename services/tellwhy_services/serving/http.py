@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tellwhy_services.errors import SetupError
-from tellwhy_services.serving.slow_clients import impatient_protocol
+from tellwhy_services.serving.protocol import impatient_protocol
 from tellwhy_services.settings.base import Address
 from tellwhy_services.settings.gateway import GatewaySection
 
