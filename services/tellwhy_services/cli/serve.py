@@ -18,7 +18,9 @@ def command(only: str | None, workers: int) -> None:
     """Run the gateway and the inspector until SIGTERM or Ctrl-C.
 
     Requests in flight then get gateway.grace_s to finish, and all that is waiting is stored.
+    It exits 1 if something could not be stored.
     """
     from tellwhy_services.serving.process import serve
 
-    serve(load_settings(config_path()), only, workers)
+    if not serve(load_settings(config_path()), only, workers):
+        raise SystemExit(1)

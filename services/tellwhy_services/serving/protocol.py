@@ -1,48 +1,152 @@
-"""uvicorn waits for a request's head for ever, and holds one of any size. This does neither."""
+"""One client's connection: uvicorn's protocol, mended for real clients and bounded for bad ones."""
 
 import asyncio
+import math
+from collections.abc import Callable
+from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from tellwhy import Code, Failure, error_response
 
 MAX_HEAD_BYTES = 256 << 10
 
+_NOT_HTTP = "The request is not valid HTTP/1.1.", "Check the URL's scheme, and the headers."
+_TOO_LARGE = f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB.", "Send fewer headers."
 
-def impatient_protocol(timeout_s: float) -> type[asyncio.Protocol]:
-    """Drops a client that takes longer than `timeout_s` over anything that no app is reading."""
 
-    class Protocol(HttpToolsProtocol):
-        _deadline: asyncio.TimerHandle | None = None
-        _in_head = True
-        _head_bytes = 0
+class HttpProtocol(HttpToolsProtocol):
+    """Drops a client that takes longer than `timeout_s` over anything that no app is reading.
 
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
-            self._deadline = self.loop.call_later(timeout_s, transport.abort)
+    `on_request` is given the path of each request, and says whether the connection may be kept.
+    """
 
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._stop_waiting()
-            super().connection_lost(exc)
+    def __init__(
+        self, timeout_s: float, on_request: Callable[[str], bool], **arguments: Any
+    ) -> None:
+        super().__init__(**arguments)
+        self._timeout_s = timeout_s
+        self._on_request = on_request
+        self._timer: asyncio.TimerHandle | None = None
+        self._free_since = math.inf
+        self._head_bytes = 0
+        self._head_without_upgrade = b""
+        self._keeps_alive = True
 
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
-            self._head_bytes = self._head_bytes + len(data) if self._in_head else 0
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.transport.abort()
-            elif not self._deadline and (not self.cycle or self.cycle.response_complete):
-                self._deadline = self.loop.call_later(timeout_s, self.transport.abort)
+    def is_idle_for(self, seconds: float) -> bool:
+        return self._has_no_request() and self.loop.time() - self._free_since >= seconds
 
-        def on_message_begin(self) -> None:
-            self._in_head = True
-            super().on_message_begin()
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._free_since = self.loop.time()
+        self._timer = self.loop.call_later(self._timeout_s, transport.abort)
 
-        def on_headers_complete(self) -> None:
-            self._in_head = False
-            self._stop_waiting()
-            super().on_headers_complete()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
 
-        def _stop_waiting(self) -> None:
-            if self._deadline:
-                self._deadline.cancel()
-                self._deadline = None
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        # The parser's callbacks set this back, so it counts a head or trailers that do not end.
+        self._head_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self._refuse(*_NOT_HTTP)
+            return
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._refuse(*_TOO_LARGE)
+        elif not self._timer and self._has_no_request():
+            self._timer = self.loop.call_later(self._timeout_s, self.transport.abort)
 
-    return Protocol
+    def _parse(self, data: bytes) -> bytes:
+        """Gives what must be parsed again.
+
+        The parser takes all that follows `Upgrade: h2c` for HTTP/2, the body included. A server may
+        decline the offer, so the request is read once more without it.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            head, self._head_without_upgrade = self._head_without_upgrade, b""
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            return head + data[upgrade.args[0] :]
+        return b""
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers):
+            version = self.parser.get_http_version().encode()
+            lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+            self._head_without_upgrade = b"\r\n".join([*lines, b"", b""])
+            return
+        self._head_bytes = 0
+        self._stop_timer()
+        super().on_headers_complete()
+        cycle = self.cycle
+        self._keeps_alive = self._on_request(self.scope["path"]) and cycle.keep_alive
+        # A client that is refused in place of `100 Continue` may or may not send its body still,
+        # so nothing that follows on this connection could be trusted to be a request.
+        cycle.keep_alive = self._keeps_alive and not self.expect_100_continue
+        if not cycle.keep_alive:
+            cycle.transport = _LingeringTransport(self.transport)  # type: ignore[assignment]
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._head_without_upgrade:
+            return
+        super().on_message_complete()
+        cycle = self.cycle
+        if cycle.transport is not self.transport:
+            cycle.transport = self.transport
+            if cycle.response_complete:
+                self.transport.close()
+            elif not cycle.response_started:
+                cycle.keep_alive = self._keeps_alive
+
+    def on_response_complete(self) -> None:
+        self._free_since = self.loop.time()
+        super().on_response_complete()
+
+    def shutdown(self) -> None:
+        self._keeps_alive = False
+        super().shutdown()
+
+    def _has_no_request(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _refuse(self, message: str, action: str) -> None:
+        if self._has_no_request() or not self.cycle.response_started:
+            response = error_response(Failure(Code.BAD_REQUEST, message, action))
+            headers = [*response.raw_headers, (b"connection", b"close")]
+            lines = [STATUS_LINE[response.status_code], *(b"%s: %s\r\n" % one for one in headers)]
+            self.transport.write(b"".join([*lines, b"\r\n", response.body]))
+        self.transport.close()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+class _LingeringTransport:
+    """Stands in for the transport while a request's body is still arriving.
+
+    Closing a socket that has unread bytes resets it, and the client then sees a broken pipe in
+    place of our refusal. So this only ends our side, and the rest of the body is read and dropped.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self.write = transport.write
+        self.is_closing = transport.is_closing
+
+    def close(self) -> None:
+        if not self.is_closing():
+            self._transport.write_eof()

@@ -1,60 +1,139 @@
-"""Several gateway processes on one socket, with one rate limit between them."""
+"""Several gateway processes on one socket: what they know of each other, and who restarts them."""
 
+import asyncio
+import ctypes
 import multiprocessing
 import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
+from typing import Self
 
 from loguru import logger
 
-from tellwhy_services.gateway.rate_limit import SharedLimit
-from tellwhy_services.settings import Settings
-
-Work = Callable[[Settings, socket.socket, SharedLimit], None]
-
 _CHECK_S = 1
+_FROZEN_AFTER_CHECKS = 60
+# A worker reports ten times a second. One that is later than this is not waited for.
+_LATE_AFTER_S = 0.3
 # Not forked: this process has threads and open databases.
 _processes = multiprocessing.get_context("spawn")
 
 
-def supervise(
-    work: Work, count: int, settings: Settings, listener: socket.socket, stop: threading.Event
-) -> None:
-    """Keep `count` workers running until `stop` is set, and then wait for them to finish."""
-    limit = SharedLimit(settings.gateway.rate_limit)
-
-    def start() -> BaseProcess:
-        worker = _processes.Process(target=_work, args=(work, settings, listener, limit))
-        worker.start()
-        return worker
-
-    workers = [start() for _ in range(count)]
-    while not stop.wait(_CHECK_S):
-        for index, worker in enumerate(workers):
-            if not worker.is_alive():
-                logger.error("A worker ended with code {}. Another starts.", worker.exitcode)
-                workers[index] = start()
-    listener.close()
-    for worker in workers:
-        worker.terminate()
-    for worker in workers:
-        worker.join()
+class _Row(ctypes.Structure):
+    _fields_ = (
+        ("connections", ctypes.c_int64),
+        ("reported_at", ctypes.c_double),
+        ("probed_at", ctypes.c_double),
+    )
 
 
-def _work(work: Work, settings: Settings, listener: socket.socket, limit: SharedLimit) -> None:
-    # Out of the terminal's reach, or Ctrl-C and our own signal would count as two.
+class WorkerStatus:
+    """One worker's row in a table that all can read. Only its owner writes a row."""
+
+    def __init__(self, table: Sequence[_Row], index: int) -> None:
+        self._rows = list(table)
+        self._own = self._rows[index]
+
+    @classmethod
+    def alone(cls) -> Self:
+        return cls([_Row()], 0)
+
+    def report(self, connections: int) -> None:
+        self._own.connections, self._own.reported_at = connections, time.monotonic()
+
+    def note_probe(self) -> None:
+        self._own.probed_at = time.monotonic()
+
+    def was_probed(self, within_s: float) -> bool:
+        """Whether any worker was asked `/readyz` that lately."""
+        since = max(time.monotonic() - within_s, 0)
+        return any(row.probed_at > since for row in self._rows)
+
+    def has_more_than_its_share(self) -> bool:
+        """Whether another worker is awake and has clearly fewer connections."""
+        fewer, awake_since = 0.95 * self._own.connections - 4, time.monotonic() - _LATE_AFTER_S
+        return any(row.connections < fewer and row.reported_at > awake_since for row in self._rows)
+
+
+Work = Callable[[socket.socket, WorkerStatus], None]
+
+
+@dataclass
+class _Worker:
+    process: BaseProcess
+    reported_at: float = 0
+    silent_checks: int = 0
+
+
+class Supervisor:
+    """Keeps `count` processes doing `work`, and replaces one that ends or freezes."""
+
+    def __init__(self, work: Work, count: int, listener: socket.socket) -> None:
+        self._work = work
+        self._listener = listener
+        self._table = _processes.RawArray(_Row, count)
+        self._workers = [self._start(index) for index in range(count)]
+
+    async def keep_running(self) -> None:
+        """Until it is cancelled."""
+        while True:
+            await asyncio.sleep(_CHECK_S)
+            for index, worker in enumerate(self._workers):
+                if not worker.process.is_alive():
+                    code = worker.process.exitcode
+                    logger.error("A worker ended with code {}. Another starts.", code)
+                    self._workers[index] = self._start(index)
+                elif self._is_frozen(worker, self._table[index]):
+                    logger.error("A worker has done nothing for a minute, so it is killed.")
+                    worker.process.kill()
+
+    def pass_on(self, number: int) -> None:
+        """Give every worker the signal that stops us."""
+        self._listener.close()
+        for worker in self._workers:
+            if worker.process.is_alive() and worker.process.pid:
+                os.kill(worker.process.pid, number)
+
+    async def wait_until_ended(self, timeout_s: float) -> bool:
+        """Kills what is left after `timeout_s`. False if a worker may have lost records."""
+        processes = [worker.process for worker in self._workers]
+        deadline = time.monotonic() + timeout_s
+        while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        for process in processes:
+            if process.is_alive():
+                logger.error("A worker did not stop, so it is killed. Its last records are lost.")
+                process.kill()
+        # One that the signal itself ended was still starting, and had served nobody.
+        return all(one.exitcode in (0, -signal.SIGTERM, -signal.SIGINT) for one in processes)
+
+    def _start(self, index: int) -> _Worker:
+        arguments = (self._work, self._listener, self._table, index)
+        process = _processes.Process(target=_run_worker, args=arguments, daemon=True)
+        process.start()
+        return _Worker(process)
+
+    def _is_frozen(self, worker: _Worker, row: _Row) -> bool:
+        # Checks are counted rather than seconds, so that a paused machine kills nobody on waking.
+        is_silent = row.reported_at == worker.reported_at
+        worker.silent_checks = worker.silent_checks + 1 if is_silent else 0
+        worker.reported_at = row.reported_at
+        return worker.silent_checks >= _FROZEN_AFTER_CHECKS
+
+
+def _run_worker(work: Work, listener: socket.socket, table: Sequence[_Row], index: int) -> None:
+    # Out of the terminal's reach, or Ctrl-C and the supervisor's signal would count as two.
     os.setpgrp()
-    _end_with_parent(signal.SIGTERM)
-    work(settings, listener, limit)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    work(listener, WorkerStatus(table, index))
 
 
-def _end_with_parent(number: int) -> None:
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os.kill(os.getpid(), number)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -68,6 +68,7 @@ class GatewaySection(Section):
     max_requests: int = Field(4096, gt=0)
     client_timeout_s: float = Field(60, gt=0)
     grace_s: float = Field(30, ge=0)
+    drain_s: float = Field(5, ge=0)
     store_spans: bool = True
     quote_request_errors: bool = False
     cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()

@@ -74,6 +74,11 @@ class Recorder(SpanProcessor):
             lost = len(self._events) + len(self._failures) + len(self._routine)
             logger.error("{} records were not stored, because the store is still away.", lost)
 
+    def unwritten(self) -> int:
+        """How many records wait for the store. Log lines do not count: standard error has them."""
+        queues = (self._events, self._failures, self._routine)
+        return sum(item.signal != "logs" for queue in queues for item in queue.copy())
+
     def write_waiting(self) -> bool:
         """False if the store is away. What was not written goes on waiting."""
         with self._write_lock:
