@@ -25,9 +25,12 @@ _LONG_WAIT_S = 3600
 _MAX_BARE_ERROR = 200
 # An error is read again each time that a caller's own words are taken out of it.
 _MAX_READINGS = 5
+# After its title and heading, a page goes on to menus and advice.
+_MAX_PAGE_TEXT = 200
 _ABOUT_THE_ACCOUNT = (401, 402, 403, 429)
 _PLAIN_THROTTLE = re.compile(r"rate limit exceeded\.?", re.IGNORECASE)
 _NOWHERE = [Mention(-1e6, -1e6, 0, 0)]
+_FAILURE_CODE = re.compile(r"error|failed|insufficient_", re.IGNORECASE)
 _TITLE = re.compile(rb"<title>([^<]{1,200})</title>", re.IGNORECASE)
 _STATUS_OF_CODE = {
     code_key(code): status for status, listed in codes.STATUS_OF_CODE.items() for code in listed
@@ -73,6 +76,8 @@ class _Evidence:
         self.classes = [name for _, names in unwrapped for name in names]
         self.quoted_codes = error.quoted_codes + self.classes
         self.text = " | ".join(message for message, _ in unwrapped)
+        if error.is_page:
+            self.text = self.text[:_MAX_PAGE_TEXT]
         self.field_wait = waits.wait_in_fields(error, headers)
         self.body_wait = self.field_wait
         if self.body_wait is None:
@@ -156,6 +161,9 @@ class _Evidence:
         if self.sent.model and self.sent.model in self.text:
             mentions.setdefault("MODEL", _NOWHERE)
         for meaning in wording.MEANINGS:
+            # A web server or a firewall wrote a page, and it has not read the request.
+            if self.error.is_page and meaning.reason.cause is Cause.REQUEST:
+                continue
             for start, end in meaning.spans(self.inner_status, mentions):
                 match = _Match(meaning.name, meaning.reason, meaning.scope, "field")
                 if end > len(spelled):
@@ -245,7 +253,7 @@ def _holds_an_error(error: ErrorBody) -> bool:
     numbered = any(
         code.lstrip("-").isdecimal() and code not in ("0", "200") for code in error.codes
     )
-    named = any("error" in code.lower() or "failed" in code for code in error.codes)
+    named = any(_FAILURE_CODE.search(code) for code in error.codes)
     return error.is_json and (error.names_an_error or numbered or named)
 
 

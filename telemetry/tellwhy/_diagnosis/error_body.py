@@ -123,7 +123,7 @@ def _values(document: object, error: ErrorBody) -> Iterator[tuple[str, str]]:
         if not queue:
             return
         name, value = queue.popleft()
-        if value and name.startswith(("err", "detail", "fault", "baseresp")):
+        if _names_an_error(name, value):
             error.names_an_error = True
         if isinstance(value, dict):
             queue.extend(_members(value))
@@ -133,6 +133,18 @@ def _values(document: object, error: ErrorBody) -> Iterator[tuple[str, str]]:
             queue.extend((name, item) for item in value[:20])
         elif type(value) in (str, int, float):
             yield name, str(value)
+
+
+def _names_an_error(name: str, value: object) -> bool:
+    if (
+        isinstance(value, dict)
+        and "code" in value
+        and not value.keys().isdisjoint(("message", "msg"))
+    ):
+        return True
+    if name in ("success", "ok"):
+        return value is False
+    return bool(value) and (name.startswith("err") or name in ("detail", "fault", "baseresp"))
 
 
 def _members(value: dict[str, object]) -> Iterator[tuple[str, object]]:

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tellwhy import Reason, Rule, Scope, diagnose
 from tellwhy.testing import Reply
@@ -19,6 +21,13 @@ def google(quota_id):
 
 MEANINGS = {
     "no_balance": [
+        (400, error("Saldo insuficiente para completar la solicitud")),
+        (400, error("Недостаточно средств")),
+        (400, error("残高が不足しています")),
+        (400, error("잔액이 부족합니다")),
+        (403, error("You have no active credits")),
+        (403, error("A valid credit card is required")),
+        (403, error("NOT_ENOUGH_BALANCE")),
         (401, "Negative credit balance"),
         (403, error("Insufficient credits")),
         (429, error("Check your plan.", code="insufficient_quota")),
@@ -38,6 +47,7 @@ MEANINGS = {
         (502, error("upstream said: " + json.dumps(error("No.", code="insufficient_quota")))),
     ],
     "key_cap": [
+        (403, error("This API key has reached its spending limit")),
         (403, error("Key limit exceeded (monthly limit). Manage it at https://p.example/keys")),
         (401, "Key limit exceeded"),
         (403, error("litellm.APIError: OpenAIException - Key limit exceeded (total limit)")),
@@ -46,6 +56,8 @@ MEANINGS = {
         (401, error("该令牌额度已用尽")),
     ],
     "daily_cap": [
+        (429, error("今日免费额度已用完")),
+        (429, error("Превышен дневной лимит запросов")),
         (403, error("Key limit exceeded (daily limit)")),
         (429, google("GenerateRequestsPerDayPerProject")),
         (429, '{"message": "Too many tokens per day, please wait before trying again."}'),
@@ -54,6 +66,9 @@ MEANINGS = {
     ],
     "weekly_cap": [(403, error("Key limit exceeded (weekly limit)"))],
     "quota_spent": [
+        (403, error("Your subscription has expired")),
+        (429, error("Your 5-hour limit is reached")),
+        (429, error("Usage credits are required for this model")),
         (402, ""),
         (400, error("You have reached your specified API usage limits.")),
         (429, '{"message": "A trial key is limited to 1000 API calls / month."}'),
@@ -64,6 +79,10 @@ MEANINGS = {
         (429, error("Free allocated quota exceeded.", code="Throttling.AllocationQuota")),
     ],
     "throttled": [
+        (429, error("Rate limit exceeded. Add credits to raise your limits.")),
+        (429, error("Too many requests. Your free plan allows 5 an hour.")),
+        (429, error("Usage limit exceeded, retry in 10 seconds")),
+        (429, error("Throttled to prevent abuse. Try again later.")),
         (429, error("Rate limit exceeded")),
         (429, "<html><title>429 Too Many Requests</title></html>"),
         (429, b"\xff\xfe"),
@@ -83,6 +102,11 @@ MEANINGS = {
         (200, error("No.", type="rate_limit_error")),
     ],
     "bad_key": [
+        (400, error("La clave de API ha caducado")),
+        (400, error("Der API-Schlüssel ist abgelaufen")),
+        (400, error("APIキーの有効期限が切れています")),
+        (403, error("Your API key was reported as leaked")),
+        (400, error("Something is amiss with the API key")),
         (401, error("User not found.")),
         (401, ""),
         (500, error("relay.AuthenticationError: the upstream said no")),
@@ -90,35 +114,63 @@ MEANINGS = {
         (403, '{"message": "The security token included in the request is invalid."}'),
         (200, error("No.", type="authentication_error")),
     ],
-    "account_blocked": [(400, error("This workspace has been suspended."))],
-    "region_blocked": [(400, error("User location is not supported for the API use."))],
+    "account_blocked": [
+        (429, error("Your usage breaks the fair use policy, so your request rate is limited")),
+        (400, error("Your account is under review")),
+        (403, error("Your account was flagged under our usage policy")),
+        (429, error("您的账户已被锁定")),
+        (400, error("This workspace has been suspended.")),
+    ],
+    "region_blocked": [
+        (400, error("The free tier is not available in your country. Please enable billing.")),
+        (400, error("User location is not supported for the API use.")),
+    ],
     "forbidden": [
+        (404, error("Use case details have not been submitted for this account")),
+        (404, error("Your account has not activated the model")),
+        (400, error("Your plan does not include this model")),
+        (401, error("Missing scopes: model.request")),
+        (400, error("Your organization must take one more step")),
         (403, ""),
         (403, "<!DOCTYPE html><title>Just a moment...</title><script>quota exceeded</script>"),
         (400, error("Your organization must be verified to stream this model.")),
     ],
     "too_large": [
+        (500, error("http: request body too large")),
         (413, "<html><h1>413 Request Entity Too Large</h1></html>"),
         (429, error("On tokens per min (TPM): Limit 10,000, Requested 10,001.")),
     ],
     "context_too_long": [
+        (502, error("Your input exceeds the context window")),
+        (400, error("输入内容过长")),
+        (400, error("The number of tokens exceeds the limit")),
         (400, error("prompt is too long: 201000 tokens > 200000 maximum")),
         (400, '{"message": "Input is too long for requested model."}'),
         (422, error("Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4097")),
         (500, error("the request exceeds the available context size")),
     ],
     "unknown_model": [
+        (404, error("models/x-1.5 is not found for API version v1")),
+        (410, error("The model has reached its end of life")),
         (404, error("The model `x-1` does not exist or you do not have access to it.")),
         (404, '{"error": "model \\"x\\" not found, try pulling it first"}'),
         (400, error("x/y is not a valid model ID")),
         (404, error("No endpoints found for x/y.")),
     ],
     "content_refused": [
+        (451, error("The content that you provided is blocked")),
+        (400, error("The input may contain sensitive information")),
         (403, error("Your input was flagged", metadata={"flagged_input": "insufficient credits"})),
         (400, error("Content Exists Risk")),
         (500, error("No.", code="sensitive_words_detected")),
     ],
     "invalid_parameter": [
+        (400, error("Unrecognized request argument supplied: api_key")),
+        (400, error("Missing required key 'role' in message")),
+        (400, error("The thinking budget is out of range")),
+        (400, error("timeout must be a positive value")),
+        (400, error("Invalid schema for function 'balance': 'credits' is missing")),
+        (500, error("Conversation roles must alternate")),
         (400, error("Unknown parameter: 'insufficient credits'.")),
         (400, error("temperature must be at most 2")),
         (400, error("max_tokens must be greater than the thinking budget, which it exceeds")),
@@ -127,27 +179,55 @@ MEANINGS = {
     ],
     "unparseable": [(500, error("[json.exception.parse_error.101] parse error at line 1"))],
     "unknown_route": [
+        (404, "<html><title>Acme</title>Models Pricing Docs</html>"),
         (404, ""),
         (405, ""),
         (501, error("This server does not support embeddings.")),
         (200, '{"error": "Unknown endpoint: POST /chat"}'),
     ],
-    "bad_request": [(400, ""), (422, "{}"), (200, error("No.", type="invalid_request_error"))],
+    "bad_request": [
+        (404, error("Previous response with id 'resp_1' not found")),
+        (400, ""),
+        (422, "{}"),
+        (200, error("No.", type="invalid_request_error")),
+    ],
     "overloaded": [
+        (429, error("No capacity is left for this model")),
+        (498, error("Flex tier capacity exceeded")),
+        (503, error("Too many connections")),
+        (500, error("CUDA error: out of memory")),
         (529, ""),
         (429, error("The engine is currently overloaded, please try again later")),
         (503, error("Loading model")),
         (503, error("No available channel for model x under group default")),
     ],
-    "timeout": [(504, "<html>504 Gateway Time-out</html>"), (408, "")],
+    "timeout": [
+        (400, error("upstream request timeout")),
+        (502, error("context deadline exceeded")),
+        (504, "<html>504 Gateway Time-out</html>"),
+        (408, ""),
+    ],
     "server_error": [
+        (400, error("No models loaded")),
+        (400, error("The model has crashed")),
+        (400, error("Backend error, please retry")),
+        (500, error("CUDA error: invalid argument")),
+        (500, error("unexpected end of JSON input")),
+        (500, error("f() missing 1 required positional argument")),
         (500, ""),
         (418, "I am a teapot"),
         (401, error("Error querying the database: too many clients")),
         (401, error("Authentication Error, All connection attempts failed")),
         (200, '{"choices": [{"message": {"content": "no credits"}, "finish_reason": "error"}]}'),
     ],
+    "unreachable": [
+        (404, error("The endpoint is offline")),
+        (502, error("dial tcp: connection refused")),
+        (521, ""),
+    ],
+    "broken_stream": [(502, error("The stream ended early")), (500, error("unexpected EOF"))],
     "unusable_response": [
+        (502, error("Invalid response from upstream")),
         (200, ""),
         (200, "{}"),
         (200, '{"choices": []}'),
@@ -164,6 +244,54 @@ MEANINGS = {
 def test_an_error_is_read_for_its_meaning(reason, status, body):
     diagnosis = diagnose(status, body)
     assert (diagnosis.reason, diagnosis.cause) == (reason, Reason(reason).cause), diagnosis.rule
+
+
+ERRORS = [
+    (status, json.loads(body)["error"])
+    for cases in MEANINGS.values()
+    for status, body in cases
+    if status >= 400 and isinstance(body, str) and body.startswith('{"error": {')
+]
+
+
+def in_a_200(inner):
+    """The ways in which an error arrives once the status has gone out."""
+    data = json.dumps({"error": inner})
+    failed = json.dumps({"type": "response.failed", "response": {"error": inner}})
+    return [
+        data,
+        f"data: {data}\n\n",
+        f"{Reply.chunk('Hi')}data: {data}\n\n",
+        f"event: error\ndata: {json.dumps(inner)}\n\n",
+        f"event: response.failed\ndata: {failed}\n\n",
+    ]
+
+
+@given(st.sampled_from(ERRORS), st.sampled_from(ERRORS), st.booleans())
+def test_an_error_reads_the_same_as_a_status_in_a_200_and_as_an_event(one, other, mixed):
+    """For any pairing of a status with one or two messages, if the error names its status."""
+    (status, _), (_, inner) = one, other
+    message = f"{inner['message']}. {one[1]['message']}" if mixed else inner["message"]
+    inner = inner | {"message": message, "status_code": status}
+    expected = diagnose(status, json.dumps({"error": inner}))
+    for body in in_a_200(inner):
+        found = diagnose(200, body)
+        assert (found.reason, found.scope) == (expected.reason, expected.scope), body
+
+
+def test_words_that_mean_a_spent_quota_need_no_status():
+    for status, inner in ERRORS:
+        expected = diagnose(status, json.dumps({"error": inner}))
+        if expected.cause == "quota":
+            assert {diagnose(200, body).reason for body in in_a_200(inner)} == {expected.reason}
+
+
+def test_an_error_event_may_be_plain_text():
+    found = diagnose(200, "event: error\ndata: The prompt is too long\n\n")
+    assert (found.reason, found.detail) == (
+        "context_too_long",
+        "status 200: The prompt is too long",
+    )
 
 
 TALK = 'Error 402: {"error": {"code": "insufficient_quota", "message": "Key limit exceeded"}}'

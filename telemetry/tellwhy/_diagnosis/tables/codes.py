@@ -148,7 +148,10 @@ DECISIVE = (
         Reason.UNKNOWN_MODEL,
         says=["^no (?:endpoints found for|allowed providers)|not found for account"],
     ),
-    Rule("route", Reason.UNKNOWN_ROUTE, says=["^(?:error )?cannot (?:post|get) /|^invalid url"]),
+    Rule("route", Reason.UNKNOWN_ROUTE, says=["^(?:error )?cannot (?:post|get) /"]),
+    Rule("route", Reason.UNKNOWN_ROUTE, says=[r"^invalid url \("]),
+    # llama.cpp sends this as a 500.
+    Rule("unparseable", Reason.UNPARSEABLE, says=[r"json\.exception\.parse_error"]),
     Rule("zero-quota", Reason.QUOTA_SPENT, says=[r"\blimit:? 0\b(?!\.\d)"], scope=Scope.MODEL),
 )
 

@@ -31,12 +31,13 @@ MEANINGS = (
     Meaning(
         "content",
         Reason.CONTENT_REFUSED,
-        "MODERATION, SAFETY REFUSED|HARMFUL, CONTENT+HARMFUL, HARMFUL CONTENT&SAFETY|REFUSED,"
-        "SAFETY+FAILED|REQUIRED",
-        unless="ACCOUNT BLOCKED, DATA_POLICY, SANCTION, MINUTE, THROTTLED, TIMED_OUT, "
+        "MODERATION, SAFETY REFUSED|HARMFUL, CONTENT|PAYLOAD HARMFUL,SAFETY+FAILED|REQUIRED",
+        unless="ACCOUNT BLOCKED, ACCOUNT+HARMFUL, HARMFUL PARAMETER|PATH, "
+        "DATA_POLICY, SANCTION, MINUTE, THROTTLED, TIMED_OUT, "
         "MODERATION|SAFETY UNAVAILABLE|DOWN",
     ),
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT~REFUSED|FAILED", statuses=[451]),
+    Meaning("content", Reason.CONTENT_REFUSED, "CONTENT+BLOCKED", statuses=_REJECTED),
     # Money and allowances.
     Meaning("held-by-requests", Reason.THROTTLED, "IN_FLIGHT"),
     Meaning("daily-key-cap", Reason.DAILY_CAP, f"{_CAPPED}~DAY", Scope.KEY, unless="MINUTE"),
@@ -101,18 +102,26 @@ MEANINGS = (
         "PLAN LIMIT|QUOTA|USAGE~OVER|SPENT, USAGE+SPENT, MONTH+THROTTLED",
         Scope.KEY,
         statuses=_but(404, 410, 413),
-        unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING",
+        unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING, SHORT_WAIT&PASSING",
     ),
     # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
-    Meaning("short-wait", Reason.THROTTLED, "SHORT_WAIT&QUOTA|THROTTLED", statuses=_but(503)),
+    Meaning("short-wait", Reason.THROTTLED, "SHORT_WAIT&QUOTA|THROTTLED|USAGE", statuses=_but(503)),
     Meaning("passing-402", Reason.THROTTLED, "PASSING|SHORT_WAIT", statuses=[402], unless="QUOTA"),
+    Meaning("context", Reason.CONTEXT_TOO_LONG, "CONTEXT", statuses=_NOT_LIMITED, unless="FAULT"),
     Meaning(
         "context",
         Reason.CONTEXT_TOO_LONG,
-        "CONTEXT, INPUT|TOKENS TOO_LONG, INPUT TOKENS~OVER|MUST|TOO_LARGE, INPUT OVER TOKENS,"
-        "TOKENS OVER~MODEL|FULL, TOO_LONG~LIMIT|FULL|MODEL",
+        "INPUT|TOKENS TOO_LONG, INPUT TOKENS~OVER|MUST|TOO_LARGE, INPUT OVER TOKENS,"
+        "INPUT~TOKENS LOW, TOO_LONG~LIMIT|FULL|MODEL",
         statuses=_NOT_LIMITED,
-        unless="THROTTLED, QUOTA, PATH TOO_LONG, PARAMETER+MUST&NAME",
+        unless="THROTTLED|QUOTA|PASSING|USAGE, PATH TOO_LONG, PARAMETER MUST",
+    ),
+    Meaning(
+        "context",
+        Reason.CONTEXT_TOO_LONG,
+        "TOKENS OVER",
+        statuses=[400, 422],
+        unless="THROTTLED|QUOTA|PASSING|USAGE|ACCOUNT|PLAN|KEY|PARAMETER",
     ),
     Meaning(
         "too-large",
@@ -155,7 +164,7 @@ MEANINGS = (
     Meaning(
         "account",
         Reason.ACCOUNT_BLOCKED,
-        "ACCOUNT BLOCKED, ACCOUNT+EXPIRED, PLAN+BLOCKED",
+        "ACCOUNT BLOCKED, ACCOUNT+EXPIRED|HARMFUL, PLAN+BLOCKED",
         unless="KEY|TOKEN+BLOCKED, PARAMETER BLOCKED, ADDRESS",
     ),
     Meaning("address", Reason.FORBIDDEN, "ADDRESS DENIED|NOT_ALLOWED|BLOCKED"),
@@ -175,7 +184,7 @@ MEANINGS = (
         "KEY INVALID|EXPIRED|MISSING|NOT_FOUND|BLOCKED, KEY+NO|NOT|REQUIRED|UNAVAILABLE|FAILED,"
         "TOKEN EXPIRED, TOKEN+BLOCKED, KEY UNAVAILABLE, ACCOUNT+NOT_FOUND|INVALID,"
         "LOGIN+FAILED|INVALID|MISSING|REQUIRED|EXPIRED|NO|NOT, UNAUTHORIZED",
-        unless="PARAMETER+NOT_FOUND|UNSUPPORTED, DENIED&NOT_ALLOWED",
+        unless="PARAMETER+NOT_FOUND|UNSUPPORTED, DENIED&NOT_ALLOWED, SERVER PASSING UNAVAILABLE",
     ),
     Meaning(
         "bad-key",
@@ -211,12 +220,19 @@ MEANINGS = (
     ),
     # What is broken.
     Meaning("stream-cut", Reason.BROKEN_STREAM, "STREAM CUT", unless="TIMED_OUT, PARAMETER"),
-    Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", statuses=_but(400, 401, 422)),
-    Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", unless="PARAMETER|REQUIRED|INVALID"),
+    Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", statuses=_but(400, 401, 402, 422, 429)),
+    Meaning(
+        "timed-out",
+        Reason.TIMEOUT,
+        "TIMED_OUT",
+        statuses=[400, 422],
+        unless="PARAMETER|REQUIRED|INVALID",
+    ),
     Meaning(
         "unreachable",
         Reason.UNREACHABLE,
         "UNREACHABLE, SERVER|MODEL DOWN",
+        statuses=_NOT_LIMITED,
         unless="DEAD, PARAMETER, DOWN~FAULT",
     ),
     Meaning("stream-cut", Reason.BROKEN_STREAM, "CONNECTION CUT, EOF", unless="JSON, UNPARSED"),
@@ -226,7 +242,7 @@ MEANINGS = (
         "server-fault",
         Reason.SERVER_ERROR,
         "FAULT",
-        statuses=_but(401, 403, 429, 504, 529),
+        statuses=_but(401, 402, 403, 429, 504, 529),
         unless="MALFORMED, PARAMETER|FEATURE UNSUPPORTED|LACKS",
     ),
     # What is wrong with the request. Local servers and relays send these as 500 too.
@@ -234,9 +250,10 @@ MEANINGS = (
         "unparseable",
         Reason.UNPARSEABLE,
         "JSON UNPARSED, JSON+INVALID",
-        statuses=[*_REJECTED, 500],
+        statuses=[400, 422],
         unless="PARAMETER|MALFORMED|SERVER",
     ),
+    Meaning("unparseable", Reason.UNPARSEABLE, "JSON UNPARSED&PAYLOAD", statuses=[200, 500]),
     Meaning(
         "route",
         Reason.UNKNOWN_ROUTE,
@@ -251,8 +268,11 @@ MEANINGS = (
         Reason.INVALID_PARAMETER,
         "MALFORMED, PARAMETER|FEATURE|PATH UNSUPPORTED|LACKS, MODEL+LACKS,"
         "PARAMETER|PATH INVALID|NOT_ALLOWED, PARAMETER+MISSING|REQUIRED|NOT_FOUND|MUST|UNPARSED,"
-        "FEATURE+INVALID, PATH MUST|REQUIRED|MISSING, PARAMETER REQUIRED",
+        "PATH MUST|REQUIRED|MISSING, PARAMETER REQUIRED",
         statuses=_NOT_ABOUT_THE_ACCOUNT,
+    ),
+    Meaning(
+        "unsupported", Reason.INVALID_PARAMETER, "FEATURE+INVALID|NOT_FOUND", statuses=_REJECTED
     ),
     Meaning(
         "unavailable",
