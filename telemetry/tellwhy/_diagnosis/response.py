@@ -240,7 +240,9 @@ class ResponseReader:
             return None
         document = parse_json(data)
         if name == b"error" or _LISTED_ERROR.match(data):
-            return self._fail(data)
+            # Only the event's name may say that this is an error, and not a bare completion.
+            said = data.decode(errors="replace") if document is _NOT_JSON else document
+            return self._fail(json.dumps({"error": said}).encode(), data)
         if isinstance(document, dict):
             return self._read_document(document, data)
         # Clients skip a named event that they do not know, whatever its data is.
