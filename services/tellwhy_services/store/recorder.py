@@ -11,7 +11,7 @@ from loguru import logger
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from sqlalchemy import Connection
 
-from tellwhy._internal import RequestRecord, count_drop, current_request, dropped
+from tellwhy._internal import RequestRecord, count_drop, current_request, dropped, log_record_uid
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import rows, schema
@@ -39,7 +39,6 @@ class Recorder(SpanProcessor):
         self._store = store
         self._queue_size = queue_size
         self._id = uuid.uuid4().hex
-        self._log_numbers = itertools.count()
         self._events: deque[_Item] = deque()
         self._failures: deque[_Item] = deque()
         self._routine: deque[_Item] = deque()
@@ -61,7 +60,7 @@ class Recorder(SpanProcessor):
         self._put(self._failures if rows.span_failed(span) else self._routine, "spans", span)
 
     def add_log(self, line: Mapping[str, Any]) -> None:
-        self._put(self._failures, "logs", (line, f"{self._id}-{next(self._log_numbers)}"))
+        self._put(self._failures, "logs", (line, log_record_uid(line)))
 
     def add_event(self, event: Mapping[str, Any]) -> None:
         self._put(self._events, "events", event)
