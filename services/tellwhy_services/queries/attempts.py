@@ -6,14 +6,16 @@ follow either of two requests, as when two calls retry side by side, it is joine
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
-from sqlalchemy import Connection, or_, select
+from sqlalchemy import Connection, Double, Executable, bindparam, func, select, true, union_all
 
 from tellwhy._internal import LONGEST_WAIT_S
-from tellwhy_services.queries.requests import RECORDS, Condition, Record
+from tellwhy_services.queries.requests import RECORDS, Record
 from tellwhy_services.store.schema import requests
 
+_ALIKE = ("route", "model", "body_bytes")
 _MAX_PAUSE_S = LONGEST_WAIT_S + 10
 _MAX_CALL_S = 3600
 _MAX_READ_EACH_WAY = 1000
@@ -37,30 +39,35 @@ def call_of(db: Connection, record: Record) -> Call:
     if record.attempt is not None:
         groups["account_id"] = False
     for name, proves in groups.items():
-        if value := getattr(record, name):
-            chain = _chain(record, _alike(db, record, requests.c[name] == value))
+        if getattr(record, name):
+            chain = _chain(record, _alike(db, record, name))
             if len(chain) > 1:
                 return Call(chain, proves)
     return Call([record], proven=True)
 
 
-def _alike(db: Connection, record: Record, group: Condition) -> list[Record]:
-    """The requests near `record` that could be of its call, itself included, in order."""
-    columns = requests.c
+@cache
+def _neighbours(shared: str) -> Executable:
+    """Built once, because building it takes longer than running it."""
+    columns, time = requests.c, bindparam("time", type_=Double)
     # A request that is refused before its body is read has neither model nor size.
-    alike = [
-        or_(columns[name] == value, columns[name].is_(None))
-        for name in ("route", "model", "body_bytes")
-        if (value := getattr(record, name)) is not None
-    ]
-    found = [record]
+    alike = [func.coalesce(columns[name] == bindparam(name), true()) for name in _ALIKE]
+    sides = []
     for near, order in (
-        (columns.time.between(record.time - _MAX_CALL_S, record.time), columns.time.desc()),
-        (columns.time.between(record.time, record.time + _MAX_CALL_S), columns.time),
+        (columns.time.between(time - _MAX_CALL_S, time), columns.time.desc()),
+        (columns.time.between(time, time + _MAX_CALL_S), columns.time),
     ):
-        nearest = select(columns.seq).where(group, near).order_by(order).limit(_MAX_READ_EACH_WAY)
-        query = RECORDS.where(columns.seq.in_(nearest), columns.seq != record.seq, *alike)
-        found += db.execute(query.order_by(order).limit(_MAX_ALIKE_EACH_WAY))
+        nearest = select(columns.seq).where(columns[shared] == bindparam("shared"), near)
+        among = columns.seq.in_(nearest.order_by(order).limit(_MAX_READ_EACH_WAY))
+        side = RECORDS.where(among, *alike).order_by(order).limit(_MAX_ALIKE_EACH_WAY)
+        sides.append(side.subquery().select())
+    return union_all(*sides)
+
+
+def _alike(db: Connection, record: Record, shared: str) -> list[Record]:
+    """The requests near `record` that could be of its call, itself included, in order."""
+    values = {name: getattr(record, name) for name in ("time", *_ALIKE)}
+    found = [record, *db.execute(_neighbours(shared), values | {"shared": getattr(record, shared)})]
     caller = record.account_id, record.service
     same_caller = {one.seq: one for one in found if (one.account_id, one.service) == caller}
     return sorted(same_caller.values(), key=lambda one: (one.time, one.seq))
