@@ -199,11 +199,12 @@ def _by_sentence(db: Connection, pasted: str) -> _Found:
 
     @cache
     def shared(sentence: str) -> str:
-        message = sentence.partition(" — ")[0]
-        for part in (sentence, message):
-            if len(said := only_words(part)) >= _MIN_SENTENCE_LENGTH and said in words:
-                return part
-        return words if words in only_words(sentence) else ""
+        said = only_words(sentence)
+        if len(said) >= _MIN_SENTENCE_LENGTH and said[:_MIN_SENTENCE_LENGTH] in words:
+            for part in (sentence, sentence.partition(" — ")[0]):
+                if len(needed := only_words(part)) >= _MIN_SENTENCE_LENGTH and needed in words:
+                    return part
+        return words if words in said else ""
 
     if " " not in words or len(words) < _MIN_SENTENCE_LENGTH:
         return _Found([], "", "", Certainty.CHANCE)

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
-from tellwhy._internal import GatewayReason, what_to_check, whose_fault
+from tellwhy._internal import what_to_check, whose_fault
 from tellwhy_services.queries import formatting, span_tree
 from tellwhy_services.queries.attempts import call_of
 from tellwhy_services.queries.dark import served_again_at
@@ -115,7 +115,7 @@ def _why_cancelled(record: Record) -> tuple[str, str]:
         return (
             f"An answer from {source}, which sent nothing in {silence}.",
             "If the model is only slow, the caller needs a longer timeout, or to stream. "
-            f"If other callers give up too: {GatewayReason.NOT_ANSWERING.advice}",
+            f"If other callers give up too, check the server behind {source}, and any proxy.",
         )
     if record.connection:
         return (
