@@ -152,14 +152,13 @@ class _Evidence:
             for rule in rules:
                 for span in matches(rule, statuses, every, text):
                     yield self._match_of_rule(rule, span, stated, text), text
+        yield from self._meanings(message)
+
+    def _meanings(self, message: str) -> Iterator[tuple[_Match, str]]:
         # A code that we have never seen is usually made of words that we have.
         spelled = "".join(f"{code} | " for code in _telling(self.error.codes))
         text = " | ".join((message, *_telling(self.classes)))
-        mentions = read_concepts(spelled + text) | self._waits()
-        if self.error.fields.get("param", "None") not in ("", "None", "null", "model"):
-            mentions["PARAM_FIELD"] = _NOWHERE
-        if self.sent.model and self.sent.model in self.text:
-            mentions.setdefault("MODEL", _NOWHERE)
+        mentions = self._unspoken() | read_concepts(spelled + text)
         for meaning in wording.MEANINGS:
             # A web server or a firewall wrote a page, and it has not read the request.
             if self.error.is_page and meaning.reason.cause is Cause.REQUEST:
@@ -169,7 +168,7 @@ class _Evidence:
                 if end > len(spelled):
                     span = max(start - len(spelled), 0), end - len(spelled)
                     match = match._replace(basis="wording", span=span)
-                elif end == 0 and self.field_wait is None and self.header_wait is None:
+                elif end == 0 and self._longest_wait() not in (self.field_wait, self.header_wait):
                     match = match._replace(basis="wording")
                 yield match, text
 
@@ -185,16 +184,25 @@ class _Evidence:
             span = start, start + len(quoted)
         return _Match(rule.name, rule.reason, rule.scope, "wording", span)
 
-    def _waits(self) -> Mentions:
-        """What the length of a wait shows, as concepts that a pattern can ask for."""
+    def _longest_wait(self) -> float | None:
+        """Of those that say how long the limit lasts."""
         waited = [] if self.body_wait is None else [self.body_wait]
         # Servers put a Retry-After on a 402 or a 503 out of habit, and an hour is a usual default.
         if self.header_wait is not None and self.inner_status == 429:
             if self.header_wait != _LONG_WAIT_S and not _PLAIN_THROTTLE.fullmatch(self.text):
                 waited.append(self.header_wait)
-        if waited and max(waited) >= _LONG_WAIT_S:
-            return {"LONG_WAIT": _NOWHERE}
-        return {"SHORT_WAIT": _NOWHERE} if waited and max(waited) <= _SHORT_WAIT_S else {}
+        return max(waited, default=None)
+
+    def _unspoken(self) -> Mentions:
+        """Concepts that the fields and the request show, and no words."""
+        wait, model = self._longest_wait(), self.sent.model
+        shown = {
+            "LONG_WAIT": wait is not None and wait >= _LONG_WAIT_S,
+            "SHORT_WAIT": wait is not None and wait <= _SHORT_WAIT_S,
+            "PARAM_FIELD": self.error.fields.get("param", "") not in ("", "None", "null", "model"),
+            "MODEL": bool(model) and model in self.text,
+        }
+        return {concept: _NOWHERE for concept, is_shown in shown.items() if is_shown}
 
     def _asks_for_more_than_the_limit(self) -> bool:
         if "requested" not in self.text.lower():
@@ -210,7 +218,7 @@ class _Evidence:
                 return _Match("class-request", Reason.BAD_REQUEST, None, "status")
         name = f"status-{self.inner_status}" if reason else "unrecognised"
         reason = reason or Reason.SERVER_ERROR
-        # A status in a message is a guess too, but it must not outweigh the one that was sent.
+        # A status that only a message gives could be the caller's words.
         is_quoted = self.inner_status != self.stated_status and not self._is_stated(reason.cause)
         return _Match(name, reason, None, "wording" if is_quoted else "status")
 

@@ -94,7 +94,10 @@ def read_concepts(text: str) -> Mentions:
             position += _SENTENCE
             words.append((".", position, 0, 0))
         elif kind in ("NAME", "PATH"):
-            mentions.setdefault(kind, []).append(Mention(position, position, *token.span()))
+            # A name followed by a colon is a key in an error that a relay has quoted.
+            is_parameter = _is_parameter(token[0]) and not text.startswith(":", token.end())
+            for concept in (kind, "PARAMETER") if is_parameter else (kind,):
+                mentions.setdefault(concept, []).append(Mention(position, position, *token.span()))
         elif kind not in ("link", "id") and (word := _canonical(token[0][:40])):
             position += 0.5 if kind == "ideograph" else 1
             words.append((word, position, *token.span()))
@@ -112,6 +115,12 @@ def read_concepts(text: str) -> Mentions:
                     mentions.setdefault(concept, []).append(mention)
                 break
     return {concept: found[:_MAX_MENTIONS] for concept, found in mentions.items()}
+
+
+def _is_parameter(quoted: str) -> bool:
+    words = [_canonical(word[:40]) for word in quoted[1:-1].split("_", 4)]
+    known = _terms().get(words[0], ())
+    return any(term == words and "PARAMETER" in concepts for term, concepts in known)
 
 
 def _parse(patterns: str) -> list[_Pattern]:

@@ -14,6 +14,8 @@ from tellwhy._scrubbing import MARK
 
 # How much of each end of a request is searched.
 _MAX_SEARCHED_BYTES = 512 << 10
+# Over all the searches for one error. Past this, whatever is asked for counts as the caller's.
+_MAX_SCANNED_BYTES = 48 << 20
 _WORDS_IN_A_QUOTATION = 5
 _LONG_WORD = re.compile(r"[\w-]{16,64}", re.ASCII)
 _WORD = re.compile(r"[\u2e80-\ud7ff]{1,2}|[^\W\u2e80-\ud7ff]+")
@@ -45,6 +47,8 @@ class SentRequest:
         if self._is_cut:
             body = body[:_MAX_SEARCHED_BYTES] + body[-_MAX_SEARCHED_BYTES:]
         self._body = body
+        self._scanned = 0
+        self._searched: dict[bytes, bool] = {b"": False}
 
     @cached_property
     def model(self) -> str:
@@ -134,7 +138,10 @@ class SentRequest:
 
     def _holds(self, piece: str) -> bool:
         letters = _letters(piece)
-        return bool(letters) and letters in self._letters
+        if letters not in self._searched:
+            self._scanned += len(self._letters)
+            self._searched[letters] = self._scanned > _MAX_SCANNED_BYTES or letters in self._letters
+        return self._searched[letters]
 
     def _is_string(self, piece: str, ending: bytes) -> bool:
         return _EDGE + _letters(piece) + ending in self._structured
@@ -144,6 +151,9 @@ class SentRequest:
         value = _KEY_END + _EDGE + _letters(piece) + _EDGE
         if len(value) < 6 or not self._holds(piece):
             return False
+        if self._scanned > _MAX_SCANNED_BYTES:
+            return True
+        self._scanned += len(self._letters) * len(_PROMPT_FIELDS)
         return any(_letters(name) + value in self._structured for name in _PROMPT_FIELDS)
 
     @cached_property

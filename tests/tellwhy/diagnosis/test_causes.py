@@ -286,6 +286,25 @@ def test_words_that_mean_a_spent_quota_need_no_status():
             assert {diagnose(200, body).reason for body in in_a_200(inner)} == {expected.reason}
 
 
+@pytest.mark.parametrize(
+    "form", ["{} is not supported", "'{}' is deprecated for this model", "{} is invalid"]
+)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "frequency_penalty",
+        "prompt_cache_key",
+        "budget_tokens",
+        "safety_settings",
+        "temperature",
+        "include_usage",
+        "search_context_size",
+    ],
+)
+def test_the_words_in_a_parameters_name_mean_nothing(name, form):
+    assert diagnose(400, error(form.format(name))).cause == "request"
+
+
 def test_an_error_event_may_be_plain_text():
     found = diagnose(200, "event: error\ndata: The prompt is too long\n\n")
     assert (found.reason, found.detail) == (

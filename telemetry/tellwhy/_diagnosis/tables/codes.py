@@ -49,11 +49,23 @@ DECISIVE = (
         says=["more credits, or fewer|can only afford|^prompt tokens limit exceeded", "预扣费"],
         scope=Scope.REQUEST,
     ),
-    Rule("daily-key-limit", Reason.DAILY_CAP, codes=_KEY_LIMITS, says=["daily"], scope=Scope.KEY),
     Rule(
-        "weekly-key-limit", Reason.WEEKLY_CAP, codes=_KEY_LIMITS, says=["weekly"], scope=Scope.KEY
+        "daily-key-limit",
+        Reason.DAILY_CAP,
+        codes=_KEY_LIMITS,
+        says=[r"\bdaily\b(?![-_])"],
+        scope=Scope.KEY,
+    ),
+    Rule(
+        "weekly-key-limit",
+        Reason.WEEKLY_CAP,
+        codes=_KEY_LIMITS,
+        says=[r"\bweekly\b(?![-_])"],
+        scope=Scope.KEY,
     ),
     Rule("key-limit-code", Reason.KEY_CAP, codes=_KEY_LIMITS, unless=["context|max_tokens"]),
+    # LiteLLM goes on to name the key, which could be any words.
+    Rule("key-cap", Reason.KEY_CAP, says=["^budget has been exceeded|^exceededbudget"]),
     Rule(
         "balance-code",
         Reason.NO_BALANCE,
@@ -131,11 +143,12 @@ DECISIVE = (
     Rule(
         "quotes-the-caller",
         Reason.INVALID_PARAMETER,
-        statuses=[200, 400, 422],
+        statuses=[200, 400, 422, 424],
         says=[
             r"^(?:unknown|unrecogni[sz]ed|unsupported|unexpected|extra) (?:request )?"
             r"(?:param|field|argu)|^invalid (?:value|type|schema|image|file)\b",
             r"(?:download|fetch|retriev)(?:e|ing)? (?:the )?(?:image|file|url|media|https?:)",
+            "mcp server",
         ],
     ),
     Rule(

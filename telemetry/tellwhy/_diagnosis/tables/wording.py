@@ -31,7 +31,7 @@ MEANINGS = (
     Meaning(
         "content",
         Reason.CONTENT_REFUSED,
-        "MODERATION, SAFETY REFUSED|HARMFUL, CONTENT|PAYLOAD HARMFUL,SAFETY+FAILED|REQUIRED",
+        "MODERATION, SAFETY REFUSED|HARMFUL, CONTENT|PAYLOAD HARMFUL, SAFETY+FAILED|REQUIRED",
         unless="ACCOUNT BLOCKED, ACCOUNT+HARMFUL, HARMFUL PARAMETER|PATH, "
         "DATA_POLICY, SANCTION, MINUTE, THROTTLED, TIMED_OUT, "
         "MODERATION|SAFETY UNAVAILABLE|DOWN",
@@ -40,22 +40,31 @@ MEANINGS = (
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT+BLOCKED", statuses=_REJECTED),
     # Money and allowances.
     Meaning("held-by-requests", Reason.THROTTLED, "IN_FLIGHT"),
-    Meaning("daily-key-cap", Reason.DAILY_CAP, f"{_CAPPED}~DAY", Scope.KEY, unless="MINUTE"),
-    Meaning("weekly-key-cap", Reason.WEEKLY_CAP, f"{_CAPPED}~WEEK", Scope.KEY, unless="MINUTE"),
+    Meaning(
+        "daily-key-cap", Reason.DAILY_CAP, f"{_CAPPED}~DAY, BUDGET DAY", Scope.KEY, unless="MINUTE"
+    ),
+    Meaning(
+        "weekly-key-cap",
+        Reason.WEEKLY_CAP,
+        f"{_CAPPED}~WEEK, BUDGET WEEK",
+        Scope.KEY,
+        unless="MINUTE",
+    ),
     Meaning(
         "key-cap",
         Reason.KEY_CAP,
         f"{_CAPPED} OVER|SPENT, KEY USAGE|MONEY|MONTH LIMIT|QUOTA~OVER|SPENT, BUDGET OVER|SPENT",
-        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER BUDGET, BUDGET DAY|WEEK",
+        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER BUDGET",
     ),
     Meaning(
         "no-balance",
         Reason.NO_BALANCE,
-        "UNPAID, MONEY SPENT|OVER|EXPIRED, MONEY+NO|NOT|LOW|REQUIRED, MONEY LOW&TOP_UP,"
+        "UNPAID, MONEY SPENT|EXPIRED, MONEY+NO|NOT|LOW|REQUIRED, MONEY LOW&TOP_UP,"
         "BILLING+NO|REQUIRED|INVALID|MISSING|BLOCKED|NOT_ALLOWED|FAILED|REFUSED|EXPIRED|NOT_FOUND,"
         "BILLING LIMIT OVER, BILLING REQUIRED",
         unless="MINUTE, DAY~SPENT|OVER, PAID REQUIRED, BILLING REQUIRED&PASSING|THROTTLED",
     ),
+    Meaning("no-balance", Reason.NO_BALANCE, "MONEY OVER", unless="THROTTLED|MINUTE|DAY"),
     Meaning(
         "sanction",
         Reason.ACCOUNT_BLOCKED,
@@ -106,7 +115,9 @@ MEANINGS = (
     ),
     # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
     Meaning("short-wait", Reason.THROTTLED, "SHORT_WAIT&QUOTA|THROTTLED|USAGE", statuses=_but(503)),
-    Meaning("passing-402", Reason.THROTTLED, "PASSING|SHORT_WAIT", statuses=[402], unless="QUOTA"),
+    Meaning(
+        "passing-402", Reason.THROTTLED, "PASSING|SHORT_WAIT", statuses=[402], unless="QUOTA|TOP_UP"
+    ),
     Meaning("context", Reason.CONTEXT_TOO_LONG, "CONTEXT", statuses=_NOT_LIMITED, unless="FAULT"),
     Meaning(
         "context",
