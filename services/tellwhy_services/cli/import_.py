@@ -7,6 +7,7 @@ import click
 from tellwhy_services.cli import inputs, output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.ingest.files import Imported, import_stream
+from tellwhy_services.ingest.loading import Loader
 from tellwhy_services.queries.formatting import counted
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
@@ -26,15 +27,17 @@ def command(files: tuple[Path, ...], as_json: bool) -> None:
     """Load spans and logs from OTLP/JSON files into the store.
 
     A file holds one request, or one a line as a Collector writes them. It may be gzipped, and -
-    is standard input. Loading a file twice stores nothing twice.
+    is standard input. Loading a file twice stores nothing twice. Requests that are more than an
+    hour old are listed and explained, but raise no alert.
     """
     results = [Imported(str(path)) for path in files]
     settings = load_settings(config_path(), required=False)
     with open_store(settings) as store, inputs.progress_bars() as progress:
+        loader = Loader(settings, store)
         for path, result in zip(files, results, strict=True):
             try:
                 with inputs.opened(path, progress) as stream:
-                    import_stream(store, stream, result)
+                    import_stream(loader, stream, result)
             except inputs.READ_ERRORS as error:
                 result.note(f"It cannot be read to its end: {error}.")
     for result in results:

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
-from tellwhy_services.ingest.loading import load
+from tellwhy_services.ingest.loading import Loader
 from tellwhy_services.ingest.otlp import MAX_BYTES, TooLarge, Undecodable, check_bytes, read_json
-from tellwhy_services.store import Store
 
 _OPENS_REQUEST = re.compile(rb'\{\s*"resource(?:Spans|Logs|Metrics)"')
 # A file of something else has a problem on every line.
@@ -39,22 +38,22 @@ class Imported:
             self.unlisted_problems += 1
 
 
-def import_stream(store: Store, stream: IO[bytes], result: Imported) -> None:
+def import_stream(loader: Loader, stream: IO[bytes], result: Imported) -> None:
     try:
         for document in documents(stream):
             try:
-                _import_document(store, document, result)
+                _import_document(loader, document, result)
             except Undecodable as error:
                 result.note(f"line {document.line}: {error}")
     except TooLarge as error:
         result.note(f"Reading stopped at a request that cannot be loaded. {error}")
 
 
-def _import_document(store: Store, document: Document, result: Imported) -> None:
+def _import_document(loader: Loader, document: Document, result: Imported) -> None:
     batch = read_json(document.data)
     if not batch.signals:
         raise Undecodable(_NO_SIGNAL)
-    loaded = load(store, batch)
+    loaded = loader.load(batch)
     result.spans += loaded.spans
     result.logs += loaded.logs
     result.skipped_metric_points += batch.metric_points

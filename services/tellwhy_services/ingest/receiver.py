@@ -22,7 +22,7 @@ from starlette.routing import Route
 from tellwhy._internal import count_drop
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
-from tellwhy_services.ingest.loading import load
+from tellwhy_services.ingest.loading import Loader
 from tellwhy_services.ingest.otlp import (
     MAX_BYTES,
     TooLarge,
@@ -31,6 +31,7 @@ from tellwhy_services.ingest.otlp import (
     read_json,
     read_protobuf,
 )
+from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 
 _JSON = "application/json"
@@ -85,8 +86,8 @@ class _Busy(Exception):
     pass
 
 
-def routes(store: Store) -> list[Route]:
-    receiver = _Receiver(store)
+def routes(settings: Settings, store: Store) -> list[Route]:
+    receiver = _Receiver(Loader(settings, store))
     return [
         Route(path, partial(receiver.export, signal), methods=["POST"], name=signal.name)
         for path, signal in _SIGNALS.items()
@@ -94,8 +95,8 @@ def routes(store: Store) -> list[Route]:
 
 
 class _Receiver:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
         self._bytes_held = 0
         # One batch at a time bounds memory, and leaves the store's lock free in between.
         self._turn = asyncio.Lock()
@@ -151,7 +152,7 @@ class _Receiver:
         batch = read_json(data or b"{}") if is_json else read_protobuf(data, signal.request)
         if others := [name for name in batch.signals if name != signal.name]:
             return _partial(signal, 0, f"Nothing was stored: send {others[0]} to their own path.")
-        loaded = load(self._store, batch)
+        loaded = self._loader.load(batch)
         if loaded.spans or loaded.logs:
             self._outage.ended()
         if loaded.rejected:

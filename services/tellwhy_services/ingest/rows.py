@@ -1,18 +1,24 @@
-"""Other services' records as rows: checked, scrubbed, and never marked as the gateway's own."""
+"""Received spans, logs and events as they are stored: checked, scrubbed, and never our own."""
 
 import hashlib
 import json
 import math
 import re
+from dataclasses import fields
 from typing import Any
+
+import msgspec
 
 from tellwhy import scrub
 from tellwhy._internal import (
     ERROR_CODE,
     ERROR_KIND,
     ERROR_TYPE,
+    EVENT_NAME,
+    LOG_RECORD_UID,
     MARK,
     REQUEST_ID,
+    declared_events,
     is_content_attribute,
     one_line,
     printable,
@@ -20,16 +26,22 @@ from tellwhy._internal import (
     scrub_emails,
     scrub_value,
 )
+from tellwhy._internal import attributes as names
 from tellwhy_services.ingest.otlp import Attributes, Link, Log, Span, SpanEvent
+from tellwhy_services.ingest.span_errors import name_in
 from tellwhy_services.store.rows import Row
+from tellwhy_services.times import iso
 
 _MAX_NAME_LENGTH = 500
 # A resource is stored with each of its spans, so a large one would multiply.
 _MAX_RESOURCE_LENGTH = 2000
+_MAX_PROPERTIES_BYTES = 16 << 10
 _LAST_NANOSECOND = 2**63 - 1
 _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 _SPAN_ID = re.compile(r"(?!0{16})[0-9a-f]{16}")
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _HTTP_STATUS = "http.response.status_code"
 _CURRENT_HTTP_NAMES = {
     "http.method": "http.request.method",
@@ -76,7 +88,7 @@ class Source:
             "status": span.status,
             "status_message": _text(span.status_message) or None,
             "attributes": attributes,
-            "events": [self._event(event, start) for event in span.events] or None,
+            "events": [self._span_event(event, start) for event in span.events] or None,
             "links": [_link(link) for link in span.links] or None,
             "resource": self._details,
             "received_at": self._received_at,
@@ -84,7 +96,7 @@ class Source:
 
     def log_row(self, log: Log) -> Row:
         _check_time(log.time_ns)
-        event_name = log.event_name or str(log.attributes.get("event.name") or "")
+        event_name = _event_name(log)
         attributes = _with_current_http_names(_attributes(log.attributes, event_name))
         if event_name:
             attributes["event.name"] = event_name = _name(event_name)
@@ -99,14 +111,38 @@ class Source:
             "message": _message(body) or event_name,
             "attributes": attributes,
         }
-        identity = json.dumps([log.time_ns, row, self._details], sort_keys=True)
+        # By this id, a line that our gateway has stored itself is known when it is exported too.
+        digest = str(log.attributes.get(LOG_RECORD_UID))
+        if _DIGEST.fullmatch(digest):
+            attributes.pop(LOG_RECORD_UID, None)
+        else:
+            identity = json.dumps([log.time_ns, row, self._details], sort_keys=True)
+            digest = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
         return row | {
-            "digest": hashlib.blake2b(identity.encode(), digest_size=16).hexdigest(),
+            "digest": digest,
             "time": self._seconds(log.time_ns),
             "received_at": self._received_at,
         }
 
-    def _event(self, event: SpanEvent, span_start: int) -> Row:
+    def wire_event(self, log: Log) -> Row:
+        """An analytics event, as `to_wire` gives one of our own."""
+        _check_time(log.time_ns)
+        event_id, name = str(log.attributes[names.EVENT_ID]).lower(), _event_name(log)
+        if not _UUID.fullmatch(event_id):
+            raise Invalid(f"{names.EVENT_ID} must be a UUID")
+        if not EVENT_NAME.fullmatch(name) or _name(name) != name or is_content_attribute(name):
+            raise Invalid("an event needs a name of up to 64 lower-case letters, digits, _ and .")
+        attributes = _attributes(log.attributes)
+        return {
+            "id": event_id,
+            "event": name,
+            "time": iso(min(self._seconds(log.time_ns), self._received_at)),
+            "account_id": name_in(attributes, names.ACCOUNT_ID),
+            "request_id": _request_id(attributes.get(REQUEST_ID)),
+            "properties": _properties(name, {} if log.body is None else log.body),
+        }
+
+    def _span_event(self, event: SpanEvent, span_start: int) -> Row:
         return {
             "name": _name(event.name),
             "time": self._seconds(event.time_ns or span_start),
@@ -115,6 +151,33 @@ class Source:
 
     def _seconds(self, nanoseconds: int) -> float:
         return nanoseconds / 1e9 or self._received_at
+
+
+def is_event(log: Log) -> bool:
+    """Other log records have event names too, such as those of the GenAI conventions."""
+    return names.EVENT_ID in log.attributes
+
+
+def _event_name(log: Log) -> str:
+    return log.event_name or str(log.attributes.get("event.name") or "")
+
+
+def _properties(event_name: str, body: object) -> Row:
+    if not isinstance(body, dict):
+        raise Invalid("an event's body must be a map of its properties")
+    if len(msgspec.json.encode(body)) > _MAX_PROPERTIES_BYTES:
+        raise Invalid("an event's properties must fit in 16 KiB")
+    properties: Row = scrub_value(body, emails=True)
+    if not (declared := declared_events().get(event_name)):
+        return properties
+    expected = [one.name for one in fields(declared)]
+    if properties.keys() != set(expected):
+        raise Invalid(f"{event_name} has exactly these properties: {', '.join(expected)}")
+    try:
+        checked: Row = msgspec.to_builtins(msgspec.convert(properties, declared))
+    except msgspec.ValidationError:
+        raise Invalid(f"a property of {event_name} has the wrong type") from None
+    return checked
 
 
 def _check(span: Span) -> None:

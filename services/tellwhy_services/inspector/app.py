@@ -12,8 +12,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tellwhy import scrub
-from tellwhy_services import ingest
 from tellwhy_services.errors import Conflict, NotFound, StoreUnavailable, TellwhyError
+from tellwhy_services.ingest import receiver
 from tellwhy_services.inspector import api, metrics, pages
 from tellwhy_services.inspector.access import Access, Right
 from tellwhy_services.settings import Settings
@@ -37,7 +37,7 @@ def create_app(settings: Settings, store: Store) -> ASGIApp:
     return Starlette(
         routes=[
             Route("/healthz", _healthz),
-            *ingest.routes(store),
+            *receiver.routes(settings, store),
             *metrics.routes(store, settings),
             *api.routes(settings, store),
             *pages.routes(settings, store, access),
@@ -86,7 +86,7 @@ async def _error_response(request: Request, status: int, why: str) -> Response:
     """In the form that each kind of client expects."""
     path = request.scope["path"]
     if path.startswith("/v1/"):
-        response = ingest.status_response(request, status, why)
+        response = receiver.status_response(request, status, why)
     elif path.startswith(("/api/", "/metrics", "/openapi.json")):
         response = api.problem(status, why)
     else:

@@ -159,6 +159,9 @@ def _by_trace(db: Connection, beginning: str) -> _Found:
         or (traces and _distinct(db, spans.c.request_id, carrying))
         or traces
     )
+    # Received requests with no id of their own are named after their trace.
+    if len(traces) == 1 < len(ids) and all(one.startswith(f"{traces[0]}-") for one in ids):
+        ids = traces
     matched = f"The trace id {'is' if len(beginning) == 32 else 'begins with'} {beginning}."
     return _Found(ids, matched, beginning, _certainty(IdPart(beginning, "")))
 

@@ -6,12 +6,13 @@ from typing import Any
 from msgspec.structs import asdict
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
-from tellwhy._internal import what_to_check, whose_fault
+from tellwhy._internal import REASONS, GatewayReason, what_to_check, whose_fault
+from tellwhy_services.ingest import traces as received
 from tellwhy_services.queries import formatting, span_tree
 from tellwhy_services.queries.attempts import call_of
 from tellwhy_services.queries.dark import served_again_at
 from tellwhy_services.queries.events import event_of
-from tellwhy_services.queries.hearsay import story_from_spans
+from tellwhy_services.queries.names import names_of
 from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, outcome_of, summary_of
 from tellwhy_services.queries.views import (
     AccountName,
@@ -24,12 +25,15 @@ from tellwhy_services.queries.views import (
     Story,
     view_of,
 )
+from tellwhy_services.settings.ingest import IngestSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.schema import events, logs, requests
 
 MAX_SPANS = 20_000
 MAX_LOGS = 200
 _MAX_TRACES = 20
+
+_ONLY_FOR_OUR_GATEWAY = set(GatewayReason) - {GatewayReason.CRASH}
 
 _spans = schema.spans
 _AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c and name != "time"]
@@ -47,14 +51,16 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     others = or_(_spans.c.request_id.is_(None), _spans.c.request_id.not_in(ids))
     around, more_around = _read_spans(db, and_(_spans.c.trace_id.in_(traces), others))
     spans = span_tree.about(ids, span_tree.in_tree_order([*carrying, *around]))
+    if record and record.service and not carrying:
+        spans = _without_other_requests(spans, attempts)
     unclaimed = and_(logs.c.trace_id.in_(traces), logs.c.request_id.is_(None))
     lines = _read_logs(db, logs.c.request_id.in_(ids), unclaimed)
     if record and call:
-        story = _as_recorded(db, record)
+        story = _as_recorded(db, record, record.account_name)
         story.attempts = [_attempt(*numbered) for numbered in enumerate(call.attempts)]
         story.attempts_proven = call.proven
     elif spans or lines:
-        story = story_from_spans(request_id, spans, lines)
+        story = _without_record(db, request_id, spans, lines)
     else:
         return None
     story.events = _read_events(db, ids)
@@ -68,7 +74,7 @@ def story_of_trace(db: Connection, trace_id: str) -> Story | None:
         return None
     spans = span_tree.in_tree_order(found)
     lines = _read_logs(db, logs.c.trace_id == trace_id)
-    return _with(story_from_spans(None, spans, lines), spans, more, lines)
+    return _with(_without_record(db, None, spans, lines), spans, more, lines)
 
 
 def _attempt(index: int, record: Record) -> Attempt:
@@ -83,24 +89,66 @@ def _with(story: Story, spans: list[Span], more_spans: bool, lines: list[LogLine
     return story
 
 
-def _as_recorded(db: Connection, record: Record) -> Story:
+def _without_other_requests(spans: list[Span], records: list[Record]) -> list[Span]:
+    """Spans that know nothing of us carry no request id, so only the tree says whose they are."""
+    if sum(span.kind == "server" for span in spans) < 2:
+        return spans
+    ids = {record.id for record in records}
+    rows = (_as_row(span) for span in spans if span.trace_id == records[0].trace_id)
+    others = {
+        span["span_id"]
+        for request in received.requests_in(rows)
+        if not any(map(request.gave, records))
+        for span in request.spans
+    }
+    return [span for span in spans if span.span_id not in others or span.request_id in ids]
+
+
+def _without_record(
+    db: Connection, request_id: str | None, spans: list[Span], lines: list[LogLine]
+) -> Story:
+    """Such as a health probe, a worker's call, or spans that were stored before records were."""
+    rows = list(map(_as_row, spans))
+    has_spans = any(span.request_id == request_id for span in spans)
+    request = (
+        received.request_with_id(rows, request_id)
+        if has_spans
+        else received.request_from_logs(list(map(asdict, lines)))
+    )
+    record = received.RecordMaker(IngestSection()).record(request)
+    name = names_of(db, [record.account_id]).get(record.account_id or "")
+    story = _as_recorded(db, record, name)
+    story.request_id = request_id
+    story.duration_s = record.duration_s if has_spans else None
+    return story
+
+
+def _as_row(span: Span) -> dict[str, Any]:
+    return asdict(span) | {"events": list(map(asdict, span.events))}
+
+
+def _as_recorded(db: Connection, record: Any, account_name: str | None) -> Story:
+    """Of a stored row, or of a `RequestRecord`."""
     story = Story(
         request_id=record.id,
         time=Moment(record.time),
         verdict_from="spans" if record.service else "gateway",
         outcome=outcome_of(record),
         summary=in_one_line(record),
-        account_name=record.account_name,
+        account_name=account_name,
         **{name: getattr(record, name) for name in _AS_RECORDED},
     )
     if record.code:
         story.fault = whose_fault(record.code, record.cause, record.reason, record.transport_code)
         advice = what_to_check(record.reason, record.transport_code, own_key=record.own_key)
-    elif record.cancelled:
+        # That advice is about our gateway's own accounts and settings.
+        if record.service and REASONS.get(record.reason) in _ONLY_FOR_OUR_GATEWAY:
+            advice = None
+    elif record.cancelled and not record.service:
         story.waited_for, advice = _why_cancelled(record)
     else:
         return story
-    account = record.account_id and AccountName(record.account_id, record.account_name)
+    account = record.account_id and AccountName(record.account_id, account_name)
     story.what_to_check = formatting.advice(advice, account, record.connection)
     story.served_again_at = _served_again_at(db, record)
     story.reply = formatting.reply_to_customer(story)

@@ -20,6 +20,7 @@ from tellwhy_services import alerts, delivery
 from tellwhy_services.errors import SetupError, TellwhyError
 from tellwhy_services.gateway.app import Gateway
 from tellwhy_services.gateway.rate_limit import SharedLimit
+from tellwhy_services.ingest import settling
 from tellwhy_services.serving.http import HttpServer, listen, new_event_loop, url_of
 from tellwhy_services.serving.open_files import SocketBudget, plan_sockets
 from tellwhy_services.serving.workers import Supervisor, WorkerStatus
@@ -43,7 +44,10 @@ def serve(settings: Settings, only: str | None = None, workers: int = 1) -> bool
     """
     with _Process.open(settings) as process:
         budget = plan_sockets(settings, gateway=only != "inspector", inspector=only != "gateway")
-        jobs = [module.job(settings, process.store) for module in (delivery, alerts, retention)]
+        jobs = [
+            module.job(settings, process.store)
+            for module in (delivery, alerts, retention, settling)
+        ]
         if only == "inspector":
             work = process.run_inspector
         else:

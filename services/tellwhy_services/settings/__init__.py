@@ -12,6 +12,7 @@ from tellwhy_services.settings.alerts import AlertsSection
 from tellwhy_services.settings.analytics import AnalyticsSection
 from tellwhy_services.settings.base import Section, VariableName
 from tellwhy_services.settings.gateway import ConnectionSection, GatewaySection, ProductSection
+from tellwhy_services.settings.ingest import IngestSection
 from tellwhy_services.settings.inspector import InspectorSection
 from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.settings.rules import DiagnosisSection
@@ -32,6 +33,7 @@ class Settings(Section):
     connections: tuple[ConnectionSection, ...] = ()
     diagnosis: DiagnosisSection = DiagnosisSection()
     inspector: InspectorSection = InspectorSection()
+    ingest: IngestSection = IngestSection()
     alerts: AlertsSection = AlertsSection()
     analytics: AnalyticsSection = AnalyticsSection()
     retention: RetentionSection = RetentionSection()

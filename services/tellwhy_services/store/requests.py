@@ -5,19 +5,19 @@ Call them after the bulk inserts of that transaction, because other writers then
 """
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store.activity import change_activity
 from tellwhy_services.store.database import is_among, take_turn, upsert, upsert_rows
 from tellwhy_services.store.schema import requests, writers
 from tellwhy_services.store.tally import Tally
-from tellwhy_services.streaks import Activities, Activity, account_failure, is_success
+from tellwhy_services.streaks import Activities, Activity, Subject, account_failure, is_success
 
 # A received record that is older than this is history. It moves no metric and raises no alert.
 HISTORY_AFTER_S = 3600
@@ -49,14 +49,38 @@ def add_requests(db: Connection, records: Sequence[RequestRecord]) -> list[Reque
         else:
             tally.add(record)
     tally.write(db)
-    _replace_received(db, [record for record in by_id.values() if record.service is None], now)
+    _replace_received(db, [record for record in by_id.values() if record.service is None], now, {})
     return new
 
 
-def revise_requests(db: Connection, records: Sequence[RequestRecord]) -> list[RequestRecord]:
-    """Put each in the place of the received record with its id, and give those that changed it."""
+def revise_requests(
+    db: Connection, records: Sequence[RequestRecord], old_ids: Mapping[str, str] | None = None
+) -> list[RequestRecord]:
+    """Put each in the place of the received record with its id, and give those that changed it.
+
+    Where a late span has brought a request's real id, `old_ids` has the one that it is stored by.
+    """
     now = time.time()
-    return _replace_received(db, [_not_in_the_future(record, now) for record in records], now)
+    timely = [_not_in_the_future(record, now) for record in records]
+    return _replace_received(db, timely, now, old_ids or {})
+
+
+def withdraw_requests(db: Connection, ids: Collection[str]) -> None:
+    """Remove received records that turned out to be parts of other requests."""
+    if not ids:
+        return
+    take_turn(db)
+    tally = Tally()
+    for old in read_requests(db, ids).values():
+        if old.service is not None:
+            db.execute(delete(requests).filter_by(id=old.id))
+            if old.account_id:
+                nobodys = replace(old, account_id=None)
+                change_activity(
+                    db, ("account", old.account_id), partial(_take_back, db, old, nobodys)
+                )
+            tally.count(old, -1)
+    tally.write(db)
 
 
 def add_unstored(db: Connection, tally: Tally, writer: str, batch: int) -> None:
@@ -96,19 +120,19 @@ def _insert_new(db: Connection, by_id: dict[str, RequestRecord], now: float) -> 
 
 
 def _replace_received(
-    db: Connection, records: Sequence[RequestRecord], now: float
+    db: Connection, records: Sequence[RequestRecord], now: float, old_ids: Mapping[str, str]
 ) -> list[RequestRecord]:
     """The metrics keep the first word on a request, because a counter must never go down."""
     if not records:
         return []
     take_turn(db)
-    stored = read_requests(db, (record.id for record in records))
+    stored = read_requests(db, (old_ids.get(record.id, record.id) for record in records))
     tally, changed = Tally(), []
     for record in {record.id: record for record in records}.values():
-        old = stored.get(record.id)
+        old = stored.get(old_ids.get(record.id, record.id))
         if old is None or old.service is None or old == record:
             continue
-        db.execute(update(requests).filter_by(id=record.id).values(_row(record, now)))
+        db.execute(update(requests).filter_by(id=old.id).values(_row(record, now)))
         if old.account_id:
             change_activity(db, ("account", old.account_id), partial(_take_back, db, old, record))
         tally.count(old, -1)
@@ -122,22 +146,34 @@ def _replace_received(
 def _take_back(db: Connection, old: RequestRecord, new: RequestRecord, activity: Activity) -> None:
     if old.code:
         failure, on_key = account_failure(old)
+        streak = activity.on_key if on_key else activity.general
+        was_worst = streak.latest_lasting == failure
         activity.remove_failure(failure, on_key=on_key)
+        stays = new.code and new.account_id == old.account_id and account_failure(new)[0].lasting
+        if was_worst and streak.bursts and not stays:
+            # An earlier failure may be as lasting, and the streak kept only the latest.
+            replayed = _replay_without(db, old, activity.subject)
+            streak.latest_lasting = (replayed.on_key if on_key else replayed.general).latest_lasting
     elif is_success(old) and old.time >= activity.general.cleared_until:
         if is_success(new) and (new.account_id, new.own_key) == (old.account_id, old.own_key):
             return
         # What this success cleared is gone from the streak, and only the rows can bring it back.
-        latest = (
-            select(*requests.c[*_FIELDS])
-            .where(requests.c.account_id == old.account_id, requests.c.id != old.id)
-            .order_by(requests.c.time.desc())
-        )
-        replayed = Activities()
-        for row in db.execute(latest.limit(_MAX_REPLAYED)):
-            replayed.add(RequestRecord(**row._asdict()))
-        activity.general = replayed[activity.subject].general
+        replayed = _replay_without(db, old, activity.subject)
+        activity.general = replayed.general
         if old.own_key:
-            activity.on_key = replayed[activity.subject].on_key
+            activity.on_key = replayed.on_key
+
+
+def _replay_without(db: Connection, old: RequestRecord, subject: Subject) -> Activity:
+    latest = (
+        select(*requests.c[*_FIELDS])
+        .where(requests.c.account_id == old.account_id, requests.c.id != old.id)
+        .order_by(requests.c.time.desc())
+    )
+    replayed = Activities()
+    for row in db.execute(latest.limit(_MAX_REPLAYED)):
+        replayed.add(RequestRecord(**row._asdict()))
+    return replayed[subject]
 
 
 def _row(record: RequestRecord, now: float) -> dict[str, Any]:

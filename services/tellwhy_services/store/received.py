@@ -1,0 +1,127 @@
+"""What ingest writes and reads back: other services' spans, logs and events."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
+
+from tellwhy import Code
+from tellwhy._internal import CapExhausted
+from tellwhy_services.store.database import is_among
+from tellwhy_services.store.rows import Row
+from tellwhy_services.store.schema import events, logs, requests, spans, writers
+from tellwhy_services.store.writes import append_events, insert_new
+
+# A batch job can put any number of requests in one trace. Only its latest spans are read again.
+MAX_SPANS_OF_A_TRACE = 2000
+_MAX_SPANS_READ = 20_000
+_INGEST_LOCK = 0x74656C6C_696E67
+_READ_BACK = select(*(one for one in spans.c if one.name not in ("seq", "links", "resource")))
+
+
+def lock_ingest(db: Connection) -> None:
+    """Two replicas that each get half of a trace must not both miss the other half."""
+    if db.dialect.name != "sqlite":
+        db.execute(select(func.pg_advisory_xact_lock(_INGEST_LOCK)))
+
+
+def add_spans(db: Connection, rows: Sequence[Row]) -> None:
+    insert_new(db, spans, rows)
+
+
+def add_logs(db: Connection, rows: Sequence[Row]) -> None:
+    insert_new(db, logs, rows)
+
+
+def add_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> None:
+    """A request has one cap event, whether its service sends it or it is made from its spans."""
+    capped = {one["request_id"] for one in wire_events if one["event"] == CapExhausted.event_name}
+    if capped:
+        lock_ingest(db)
+        stored = select(events.c.request_id).filter_by(event=CapExhausted.event_name)
+        capped -= set(db.scalars(stored.where(events.c.request_id.in_(capped))))
+    new = []
+    for event in wire_events:
+        if event["event"] == CapExhausted.event_name and event["request_id"]:
+            if event["request_id"] not in capped:
+                continue
+            capped.remove(event["request_id"])
+        new.append(event)
+    append_events(db, new)
+
+
+def read_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Row]]:
+    """The stored spans of those traces that have any."""
+    counting = select(spans.c.trace_id, func.count()).where(
+        is_among(db, spans.c.trace_id, trace_ids)
+    )
+    sizes = {row[0]: row[1] for row in db.execute(counting.group_by(spans.c.trace_id))}
+    limit = MAX_SPANS_OF_A_TRACE
+    if sum(min(size, limit) for size in sizes.values()) > _MAX_SPANS_READ:
+        limit = _MAX_SPANS_READ // len(sizes)
+    small = [trace_id for trace_id, size in sizes.items() if size <= limit]
+    wanted: list[ColumnElement[bool]] = [is_among(db, spans.c.trace_id, small)] if small else []
+    for trace_id in sizes.keys() - small:
+        # With the sum, no planner walks the whole table in order of `seq`.
+        latest = select(spans.c.seq).filter_by(trace_id=trace_id).order_by((spans.c.seq + 0).desc())
+        wanted.append(spans.c.seq.in_(latest.limit(limit)))
+    found = defaultdict(list)
+    for condition in wanted:
+        for row in db.execute(_READ_BACK.where(condition)):
+            found[row.trace_id].append(row._asdict())
+    return dict(found)
+
+
+def known_to_gateway(
+    db: Connection, trace_ids: Collection[str], request_ids: Collection[str]
+) -> set[str]:
+    """Those of the ids that a record of the gateway has as its trace's, or as its upstream's."""
+    found: set[str] = set()
+    for column, ids in (
+        (requests.c.trace_id, trace_ids),
+        (requests.c.upstream_request_id, request_ids),
+    ):
+        query = (
+            select(column).distinct().where(is_among(db, column, ids), requests.c.service.is_(None))
+        )
+        found.update(db.scalars(query))
+    return found
+
+
+def gateway_skips_records(db: Connection) -> bool:
+    """Whether a gateway on this store has counted requests without storing them, as in a flood."""
+    return db.scalar(select(writers.c.id).limit(1)) is not None
+
+
+def traces_shared_with_gateway(db: Connection, after: float, until: float) -> list[str]:
+    """Of the records received in that time, the traces of those that the gateway has too."""
+    own = requests.alias()
+    shared = (
+        exists().where(own.c.service.is_(None), same)
+        for same in (
+            own.c.trace_id == requests.c.trace_id,
+            own.c.upstream_request_id == requests.c.id,
+        )
+    )
+    query = select(requests.c.trace_id).where(*_received_between(after, until), or_(*shared))
+    return list(set(db.scalars(query)))
+
+
+def capped_without_event(db: Connection, after: float, until: float) -> list[str]:
+    """The ids of the records received in that time that are still owed the cap event."""
+    announced = exists().where(
+        events.c.request_id == requests.c.id, events.c.event == CapExhausted.event_name
+    )
+    query = select(requests.c.id).where(
+        *_received_between(after, until),
+        # As expressions these have no index, so only the records of that time are read.
+        requests.c.code + "" == Code.ALLOWANCE_EXHAUSTED.value,
+        requests.c.account_id + "" != "",
+        ~announced,
+    )
+    return list(db.scalars(query.order_by(requests.c.received_at, requests.c.seq)))
+
+
+def _received_between(after: float, until: float) -> tuple[ColumnElement[bool], ...]:
+    return requests.c.received_at > after, requests.c.received_at <= until

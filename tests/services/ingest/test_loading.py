@@ -1,0 +1,173 @@
+"""One record for each request, however its trace arrives."""
+
+import json
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tellwhy_services import alerts
+from tellwhy_services.store import received
+from tests.support.otlp import Trace, export_request
+from tests.support.records import record_request
+
+ANN = {"tellwhy.account_id": "ann"}
+SPENT = {"tellwhy.error.code": "allowance_exhausted"}
+CAPPED = ("Error", "Key limit exceeded (total limit).")
+
+
+def two_requests(trace, account):
+    """A caller's two calls. One fails after two tries of an inner service, and one succeeds."""
+    caller = trace.span(1, {}, service="caller", took=20)
+    failing = trace.server(502, parent=caller, service="shop", took=9)
+    spans = [caller, failing]
+    for at, status, raised in ((1, 500, None), (4, 403, CAPPED)):
+        call = trace.call(failing, status, at=at, took=2)
+        spans += [call, trace.server(status, account, parent=call, service="llm", raised=raised)]
+    spans.append(trace.span(1, {"litellm.call_id": f"id-{trace.id}"}, parent=failing))
+    return [*spans, trace.server(parent=caller, service="shop", at=10, took=5)]
+
+
+def test_any_order_and_batches_give_the_same_records(on_each_database):
+    inspector = on_each_database
+
+    @settings(max_examples=12)
+    @given(st.permutations(range(8)), st.integers(1, 4))
+    def check(order, size):
+        trace = Trace()
+        spans = two_requests(trace, {"user.id": trace.id})
+        batches = [[spans[n] for n in order[at : at + size]] for at in range(0, 8, size)]
+        for batch in (*batches, batches[0]):
+            inspector.send(*batch)
+        records = inspector.records()
+        assert [
+            (one.id, one.service, one.reason) for one in records if one.trace_id == trace.id
+        ] == [
+            (f"id-{trace.id}", "shop", "key_cap"),
+            (f"{trace.id}-{spans[-1]['spanId']}", "shop", None),
+        ]
+        assert inspector.counted()[0] == len(records)
+        assert inspector.dark()[trace.id] == ("upstream_unavailable", 1)
+
+    check()
+
+
+def test_each_request_of_a_trace_shows_its_own_spans(inspector):
+    trace = Trace()
+    inspector.send(*two_requests(trace, ANN))
+    failed, served = (inspector.explain(record.id) for record in inspector.records())
+    assert (len(failed.spans), len(served.spans)) == (7, 2)
+
+
+def test_a_parent_that_never_comes_is_not_waited_for_and_one_that_does_takes_over(inspector):
+    trace = Trace()
+    outer = trace.server(200, ANN, took=5)
+    call = trace.call(outer, 402)
+    inspector.send(trace.server(402, ANN | SPENT, parent=call, service="inner"))
+    assert inspector.dark() == {"ann": ("allowance_exhausted", 1)}
+    inspector.send(outer, call)
+    inspector.settle()
+    assert [(one.service, one.code) for one in inspector.records()] == [("shop", None)]
+    assert (inspector.dark(), inspector.counted(), inspector.events()) == ({}, (1, 1), [])
+
+
+def test_a_late_child_says_whose_success_it_was(inspector):
+    inspector.send(Trace().server(402, ANN | SPENT))
+    trace = Trace(ago=9)
+    inspector.send(server := trace.server())
+    inspector.send(trace.span(1, {"metadata.user_api_key_user_id": "ann"}, parent=server))
+    assert (inspector.dark(), inspector.counted()) == ({}, (2, 2))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_one_request_id_in_two_traces_is_one_request(inspector, step):
+    known = {"tellwhy.request_id": "r-0001"}
+    for span in [Trace("outer").server(200, known, took=2), Trace().server(503, known)][::step]:
+        inspector.send(span)
+    assert [(one.service, one.code) for one in inspector.records()] == [("outer", None)]
+    assert inspector.counted() == (1, 1)
+
+
+def test_retries_under_a_callers_own_id_are_requests_of_their_own(inspector):
+    known = {"http.request.header.x-request-id": ["job-7"]}
+    spans = Trace().server(503, known), Trace(ago=9).server(200, known)
+    for _ in range(2):
+        inspector.send(*spans)
+    assert [(one.status, one.client_request_id) for one in inspector.records()] == [
+        (503, None),
+        (200, "job-7"),
+    ]
+
+
+@pytest.mark.parametrize("gateway_first", [True, False])
+def test_the_gateways_record_is_the_only_one(on_each_database, gateway_first):
+    inspector, trace, capped = on_each_database, Trace(), ANN | SPENT
+
+    def gateway():
+        known = {"trace_id": trace.id, "upstream_request_id": "call-9", "account_id": "ann"}
+        return record_request(inspector.store, trace.start, "key_invalid", **known)
+
+    request_id = gateway() if gateway_first else None
+    inspector.send(
+        trace.server(402, capped), Trace().server(402, capped | {"litellm.call_id": "call-9"})
+    )
+    request_id = request_id or gateway()
+    inspector.send(Trace().server(402, capped | {"tellwhy.request_id": request_id}, took=9))
+    inspector.settle()
+    assert [(one.id, one.service) for one in inspector.records()] == [(request_id, None)]
+    assert (inspector.dark(), inspector.events()) == ({"ann": ("key_invalid", 1)}, [])
+    assert inspector.counted()[0] == 1
+
+
+def test_probes_scanners_and_background_work_are_no_requests(inspector):
+    probe = Trace().server(503, path="/health/liveliness")
+    inspector.send(
+        probe,
+        Trace().span(2, {"http.url": "http://shop/api/healthz?full=1"}, error=True),
+        Trace().server(500, {"user_agent.original": "kube-probe/1.31"}, path="/"),
+        Trace().server(204, {"http.request.method": "OPTIONS"}),
+        Trace().server(404, path="/wp-login.php"),
+        Trace().span(1, {}, error=True),
+        Trace().call(None, 500),
+        Trace().server(404, path="/v1/chat/completion"),
+    )
+    assert [one.route for one in inspector.records()] == ["/v1/chat/completion"]
+    assert inspector.explain(probe["traceId"]).outcome == "failed"
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/key/info"])
+def test_what_works_on_a_spent_key_ends_no_streak(inspector, path):
+    inspector.send(Trace().server(402, ANN | SPENT))
+    inspector.send(
+        Trace(ago=9).server(200, {"user.id": "ann", "http.request.method": "GET"}, path=path)
+    )
+    assert list(inspector.dark()) == ["ann"]
+
+
+def test_a_trace_of_many_requests_is_not_read_whole_for_each(on_each_database, monkeypatch):
+    monkeypatch.setattr(received, "MAX_SPANS_OF_A_TRACE", 4)
+    inspector, trace = on_each_database, Trace()
+    for at in range(6):
+        inspector.send(server := trace.server(502, at=at))
+        inspector.send(trace.call(server, 429, at=at))
+    assert [one.code for one in inspector.records()] == ["rate_limited"] * 6
+    with inspector.store.read() as db:
+        assert len(received.read_traces(db, [trace.id])[trace.id]) == 4
+
+
+def test_last_weeks_file_is_listed_and_raises_no_alert(cli, inspector):
+    old = [Trace(service, ago=7 * 86400).server(402, ANN | SPENT) for service in ("shop", "llm")]
+    (cli.folder / "old.json").write_text(json.dumps(export_request(*old)))
+    data_dir = json.dumps(str(inspector.store.path.parent))
+    (cli.folder / "tellwhy.toml").write_text(f"data_dir = {data_dir}")
+    assert cli.json("import", "old.json")[0]["spans"] == 2
+    assert [one["service"] for one in cli.json("failures", "--service", "llm")] == ["llm"]
+
+    inspector.send(Trace(ago=1200).server(402, {"tellwhy.account_id": "bob"} | SPENT))
+    inspector.settle()
+    alerts.check(inspector.settings, inspector.store, time.time())
+    assert [(one["event"], one["account_id"]) for one in inspector.events()] == [
+        ("pro_inference_cap_exhausted", "bob"),
+        ("account_dark", "bob"),
+    ]
