@@ -4,18 +4,22 @@ import os
 import re
 
 from tellwhy import register_secret
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import SetupError, TellwhyError
 
 
 def clean_key(value: str, source: str) -> str:
+    """As `check_key`, for a key of the set-up, which is scrubbed from now on."""
+    register_secret(value.strip())
+    return check_key(value, source, SetupError)
+
+
+def check_key(value: str, source: str, error: type[TellwhyError]) -> str:
     """The key without white space around it. The error names `source` and never quotes the key."""
-    key = value.strip()
-    if not key:
-        raise SetupError(f"{source} is empty. Set it to the key.")
-    register_secret(key)
+    if not (key := value.strip()):
+        raise error(f"{source} is empty. Set it to the key.")
     # HTTP libraries quote a header that they cannot send, so such a key must never reach one.
     if not (key.isascii() and key.isprintable()) or " " in key:
-        raise SetupError(
+        raise error(
             f"{source} holds a space, a line break or a character outside ASCII, so it cannot be "
             "sent in a header. Copy the key again, on its own."
         )

@@ -1,17 +1,31 @@
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import cast
+from typing import BinaryIO, cast
 
 import click
 
 from tellwhy._internal import dollars
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import InputError
 from tellwhy_services.keys import key_from_env
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
-from tellwhy_services.store.accounts import SERVED, Account, Accounts, Changes, Status
+from tellwhy_services.store.accounts import (
+    SERVED,
+    Account,
+    Accounts,
+    Changes,
+    Outcome,
+    RowErrors,
+    Status,
+    read_rate_limit,
+)
+from tellwhy_services.store.accounts.files import read_accounts
+
+_MAX_LISTED = 20
+_LABELS = ("Id", "Name", "Status", "Rate limit", "Own key for", "Limit")
 
 
 def _plan_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -20,6 +34,11 @@ def _plan_options(function: Callable[..., None]) -> Callable[..., None]:
             "--status",
             type=click.Choice([status.value for status in Status], case_sensitive=False),
             help="Only active and trialing accounts are served. A new one is active.",
+        ),
+        click.option(
+            "--rate-limit",
+            metavar="RATE",
+            help="Its own limit, like 60/minute, in place of gateway.rate_limit.",
         ),
         click.option(
             "--limit-usd",
@@ -42,7 +61,7 @@ def _plan_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.group()
 @config_option
 def command() -> None:
-    """Add, change and list customers' accounts.
+    """Add, import, change and list customers' accounts.
 
     ACCOUNT is an id or a name. A running gateway sees a change within two seconds.
     """
@@ -50,6 +69,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("name")
+@click.option("--id", metavar="ID", help="Your own id for this customer, which events then carry.")
 @_plan_options
 @json_option
 @config_option
@@ -59,27 +79,66 @@ def add(name: str, as_json: bool, **plan: object) -> None:
         _show(*accounts.add(**_changes(name=name, **plan)), as_json=as_json)
 
 
+@command.command("import")
+@click.argument("file", type=click.File("rb"))
+@click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+@json_option
+@config_option
+def import_(file: BinaryIO, dry_run: bool, as_json: bool) -> None:
+    """Add or update accounts with the keys that they already have.
+
+    FILE is CSV with a header, or JSON lines; - is standard input. Each row has a name, and may
+    have id, key or key_sha256, status, rate_limit, limit_usd, connection and upstream_key. An
+    empty cell changes nothing. If any row is bad, none is imported.
+
+    \b
+    Example:
+      id,name,key,rate_limit
+      cus_1042,Ann Ltd,sk-her-present-key-0123456789,60/minute
+    """
+    source = getattr(file, "name", "The input")
+    try:
+        found = read_accounts(file)
+    except InputError as error:
+        raise InputError(f"{source}: {error} Nothing was imported.") from None
+    with _accounts() as accounts:
+        try:
+            # Unreadable rows stop the import, but the rest are still checked, to list every fault.
+            outcomes = accounts.import_rows(found.rows, dry_run=dry_run or bool(found.problems))
+        except RowErrors as error:
+            found.problems |= error.problems
+    if found.problems:
+        raise InputError(_bad_rows(source, found.problems))
+    if found.ignored:
+        _note(f"These columns were not imported: {', '.join(found.ignored[:_MAX_LISTED])}.")
+    if keyless := sum(not (one.before or one.after.key_hash) for one in outcomes):
+        _note(f"New accounts with no key: {keyless:,}. `tellwhy accounts rotate` gives one a key.")
+    _show_import(dict(zip(found.rows, outcomes, strict=True)), dry_run, as_json)
+
+
 @command.command("set")
 @click.argument("account")
 @click.option("--name", help="A new name.")
 @_plan_options
+@click.option("--no-rate-limit", is_flag=True, help="Go back to gateway.rate_limit.")
 @click.option("--no-limit", is_flag=True, help="Leave the amount out of the message.")
 @click.option("--no-upstream-key", is_flag=True, help="Go back to the connection's shared key.")
 @json_option
 @config_option
-def set_(
-    account: str, as_json: bool, no_limit: bool, no_upstream_key: bool, **plan: object
-) -> None:
+def set_(account: str, as_json: bool, **plan: object) -> None:
     """Change an account. What is not given stays as it is."""
+    cleared = {
+        "rate_limit": plan.pop("no_rate_limit"),
+        "limit_usd": plan.pop("no_limit"),
+        "upstream_key": plan.pop("no_upstream_key"),
+    }
     changes = _changes(**plan)
-    if (no_limit and "limit_usd" in changes) or (no_upstream_key and "upstream_key" in changes):
-        raise SetupError("A value and its --no- flag were both given. Keep one.")
-    if no_limit:
-        changes["limit_usd"] = None
-    if no_upstream_key:
-        changes["upstream_key"] = None
+    for name in filter(cleared.get, cleared):
+        if name in changes:
+            raise InputError("A value and its --no- flag were both given. Keep one.")
+        changes |= cast(Changes, {name: None})
     if not changes:
-        raise SetupError("Nothing to change. Give a flag such as --status; --help lists them.")
+        raise InputError("Nothing to change. Give a flag such as --status; --help lists them.")
     with _accounts() as accounts:
         _show(accounts.change(account, **changes), as_json=as_json)
 
@@ -94,7 +153,7 @@ def list_(as_json: bool) -> None:
     if as_json:
         output.print_json([account.as_json() for account in found])
     elif found:
-        output.print_table(("Id", "Name", "Status", "Own key for", "Limit"), map(_row, found))
+        output.print_table(_LABELS, map(_row, found))
     else:
         click.echo("There are no accounts yet. Add one with: tellwhy accounts add NAME")
 
@@ -134,6 +193,8 @@ def _changes(**given: object) -> Changes:
     values = {name: value for name, value in given.items() if value is not None}
     if "status" in values:
         values["status"] = Status(str(values["status"]))
+    if "rate_limit" in values:
+        values["rate_limit"] = read_rate_limit(str(values["rate_limit"]))
     if "upstream_key_env" in values:
         values["upstream_key"] = key_from_env(str(values.pop("upstream_key_env")))
     return cast(Changes, values)
@@ -141,14 +202,53 @@ def _changes(**given: object) -> Changes:
 
 def _row(account: Account) -> tuple[object, ...]:
     status = output.text(account.status, output.GOOD if account.status in SERVED else output.WARN)
-    return account.id, account.name, status, account.connection, dollars(account.limit_usd)
+    limit = dollars(account.limit_usd)
+    return account.id, account.name, status, account.rate_limit, account.connection, limit
 
 
 def _show(account: Account, key: str | None = None, *, as_json: bool) -> None:
     if as_json:
         output.print_json(account.as_json() | ({"key": key} if key else {}))
         return
-    labels = ("Id", "Name", "Status", "Own key for", "Limit")
-    output.print_fields(zip(labels, _row(account), strict=True))
+    output.print_fields(zip(_LABELS, _row(account), strict=True))
     if key:
         click.echo(f"\nIts key, which is not stored and cannot be shown again:\n\n  {key}\n")
+
+
+def _show_import(outcomes: Mapping[int, Outcome], dry_run: bool, as_json: bool) -> None:
+    counts = Counter(outcome.result for outcome in outcomes.values())
+    totals = {result: counts[result] for result in ("added", "updated", "unchanged")}
+    changes = [
+        {"line": line, "name": one.after.name, "result": one.result, "fields": one.changed_fields()}
+        for line, one in (outcomes.items() if dry_run else ())
+        if one.result != "unchanged"
+    ]
+    if as_json:
+        output.print_json(totals | ({"dry_run": True, "changes": changes} if dry_run else {}))
+        return
+    summary = ", ".join(f"{count:,} {result}" for result, count in totals.items())
+    if changes:
+        # An update can lock a customer out, so those come first.
+        changes.sort(key=lambda change: change["result"] == "added")
+        rows = [
+            (one["line"], one["name"], one["result"], ", ".join(cast(list[str], one["fields"])))
+            for one in changes[:_MAX_LISTED]
+        ]
+        output.print_table(("Line", "Name", "Would be", "Changes"), rows)
+        if len(changes) > _MAX_LISTED:
+            click.echo(f"And {len(changes) - _MAX_LISTED:,} more, which --json lists.")
+    click.echo(
+        f"A real run would give: {summary}. Nothing was changed." if dry_run else f"{summary}."
+    )
+
+
+def _bad_rows(source: str, problems: Mapping[int, str]) -> str:
+    for line in sorted(problems)[:_MAX_LISTED]:
+        _note(f"{source}, line {line}: {problems[line]}")
+    count = "1 row is bad" if len(problems) == 1 else f"{len(problems):,} rows are bad"
+    shown = f"; the first {_MAX_LISTED} are listed" if len(problems) > _MAX_LISTED else ""
+    return f"{count}{shown}. Nothing was imported."
+
+
+def _note(words: str) -> None:
+    output.console(stderr=True).print(output.text(words))

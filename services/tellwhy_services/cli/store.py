@@ -73,10 +73,11 @@ def rotate_secret(as_json: bool) -> None:
     """
     settings = load_settings(config_path())
     with open_store(settings) as store:
-        file = encryption.renew_secret_file()
-        count = Accounts(store, settings).reseal()
-    where = f"the first line of {file}" if file else encryption.SECRET_VARIABLE
-    words = f"Sealed {count} again with {where}. Only backups still need older secrets."
+        count = Accounts(store, settings).rotate_secret()
+    words = (
+        f"Upstream keys encrypted again: {count}. The new secret is in "
+        f"{encryption.secret_source()}. Only backups still need older secrets."
+    )
     _report({"resealed": count}, words, as_json)
 
 

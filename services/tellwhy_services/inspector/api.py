@@ -17,7 +17,6 @@ from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.openapi import PROBLEM, Operation, document
 from tellwhy_services.inspector.parameters import Nothing, read_query, read_small_body, seconds_in
-from tellwhy_services.keys import clean_key
 from tellwhy_services.queries import accounts, views
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
@@ -29,28 +28,38 @@ from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.queries.unrecognised import UnrecognisedError, list_unrecognised
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
-from tellwhy_services.store.accounts import Accounts, Changes, Status
+from tellwhy_services.store.accounts import Accounts, Changes, Status, read_rate_limit
 from tellwhy_services.times import iso
 
 
 class AccountChange(Struct, kw_only=True, forbid_unknown_fields=True):
-    """What is left out stays as it is. An `upstream_key` of null removes that key."""
+    """What is left out stays as it is, and null removes a value.
+
+    `key` is a key that the customer already has, and `key_sha256` its hash. `rate_limit` is
+    written like `60/minute`.
+    """
 
     name: str | UnsetType = UNSET
+    key: str | UnsetType = UNSET
+    key_sha256: str | UnsetType = UNSET
     status: Status | UnsetType = UNSET
+    rate_limit: str | UnsetType | None = UNSET
     limit_usd: float | UnsetType | None = UNSET
     connection: str | UnsetType | None = UNSET
     upstream_key: str | UnsetType | None = UNSET
 
     def as_changes(self) -> Changes:
         given = {name: value for name, value in asdict(self).items() if value is not UNSET}
-        if isinstance(self.upstream_key, str):
-            given["upstream_key"] = clean_key(self.upstream_key, "upstream_key")
+        if isinstance(self.rate_limit, str):
+            given["rate_limit"] = read_rate_limit(self.rate_limit)
         return cast(Changes, given)
 
 
 class NewAccount(AccountChange, kw_only=True):
+    """`id` is your own id for the customer. An id and a key are made unless you give them."""
+
     name: str
+    id: str | UnsetType = UNSET
 
 
 class Api:
@@ -120,7 +129,7 @@ class Api:
         return views.AccountWithKey(**accounts.shown(account), key=key)
 
     def change_account(self, given: AccountChange, id: str) -> views.Account:
-        """Set an account's name, status, limit or upstream key. It applies within 2 s."""
+        """Set an account's name, key, status, limits or upstream key. It applies within 2 s."""
         return views.Account(**accounts.shown(self._accounts.change(id, **given.as_changes())))
 
     def rotate_key(self, given: Nothing, id: str) -> views.AccountWithKey:
@@ -157,10 +166,20 @@ def routes(settings: Settings, store: Store) -> list[Route]:
     return [
         Route("/openapi.json", lambda _: JSONResponse(document(OPERATIONS))),
         *(
-            Route(one.path, partial(_answer, api, one), methods=[one.method], name=one.name)
+            Route(
+                _with_slashes(one.path),
+                partial(_answer, api, one),
+                methods=[one.method],
+                name=one.name,
+            )
             for one in OPERATIONS
         ),
     ]
+
+
+def _with_slashes(path: str) -> str:
+    """An operator's own id for an account may hold slashes."""
+    return path.replace("{id}", "{id:path}")
 
 
 def problem(status: int, why: str) -> Response:

@@ -354,16 +354,18 @@ class Account(Struct, kw_only=True):
     id: str
     name: str
     status: str
+    rate_limit: str | None
     limit_usd: float | None
     connection: str | None
+    has_key: bool
     has_upstream_key: bool
     created_at: Moment
 
 
 class AccountWithKey(Account, kw_only=True):
-    """The key is shown this once."""
+    """A key that we made is shown this once. It is null if you gave the key."""
 
-    key: str
+    key: str | None
 
 
 class AccountStory(Account, kw_only=True):

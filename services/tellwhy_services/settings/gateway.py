@@ -26,8 +26,15 @@ class Rate(NamedTuple):
     requests: int
     per_s: float
 
+    def __str__(self) -> str:
+        """As `parse_rate` reads it."""
+        units = (("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
+        unit, size = next((one for one in units if self.per_s % one[1] == 0), units[-1])
+        period = unit if self.per_s == size else f"{self.per_s / size:g} {unit}s"
+        return f"{self.requests}/{period}"
 
-def _rate(value: object) -> Rate:
+
+def parse_rate(value: object) -> Rate:
     match = re.fullmatch(r"\s*([0-9]{1,12})\s*(?:/|per)\s*([0-9]*)\s*([A-Za-z]+)\s*", str(value))
     if match and int(match[1]):
         seconds = parse_duration(f"{match[2] or 1}{match[3]}").total_seconds()
@@ -62,7 +69,7 @@ class ProductSection(Section):
 
 class GatewaySection(Section):
     listen: Listen = Address("127.0.0.1", 8787)
-    rate_limit: Annotated[Rate, PlainValidator(_rate)] = Rate(600, 60)
+    rate_limit: Annotated[Rate, PlainValidator(parse_rate)] = Rate(600, 60)
     timeout_s: float = Field(600, gt=0)
     fold_message: Literal["sdk", "always", "never"] = "sdk"
     max_requests: int = Field(4096, gt=0)

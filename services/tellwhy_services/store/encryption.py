@@ -1,21 +1,31 @@
-"""Accounts' upstream keys are stored encrypted, with a secret that is kept apart from the store."""
+"""Accounts' upstream keys are stored encrypted, with a secret that is kept apart from the store.
+
+The store holds a fingerprint of each secret that the gateway started with. A process with another
+secret can thus be stopped before it stores a key that the gateway cannot read.
+"""
 
 import base64
+import contextlib
 import hashlib
 import os
 import secrets
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import platformdirs
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from filelock import FileLock
+from sqlalchemy import Connection, delete, insert, select
 
 from tellwhy import register_secret
 from tellwhy_services.errors import SetupError
+from tellwhy_services.store.database import Store, take_numbers
+from tellwhy_services.store.schema import accounts, secret_fingerprints
 
 SECRET_VARIABLE = "TELLWHY_SECRET_KEY"
 OLD_SECRET_VARIABLE = "TELLWHY_OLD_SECRET_KEY"
+# Recorded in place of a fingerprint for a gateway that has no secret and cannot make one.
+_NO_SECRET = "none"
 
 
 def secret_file() -> Path:
@@ -23,11 +33,9 @@ def secret_file() -> Path:
     return platformdirs.user_config_path("tellwhy", appauthor=False) / "secret.key"
 
 
-def encrypt(key: str) -> str:
-    if not _from_env(SECRET_VARIABLE) and not _from_file():
-        _prepend_new_secret(only_if_empty=True)
-    newest, *_ = _from_env(SECRET_VARIABLE) or _from_file()
-    return _cipher(newest).encrypt(key.encode()).decode()
+def secret_source() -> str:
+    """Where this process's newest secret is kept, or would be."""
+    return SECRET_VARIABLE if _from_env(SECRET_VARIABLE) else str(secret_file())
 
 
 def decrypt(sealed: str, *, register: bool = True) -> str:
@@ -35,25 +43,129 @@ def decrypt(sealed: str, *, register: bool = True) -> str:
 
     A key that is only checked, and then dropped, need not be registered with the scrubber.
     """
-    known = [*_from_env(SECRET_VARIABLE), *_from_env(OLD_SECRET_VARIABLE), *_from_file()]
-    try:
-        key = MultiFernet(map(_cipher, known)).decrypt(sealed).decode()
-    except (InvalidToken, ValueError):
-        raise SetupError(
-            f"An account's upstream key was encrypted with a secret that is in neither "
-            f"{SECRET_VARIABLE} nor {secret_file()}. Restore that secret, or set the key again."
-        ) from None
+    key = _decrypt(sealed, _known_secrets())
     if register:
         register_secret(key)
     return key
 
 
-def renew_secret_file() -> Path | None:
-    """Put a new secret first, unless the environment holds the secret."""
-    if _from_env(SECRET_VARIABLE):
-        return None
-    _prepend_new_secret(only_if_empty=False)
-    return secret_file()
+def record_gateway_secrets(store: Store) -> None:
+    """Called as a gateway starts. It makes the key file if it has no secret yet."""
+    known = []
+    # Most gateways never need a secret, so an unusable home folder is no reason not to start.
+    with contextlib.suppress(SetupError):
+        _ensure_secret()
+        known = _known_secrets()
+    fingerprints = [_fingerprint(secret) for secret in known]
+    with store.write() as db:
+        _record(db, fingerprints or [_NO_SECRET])
+
+
+class Cipher:
+    """Encrypts upstream keys for one store. Raises `SetupError` if its gateway could not read them.
+
+    With `dry_run` it makes no key file, and what it gives must not be stored.
+    """
+
+    def __init__(self, db: Connection, *, dry_run: bool = False) -> None:
+        self._db = db
+        self._dry_run = dry_run
+
+    def encrypt(self, key: str, present: str | None = None) -> str:
+        """`present` is given back if it already holds `key`, so that nothing seems to change."""
+        fernet = self._encrypter
+        with contextlib.suppress(InvalidToken):
+            if present and fernet.decrypt(present).decode() == key:
+                return present
+        return fernet.encrypt(key.encode()).decode()
+
+    def decrypt(self, sealed: str) -> str:
+        return _decrypt(sealed, self._secrets)
+
+    def rotate(self) -> None:
+        """Encrypt with a new secret from now on: the environment's, or one put in the key file."""
+        self._shared_secret()
+        if not _from_env(SECRET_VARIABLE):
+            _prepend_new_secret(only_if_empty=False)
+        newest, *_ = _from_env(SECRET_VARIABLE) or _from_file()
+        self._encrypter = _fernet(newest)
+        _record(self._db, [_fingerprint(newest)])
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return _known_secrets()
+
+    @cached_property
+    def _encrypter(self) -> Fernet:
+        if secret := self._shared_secret():
+            return _fernet(secret)
+        if self._dry_run and not self._secrets:
+            return Fernet(Fernet.generate_key())
+        _ensure_secret()
+        newest, *_ = _from_env(SECRET_VARIABLE) or _from_file() or self._secrets
+        return _fernet(newest)
+
+    def _shared_secret(self) -> str | None:
+        """The newest of our secrets that the gateway has too. None if no gateway has said."""
+        rows = self._db.execute(select(secret_fingerprints))
+        if not (recorded := {row.fingerprint: row.source for row in rows}):
+            self._check_against_stored_key()
+            return None
+        for secret in self._secrets:
+            if _fingerprint(secret) in recorded:
+                return secret
+        theirs = min(recorded.values())
+        if _NO_SECRET in recorded:
+            raise SetupError(
+                f"The gateway has no secret to decrypt upstream keys with, as it cannot use "
+                f"{theirs}. Restart it with {SECRET_VARIABLE} set, and set the same here."
+            )
+        ours = f"another, from {secret_source()}" if self._secrets else "none"
+        raise SetupError(
+            f"The gateway could not decrypt this upstream key. It last started with a secret from "
+            f"{theirs}, and this process has {ours}. Set {SECRET_VARIABLE} here to the gateway's "
+            "secret. If you are replacing that secret, restart the gateway with the new one first."
+        )
+
+    def _check_against_stored_key(self) -> None:
+        sealed = accounts.c.sealed_upstream_key
+        latest = select(sealed).where(sealed.is_not(None)).order_by(accounts.c.revision.desc())
+        try:
+            if stored := self._db.scalar(latest.limit(1)):
+                self.decrypt(stored)
+        except SetupError:
+            raise SetupError(
+                f"The store's upstream keys are encrypted with a secret that is in neither "
+                f"{SECRET_VARIABLE} nor {secret_file()}. Set {SECRET_VARIABLE} to it. If it is "
+                "lost, start the gateway with a new secret, and then set each key again."
+            ) from None
+
+
+def _record(db: Connection, fingerprints: list[str]) -> None:
+    # Replicas that start together take turns.
+    take_numbers(db, "accounts", 0)
+    db.execute(delete(secret_fingerprints))
+    rows = [{"fingerprint": one, "source": secret_source()} for one in set(fingerprints)]
+    db.execute(insert(secret_fingerprints), rows)
+
+
+def _decrypt(sealed: str, known: list[str]) -> str:
+    try:
+        return MultiFernet(map(_fernet, known)).decrypt(sealed).decode()
+    except (InvalidToken, ValueError):
+        raise SetupError(
+            f"An account's upstream key was encrypted with a secret that is in neither "
+            f"{SECRET_VARIABLE} nor {secret_file()}. Restore that secret, or set the key again."
+        ) from None
+
+
+def _known_secrets() -> list[str]:
+    return [*_from_env(SECRET_VARIABLE), *_from_env(OLD_SECRET_VARIABLE), *_from_file()]
+
+
+def _ensure_secret() -> None:
+    if not _from_env(SECRET_VARIABLE) and not _from_file():
+        _prepend_new_secret(only_if_empty=True)
 
 
 def _from_env(variable: str) -> list[str]:
@@ -90,8 +202,16 @@ def _prepend_new_secret(*, only_if_empty: bool) -> None:
 
 
 @cache
-def _cipher(secret: str) -> Fernet:
+def _stretched(secret: str) -> bytes:
+    """Slow to compute, because the secret may be a phrase that someone chose."""
     register_secret(secret)
-    # Stretched, because the secret may be a phrase that someone chose.
-    key = hashlib.scrypt(os.fsencode(secret), salt=b"tellwhy", n=1 << 14, r=8, p=1, dklen=32)
-    return Fernet(base64.urlsafe_b64encode(key))
+    return hashlib.scrypt(os.fsencode(secret), salt=b"tellwhy", n=1 << 14, r=8, p=1, dklen=32)
+
+
+@cache
+def _fernet(secret: str) -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(_stretched(secret)))
+
+
+def _fingerprint(secret: str) -> str:
+    return hashlib.sha256(_stretched(secret)).hexdigest()

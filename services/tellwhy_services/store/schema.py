@@ -72,6 +72,19 @@ accounts = Table(
     Column("sealed_upstream_key", Text),
     Column("created_at", Double, nullable=False),
     Column("revision", BigInteger, nullable=False, index=True),
+    Column("rate_limit", Text),
+    Column("minted", Boolean, nullable=False, server_default=true()),
+    # Parted by spaces.
+    Column("retired_key_hashes", Text),
+    _index_where("ix_accounts_rotated", "retired_key_hashes IS NOT NULL", "id"),
+)
+
+# Of each secret that the gateway last started with. `source` is a variable's name or a path.
+secret_fingerprints = Table(
+    "secret_fingerprints",
+    metadata,
+    Column("fingerprint", Text, primary_key=True),
+    Column("source", Text, nullable=False),
 )
 
 # See `RequestRecord`. A row with a `service` was made from received spans.

@@ -1,11 +1,12 @@
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import Conflict, InputError, SetupError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
-from tellwhy_services.store.accounts import Accounts, Status
+from tellwhy_services.store.accounts import Accounts, Status, forwarded_account_id, hash_key
 from tests.support.gateway import SECRET, config, connection
 
 OWN = {"upstream_key": "fake-own-upstream-key-0002", "connection": "main"}
@@ -41,11 +42,42 @@ def test_what_makes_no_sense_is_refused_and_changes_nothing(accounts):
     }
 
     for told, values in refused.items():
-        with pytest.raises(SetupError, match=told):
+        with pytest.raises(InputError, match=told):
             accounts.add(**values)
-    with pytest.raises(SetupError, match="one connection only"):
+    with pytest.raises(InputError, match="one connection only"):
         accounts.change("Taken", connection="other")
     assert accounts.all() == [account]
+
+
+def test_the_last_few_replaced_keys_stay_known_as_the_accounts_own(accounts):
+    keys = [accounts.add(name="Ann")[1], *(accounts.rotate("Ann")[1] for _ in range(6))]
+
+    (ann,) = accounts.changed_after(0)
+
+    assert (ann.key_hash, *ann.retired_key_hashes) == tuple(
+        hash_key(key.encode()) for key in reversed(keys[1:])
+    )
+    assert accounts.add_forwarded(ann.retired_key_hashes[-1]) == ann
+    with pytest.raises(Conflict, match="once had this key"):
+        accounts.add(name="Bob", key=keys[1])
+
+
+def test_replicas_make_one_account_for_a_forwarded_key(accounts):
+    key_hash = hash_key(b"fake-forwarded-key-0003")
+
+    with ThreadPoolExecutor(4) as pool:
+        made = set(pool.map(accounts.add_forwarded, [key_hash] * 8))
+
+    (account,) = accounts.all()
+    assert made == {account}
+    assert (account.id, account.status, account.minted) == (
+        "acct_9bd580fbf77337e5",
+        "active",
+        False,
+    )
+    assert forwarded_account_id(key_hash) == account.id
+    blocked = accounts.change(account.id, status=Status.CANCELLED)
+    assert accounts.add_forwarded(key_hash) == blocked
 
 
 def test_a_key_sealed_with_another_secret_says_what_to_restore(accounts, monkeypatch):

@@ -1,0 +1,24 @@
+"""Customers' accounts. A customer's key is stored only as its hash."""
+
+from tellwhy_services.store.accounts.changes import Changes, Outcome, RowErrors, read_rate_limit
+from tellwhy_services.store.accounts.model import (
+    SERVED,
+    Account,
+    Status,
+    forwarded_account_id,
+    hash_key,
+)
+from tellwhy_services.store.accounts.repository import Accounts
+
+__all__ = [
+    "SERVED",
+    "Account",
+    "Accounts",
+    "Changes",
+    "Outcome",
+    "RowErrors",
+    "Status",
+    "forwarded_account_id",
+    "hash_key",
+    "read_rate_limit",
+]
