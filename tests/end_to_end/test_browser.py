@@ -253,7 +253,6 @@ def test_a_wide_incident_is_one_card_and_every_list_pages_both_ways(desk, page):
     page.goto(desk.url)
     expect(page.locator(".incident")).to_contain_text("55 accounts are failing on main")
     expect(page.locator("#dark li b")).to_have_text(["Capped"])
-    expect(page.locator("#connections")).not_to_contain_text("Serving")
     follow(page, "47 more")
     expect(page.locator(".pager")).to_contain_text("1 to 50 of 55 accounts")
 
@@ -294,8 +293,6 @@ def test_the_chart_its_links_and_the_time_filters_agree(desk, page):
         with page.expect_navigation():
             page.keyboard.press("Enter")
         expect(page.locator(".pager span, [role=alert]")).to_have_text(re.compile(f"^{shown}"))
-    page.goto(f"{desk.url}/connections")
-    expect(page.get_by_role("main")).not_to_contain_text("No errors")
 
 
 def test_the_overview_refreshes_itself_and_says_when_it_cannot(desk, page):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import select
 
+from tellwhy import Reason
 from tellwhy._internal import what_to_check, whose_fault
 from tellwhy_services.queries import formatting
 from tellwhy_services.queries.views import DarkAccount, Incident
@@ -20,13 +21,16 @@ def incidents_among(store: Store, failing: Sequence[DarkAccount]) -> list[Incide
     shared = [one for one in failing if whose_fault(one.code, None, one.reason) != "customer"]
     if len(shared) < _MIN_ACCOUNTS:
         return []
-    query = select(*requests.c["id", "service", "connection", "transport_code"])
     with store.read() as db:
+        query = select(*requests.c["id", "service", "connection", "transport_code", "own_key"])
         query = query.where(is_among(db, requests.c.id, [one.request_id for one in shared]))
-        records = {id_: tuple(rest) for id_, *rest in db.execute(query)}
+        records = {id_: rest for id_, *rest in db.execute(query)}
     groups = defaultdict(list)
     for one in shared:
-        groups[one.reason, one.code, *records.get(one.request_id, (None,) * 3)].append(one)
+        service, connection, transport, own_key = records.get(one.request_id, [None] * 4)
+        # Keys that accounts brought are refused one by one.
+        if not (own_key and one.reason == Reason.BAD_KEY):
+            groups[one.reason, one.code, service, connection, transport].append(one)
     found = [
         Incident(
             service=service,
@@ -37,6 +41,7 @@ def incidents_among(store: Store, failing: Sequence[DarkAccount]) -> list[Incide
             what_to_check=formatting.advice(what_to_check(reason, transport), None, connection),
             since=min(one.since for one in group),
             failures=sum(one.failures for one in group),
+            last_failure_at=max(one.last_failure_at for one in group),
             request_id=max(group, key=lambda one: one.last_failure_at).request_id,
             account_ids=[one.account_id for one in group],
         )

@@ -324,6 +324,7 @@ class Incident(Struct, kw_only=True):
     what_to_check: str | None
     since: Moment
     failures: int
+    last_failure_at: Moment
     request_id: str
     account_ids: list[str]
 

@@ -137,6 +137,25 @@ def test_a_list_says_how_many_counted_failures_have_no_record(client, store):
     assert [one["request_id"] for one in page["failures"]] == [kept]
 
 
+def test_only_a_cause_that_accounts_share_is_an_incident(client, store):
+    refused = {"code": "upstream_unavailable", "cause": "credential", "reason": "bad_key"}
+    kinds = {
+        "shared": refused,
+        "own": refused | {"own_key": True},
+        "capped": {"code": "allowance_exhausted", "cause": "quota", "reason": "key_cap"},
+    }
+    for kind, how in kinds.items():
+        for n in range(3):
+            record_request(
+                store, time.time(), account_id=f"{kind}{n}", connection="provider", **how
+            )
+
+    (incident,) = client.get("/api/overview").json()["incidents"]
+
+    assert sorted(incident["account_ids"]) == ["shared0", "shared1", "shared2"]
+    assert "the api_key_env of connection provider" in incident["what_to_check"]
+
+
 def test_a_billing_system_manages_an_account(client, settings, store):
     created = client.post(
         "/api/accounts", headers=ADMIN, json={"name": "Ann", "status": "trialing"}
