@@ -173,7 +173,7 @@ def _terms() -> _Terms:
     for concept, listed in vocabulary.CONCEPTS.items():
         for term in listed.split(","):
             words = map(_canonical, re.findall(rf"[{_IDEOGRAPHS}]|[^\s*{_IDEOGRAPHS}]+", term))
-            concepts_of.setdefault(tuple(filter(None, words)), []).append(concept)
+            concepts_of.setdefault(tuple(words), []).append(concept)
     terms: _Terms = {}
     for spelled in sorted(concepts_of, key=len, reverse=True):
         terms.setdefault(spelled[0], []).append(([*spelled], concepts_of[spelled]))

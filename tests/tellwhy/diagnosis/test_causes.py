@@ -1,12 +1,14 @@
 """Each meaning, in the shapes that providers give it. The labels are model-labelled."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tellwhy import Reason, Rule, Scope, diagnose
+from tellwhy._diagnosis.tables import vocabulary
 from tellwhy.testing import Reply
 
 
@@ -21,6 +23,7 @@ def google(quota_id):
 
 MEANINGS = {
     "no_balance": [
+        (400, error("You are out of extra usage")),
         (400, error("Saldo insuficiente para completar la solicitud")),
         (400, error("Недостаточно средств")),
         (400, error("残高が不足しています")),
@@ -126,6 +129,8 @@ MEANINGS = {
         (400, error("User location is not supported for the API use.")),
     ],
     "forbidden": [
+        (403, error("This model requires a subscription")),
+        (403, error("Request failed")),
         (404, error("Use case details have not been submitted for this account")),
         (404, error("Your account has not activated the model")),
         (400, error("Your plan does not include this model")),
@@ -409,3 +414,9 @@ def test_an_operators_rule_comes_first():
     rule = Rule("ours", Reason.THROTTLED, statuses=[402], says=["try later"])
     assert diagnose(402, "Insufficient credits, try later", rules=[rule]).rule == "ours"
     assert diagnose(402, "Insufficient credits", rules=[rule]).rule == "no-balance"
+
+
+def test_no_term_holds_a_word_that_is_skipped_in_errors():
+    """Such a term could never be found."""
+    words = set(re.findall(r"\w+", " ".join(vocabulary.CONCEPTS.values())))
+    assert words.isdisjoint(vocabulary.STOP_WORDS.split())

@@ -125,6 +125,7 @@ DECISIVE = (
         Reason.OVERLOADED,
         codes=["overloaded_error", "engine_overloaded_error", "MODEL_CAPACITY_EXHAUSTED"],
     ),
+    Rule("unreachable-code", Reason.UNREACHABLE, codes=["do_request_failed"]),
     Rule("database-code", Reason.SERVER_ERROR, statuses=[401, 503], codes=["no_db_connection"]),
     # LiteLLM with no database knows its master key only.
     Rule("bad-key", Reason.BAD_KEY, says=["^no connected db|litellm virtual key expected"]),

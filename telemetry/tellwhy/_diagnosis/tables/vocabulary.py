@@ -1,21 +1,22 @@
 """The words that errors are made of, by the concept that they stand for.
 
-Terms are divided by commas. Case, a plural's `s` and `STOP_WORDS` make no difference, and `*` ends
-a stem. The longest term wins and uses up its words, so "rate limit" is not also a `LIMIT`.
+Terms are divided by commas. Case and a plural's `s` make no difference, and `*` ends a stem.
+`STOP_WORDS` are skipped in an error, so a term is written without them. The longest term wins and
+uses up its words, so "rate limit" is not also a `LIMIT`.
 """
 
 STOP_WORDS = """a an the is are was were be been being has have had do does did to this that it any
     currently already yet now still either may might seem seems appear appears"""
 SYNONYMS = {"/": "per", "every": "per", "cannot": "not", "unable": "not", "never": "not"}
-# In the singular, a token is a credential.
-KEPT_PLURALS = ("tokens", "requests")
+# These mean something else in the singular: a token is a credential.
+KEPT_PLURALS = ("tokens", "requests", "points")
 
 SUBJECTS = {
     # What is paid for.
     "MONEY": """balance, credit, fund, wallet, money, prepayment, points, resource package,
-        user quota, saldo, guthaben, solde, fondos, bakiye, 余额, 餘額, 积分, 点数, 资源包,
-        用户额度, 账户额度, 残高, クレジット, 잔액, 크레딧, баланс*, средств, crédito, crédit,
-        số dư""",
+        user quota, saldo, guthaben, solde, fondos, bakiye, extra usage, 余额, 餘額, 积分, 点数,
+        资源包, 用户额度, 账户额度, 残高, クレジット, 잔액, 크레딧, баланс*, средств, crédito,
+        crédit, số dư""",
     "BILLING": """billing, payment, payment method, payment instrument, credit card, invoice, pago,
         pagamento, paiement, zahlung, card, 付款, 支付, 后付费, 支払, 결제, оплат*""",
     "QUOTA": """quota, allowance, allocation, allotment, entitlement, your capacity, cuota, cota,
@@ -57,8 +58,8 @@ SUBJECTS = {
         帐户, 帐号, 帳號, 用户, 组织, アカウント, 계정, аккаунт*, учетн*, tài khoản""",
     "END_USER": "user, customer, 用户",
     "REGION": """region, country, countries, territory, territories, location, jurisdiction, geo,
-        pays, legal reason, 地区, 地區, 国家, 区域, 地域, 지역, регион*, стран*, región, região,
-        région, país""",
+        pays, legal reason, 地区, 地區, 国家, 区域, 地域, 지역, регион*, región, região, région,
+        país, страна, стране, страны""",
     "ADDRESS": "ip, client ip, referer, referrer",
     # What is asked for.
     "MODEL": """model, deployment, model id, model name, model identifier, modelo, modell, 模型,
@@ -69,8 +70,7 @@ SUBJECTS = {
         maximum context, max context, max model len, maximum model length, max seq len, n ctx,
         maximum sequence length, max sequence length, maximum prompt length, max prompt tokens,
         reduce length, range of input length, tokens keep, model token limit, max input,
-        maximum input, max tokens must at least, tokens must, 上下文长度, 上下文窗口, 最大长度,
-        输入长度, コンテキスト長""",
+        maximum input, tokens must, 上下文长度, 上下文窗口, 最大长度, 输入长度, コンテキスト長""",
     "INPUT": """prompt, input, message, conversation, text, context, history, sequence, string,
         contexto, contexte, 上下文, 输入, 提示词, 对话, 文本, 入力, 입력, контекст*""",
     "TOKENS": "tokens, token count, length, character, token limit, token 数, 长度",
@@ -89,8 +89,9 @@ SUBJECTS = {
         developer message, batch size, invalid response format, invalid response schema, logit bias,
         service tier, frequency penalty, presence penalty, cache key, safety setting,
         safety identifier, search context size, include usage, inference geo, context management,
-        special token, stop token, unknown key, extraneous key, 参数, 參數, 字段, 入参, パラメータ,
-        파라미터, 매개변수, параметр*, parámetro, parâmetro, paramètre""",
+        special token, stop token, unknown key, extraneous key, min tokens, thinking token budget,
+        repetition penalty, 参数, 參數, 字段, 入参, パラメータ, 파라미터, 매개변수, параметр*,
+        parámetro, parâmetro, paramètre""",
     "FEATURE": """tool, function, function calling, thinking, reasoning, vision, image, audio,
         video, multimodal, message, input, content, streaming, format, type, prefill, caching, beta,
         signature, json mode, structured output, dimension, chat template, stream, name""",
@@ -206,20 +207,20 @@ STATEMENTS = {
         überlastet""",
     "STARTING": "loading, warming up, starting, initializing, not ready, cold start, 加载中",
     "FAULT": """internal error, internal server error, internal failure, internal service,
-        server error, server had error, unexpected error, unknown error, something went wrong,
-        bad gateway, cuda, nccl, segmentation fault, maintenance, error loading model,
-        not load model, failed load model, no model loaded, model not loaded, model unloaded,
-        error interno, erro interno, erreur interne, interner fehler, positional argument,
-        no attribute, none type, traceback, produced invalid, parsing tool call, price error,
-        not priced, not initialized, no such file, 内部错误, 内部异常, 系统错误, 系统异常, 服务异常,
-        维护, 内部エラー, 내부 오류, внутренняя ошибка, 价格未配置""",
+        server error, unexpected error, unknown error, something went wrong, bad gateway, cuda,
+        nccl, segmentation fault, maintenance, error loading model, not load model,
+        failed load model, no model loaded, model not loaded, model unloaded, error interno,
+        erro interno, erreur interne, interner fehler, positional argument, no attribute, none type,
+        traceback, produced invalid, parsing tool call, price error, not priced, not initialized,
+        no such file, 内部错误, 内部异常, 系统错误, 系统异常, 服务异常, 维护, 内部エラー, 내부 오류,
+        внутренняя ошибка, 价格未配置""",
     "TIMED_OUT": """timeout, time out, timed out, etimedout, deadline exceeded, deadline expired,
         took too long, taking too long, not respond in time, 超时, 逾時, タイムアウト, 시간 초과,
         таймаут, zeitüberschreitung""",
     "UNREACHABLE": """connection refused, econnrefused, enotfound, no such host, no route host,
         not connect, failed connect, connect error, connection error, connection failed, dial tcp,
         connection attempt failed, name resolution, getaddrinfo, dns, fetch failed, handshake,
-        no healthy upstream, network error, do request failed, 网络错误, 连接失败, 无法连接""",
+        no healthy upstream, network error, 网络错误, 连接失败, 无法连接""",
     "EOF": "eof, econnreset, broken pipe",
     "GARBLED": """empty response, invalid response, malformed response, bad response body,
         empty completion, empty output, empty stream, no response, no candidate, no choice,
@@ -254,8 +255,8 @@ STATEMENTS = {
         unknown name, unexpected keyword argument, must set, must passed""",
     # Words that would otherwise mislead.
     "NOTHING": """not your usage limit, queue budget, retry budget, load balanc*, user agent,
-        help center, access point, code point, feel free, key error, foreign key, duplicate key,
-        upgrade today, plan today, tier today, case sensitive""",
+        help center, feel free, key error, foreign key, duplicate key, upgrade today, plan today,
+        tier today, case sensitive, code points""",
 }
 
 CONCEPTS = SUBJECTS | STATES | STATEMENTS

@@ -72,6 +72,14 @@ MEANINGS = (
         unless="MONEY|MINUTE|QUOTA, PASSING&THROTTLED",
     ),
     Meaning(
+        "not-in-plan",
+        Reason.FORBIDDEN,
+        "MODEL PLAN|PAID REQUIRED",
+        Scope.MODEL,
+        statuses=[403],
+        unless="MONEY|BILLING",
+    ),
+    Meaning(
         "paid-feature",
         Reason.QUOTA_SPENT,
         "PAID REQUIRED|SPENT, PAID+NO, BILLING|MONEY REQUIRED&MODEL",
