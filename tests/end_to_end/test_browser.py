@@ -83,6 +83,13 @@ def desk(sqlite_store, monkeypatch):
     started.stop()
 
 
+@pytest.fixture
+def closed_port():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield closed.getsockname()[1]
+
+
 def search(page, text):
     page.get_by_role("searchbox").fill(text)
     with page.expect_navigation():
@@ -104,28 +111,28 @@ def heading(page):
     return page.get_by_role("heading", level=1)
 
 
-def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(serve, upstream, page):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        hook = f'url = "http://127.0.0.1:{closed.getsockname()[1]}/path-is-secret"'
-        sink = f'[[analytics.sinks]]\ntype = "webhook"\nname = "crm"\n{hook}\nsecret_env = "HOOK"'
-        toml = config(connection("main", upstream.url), rest=sink)
-        gateway = serve(toml, env={"TELLWHY_READ_TOKEN": TOKEN, "HOOK": "whsec_" + "A" * 32})
-        complaints, addresses = [], []
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("console", lambda said: "401" in said.text or complaints.append(said.text))
-        page.on("request", lambda request: addresses.append(request.url))
-        page.goto(f"{gateway.inspector_url}/sign-in")
-        sign_in(page)
-        expect(page.get_by_role("main")).to_contain_text("tellwhy accounts add")
+def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(
+    serve, upstream, page, closed_port
+):
+    hook = f'url = "http://127.0.0.1:{closed_port}/path-is-secret"'
+    sink = f'[[analytics.sinks]]\ntype = "webhook"\nname = "crm"\n{hook}\nsecret_env = "HOOK"'
+    toml = config(connection("main", upstream.url), rest=sink)
+    gateway = serve(toml, env={"TELLWHY_READ_TOKEN": TOKEN, "HOOK": "whsec_" + "A" * 32})
+    complaints, addresses = [], []
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("console", lambda said: "401" in said.text or complaints.append(said.text))
+    page.on("request", lambda request: addresses.append(request.url))
+    page.goto(f"{gateway.inspector_url}/sign-in")
+    sign_in(page)
+    expect(page.get_by_role("main")).to_contain_text("tellwhy accounts add")
 
-        key = gateway.add_account(MARKUP, upstream_key="fake-own-key-0002")[1]
-        upstream.script(Reply.error(403, f"Key limit exceeded {MARKUP}"))
-        error = gateway.chat(key, model=MARKUP.replace("=1", "=2")).json()["error"]
-        sentence = render_sentence(*map(error.get, ("message", "action", "url", "request_id")))
-        read = {"authorization": f"Bearer {TOKEN}"}
-        sinks = f"{gateway.inspector_url}/api/sinks"
-        eventually(lambda: gateway.http.get(sinks, headers=read).json()[0]["last_error"])
+    key = gateway.add_account(MARKUP, upstream_key="fake-own-key-0002")[1]
+    upstream.script(Reply.error(403, f"Key limit exceeded {MARKUP}"))
+    error = gateway.chat(key, model=MARKUP.replace("=1", "=2")).json()["error"]
+    sentence = render_sentence(*map(error.get, ("message", "action", "url", "request_id")))
+    read = {"authorization": f"Bearer {TOKEN}"}
+    sinks = f"{gateway.inspector_url}/api/sinks"
+    eventually(lambda: gateway.http.get(sinks, headers=read).json()[0]["last_error"])
 
     page.context.clear_cookies()
     search(page, f"openai.APIStatusError: Error code: 402 - {sentence} for {KEY}")
@@ -160,8 +167,9 @@ def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(serv
     assert not any(TOKEN in url or KEY in url for url in addresses)
 
 
-def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page):
-    gateway = serve()
+def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page, closed_port):
+    dead = connection("dead", f"http://127.0.0.1:{closed_port}/v1")
+    gateway = serve(config(dead + connection("main", upstream.url)))
     key, lone_key = (gateway.add_account()[1] for _ in range(2))
 
     def call(key, *, in_step=None, **options):
@@ -190,6 +198,7 @@ def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page):
         lone, _ = call(lone_key)
     ours, theirs = (twin.result()[0] for twin in twins)
     eventually(lambda: stored("failures").json()["total"] == 9)
+    eventually(lambda: len(stored(f"requests/{lone[1]}").json()["spans"]) > 2)
 
     page.goto(f"{gateway.inspector_url}/requests/{ours[1]}")
     expect(page.locator("#attempts")).to_contain_text("cannot be told apart")
@@ -197,6 +206,9 @@ def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page):
     page.goto(f"{gateway.inspector_url}/requests/{lone[1]}")
     expect(page.locator("#attempts h2")).to_have_text("Possible attempts of this call")
     expect(page.locator("#attempts td:first-child")).to_have_text(["1", "2 this one", "3"])
+    expect(page.locator(".verdict")).to_contain_text(
+        re.compile("Passed over.*dead: .*ECONNREFUSED")
+    )
     assert lone[0] not in page.locator("#spans").inner_html()
 
     upstream.script(Reply.silent())

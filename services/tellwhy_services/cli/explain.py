@@ -68,7 +68,7 @@ def _why_no_story(found: Matches) -> Iterator[str]:
     if found.total:
         listed = f" The latest {len(found.matches)} follow." if found.more else ""
         count = "1 request matches" if found.total == 1 else f"{found.total:,} requests match"
-        yield f"{count}. {found.matched}{listed} Give the id of the one that you mean."
+        yield f"{count}. {found.matched}{listed} For a request's story, give its whole id."
     else:
         yield f"No request matches. {formatting.reach(found, time.time())}"
     for account in found.accounts:
@@ -151,6 +151,7 @@ def _facts(story: Story) -> list[tuple[str, object]]:
         "Route": story.route,
         "Model": story.model and f"{story.model}{', streamed' if story.stream else ''}",
         "Connection": story.connection and f"{story.connection}{f', on {key}' if recorded else ''}",
+        "Passed over": formatting.passed_over(story),
         "Tokens": formatting.tokens(story),
         "Trace": story.trace_id,
         "Caller's id": story.client_request_id,

@@ -182,6 +182,11 @@ def _with_slashes(path: str) -> str:
     return path.replace("{id}", "{id:path}")
 
 
+def _with_any_id(path: str) -> str:
+    """An operator's own id, or another service's, may hold a slash."""
+    return path.replace("{id}", "{id:path}")
+
+
 def problem(status: int, why: str) -> Response:
     """RFC 9457. The six codes are for the gateway's customers, and none of them fits here."""
     body = {"title": HTTPStatus(status).phrase, "status": status, "detail": why}

@@ -34,7 +34,8 @@ class Call(NamedTuple):
 def call_of(db: Connection, record: Record) -> Call:
     if record.attempt == 0 and not _can_be_retried(record):
         return Call([record], proven=True)
-    groups = {"trace_id": True, "client_request_id": True}
+    # Received spans tell no size, so a trace's next call would pass for a retry.
+    groups = dict.fromkeys(("trace_id", "client_request_id"), record.service is None)
     # Without the SDK's numbering, an account's next request is no hint at all.
     if record.attempt is not None:
         groups["account_id"] = False

@@ -72,6 +72,20 @@ def span_place(span: Span) -> str:
     return " ".join(filter(None, (span.service, connection and f"to {str(connection)[:60]}")))
 
 
+def passed_over(story: Story) -> str | None:
+    """The tries that no upstream took, before the one that the record tells of."""
+    tries = [
+        span
+        for span in story.spans
+        if span.own and span.kind == "client" and span.request_id == story.request_id
+    ]
+    told = (
+        f"{get(names.CONNECTION)}: {get(names.ERROR_DETAIL) or get(names.ERROR_TYPE)}"
+        for get in (span.attributes.get for span in tries[:-1] if span.failed)
+    )
+    return "; ".join(told) or None
+
+
 def result(request: Story | RequestSummary) -> str:
     """Its code, or else `ok`, `cancelled` or `failed`."""
     return request.code or ("ok" if request.outcome == "succeeded" else request.outcome)
@@ -83,8 +97,8 @@ def about_attempts(story: Story) -> tuple[str | None, str | None]:
         return "Attempts of this call", None
     if len(story.attempts) > 1:
         return "Possible attempts of this call", (
-            "These have the same account, model and size, and follow each other as retries do. "
-            "No trace or id proves that they are one call."
+            "These requests are alike, and follow each other as retries do. "
+            "Nothing proves that they are one call."
         )
     if story.attempts and story.attempts[0].number > 1:
         return "This request is a retry", (

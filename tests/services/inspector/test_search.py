@@ -84,6 +84,20 @@ def test_a_paste_that_finds_nothing_stays_in_the_box_without_its_key(client, sto
         assert client.post("/search", data={"q": blank}).status_code == 200
 
 
+def test_another_services_request_and_account_may_have_ids_of_any_shape(client, store):
+    known = {"id": "call/77?x", "account_id": "team/a b?c", "service": "LiteLLM-eu"}
+    record_request(store, time.time(), "rate_limited", **known)
+    record_request(store, time.time(), "rate_limited")
+
+    for pasted in (known["id"], "TEAM/A"):
+        page = client.post("/search", data={"q": pasted})
+        assert (page.status_code, "LiteLLM-eu" in page.text) == (200, True), pasted
+    assert client.get("/api/requests/call%2F77%3Fx").json()["verdict_from"] == "spans"
+    for wanted, service in (("litellm", "LiteLLM-eu"), ("-", None)):
+        listed = client.get("/api/failures", params={"service": wanted}).json()["failures"]
+        assert [one["service"] for one in listed] == [service]
+
+
 def test_matches_page_both_ways_with_a_total(client, store):
     now = time.time()
     made = [

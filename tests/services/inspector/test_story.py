@@ -64,6 +64,11 @@ def test_a_trace_of_its_own_tells_a_call_from_its_twin(store):
     assert attempts(store, made[1]) == (made, True)
 
 
+def test_another_services_next_call_in_a_trace_is_only_a_possible_retry(store):
+    made = call(store, 0, 2, numbered=False, body_bytes=None, service="agent", **TRACE)
+    assert attempts(store, made[0]) == (made, False)
+
+
 def test_a_cause_from_the_status_alone_is_a_guess_on_the_page_and_the_terminal(
     client, cli, store, store_toml
 ):
