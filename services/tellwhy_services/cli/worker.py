@@ -118,7 +118,7 @@ def run(
     _start_telemetry()
     report = batch.run_file(jobs, out, settings, concurrency, timeout)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.in_words(out))
-    raise SystemExit(0 if report.tally.succeeded == report.tally.total else 1)
+    raise SystemExit(0 if report.counts.succeeded == report.counts.total else 1)
 
 
 def _read_prompt() -> str:

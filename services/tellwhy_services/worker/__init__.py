@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tellwhy_services.worker.answers import Answer
+    from tellwhy_services.worker.calls import Answer
     from tellwhy_services.worker.clients import AsyncClient, Client
     from tellwhy_services.worker.warning import with_warning
 
 __all__ = ["Answer", "AsyncClient", "Client", "with_warning"]
 
 _MODULE_OF = {
-    "Answer": "answers",
+    "Answer": "calls",
     "AsyncClient": "clients",
     "Client": "clients",
     "with_warning": "warning",

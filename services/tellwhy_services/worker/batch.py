@@ -1,45 +1,156 @@
-"""A run as its user sees it: the files, the progress bar and the closing report."""
+"""Runs a file of jobs, several at a time, and knows when going on is pointless."""
 
 import asyncio
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import httpx2
+from loguru import logger
 
-from tellwhy import Failure
+from tellwhy import Failure, Kind
 from tellwhy._internal import one_line
-from tellwhy_services.worker.exchange import open_http
-from tellwhy_services.worker.jobs import JobFile
-from tellwhy_services.worker.results import open_results
-from tellwhy_services.worker.runner import Run, Tally
+from tellwhy_services.errors import SetupError
+from tellwhy_services.worker.batch_files import Job, JobFile, Results, open_results
+from tellwhy_services.worker.calls import Call, log_failure, log_problem, outlasts_retries
+from tellwhy_services.worker.clients import exchange_async, open_http
+from tellwhy_services.worker.ledger import Ledger
 from tellwhy_services.worker.settings import Settings
+
+_OUTAGE_JOBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """The counts cover earlier runs too; `skipped` is how many jobs those recorded."""
+
+    total: int
+    succeeded: int
+    failed: int
+    unfinished: int
+    skipped: int
+
+
+class _Abandoned(Exception):
+    """The run stopped while this job waited for its retry."""
+
+
+class Run:
+    """`stopped_by` is the failure that ended the run early, if one did."""
+
+    def __init__(self, jobs: JobFile, results: Results, settings: Settings) -> None:
+        self.stopped_by: Failure | None = None
+        self._jobs = jobs
+        self._results = results
+        self._settings = settings
+        self._ledger = Ledger(settings.home, log_problem)
+        self._pending = {n for name, n in jobs.line_of.items() if name not in results.succeeded}
+        self._last_recorded_line = max(set(jobs.line_of.values()) - self._pending, default=0)
+        self._stop = asyncio.Event()
+        self._file_error: SetupError | None = None
+        self._throttled_until = 0.0
+        self._failures_left = self._max_failures = _OUTAGE_JOBS
+
+    def counts(self) -> Counts:
+        outcomes = [self._results.succeeded.get(name) for name in self._jobs.line_of]
+        return Counts(
+            total=len(outcomes),
+            succeeded=outcomes.count(True),
+            failed=outcomes.count(False),
+            unfinished=outcomes.count(None),
+            skipped=len(outcomes) - len(self._pending),
+        )
+
+    async def work(
+        self, http: httpx2.AsyncClient, concurrency: int, on_job_end: Callable[[], object]
+    ) -> None:
+        """Calls that are under way when the run stops are paid for, so they are still recorded."""
+        # One blip fails every job that is under way, and must not pass for an outage.
+        self._failures_left = self._max_failures = max(_OUTAGE_JOBS, 2 * concurrency)
+        queue = self._jobs.read(self._pending)
+        async with http, asyncio.TaskGroup() as tasks:
+            for _ in range(min(concurrency, len(self._pending))):
+                tasks.create_task(self._take_jobs(http, queue, on_job_end))
+        if self._file_error:
+            raise self._file_error
+
+    async def _take_jobs(
+        self, http: httpx2.AsyncClient, queue: Iterator[Job], on_job_end: Callable[[], object]
+    ) -> None:
+        try:
+            while await self._may_start() and (job := next(queue, None)):
+                with logger.contextualize(custom_id=job.custom_id), suppress(Failure, _Abandoned):
+                    await self._send(http, job)
+                on_job_end()
+        except SetupError as error:
+            self._file_error = error
+            self._stop.set()
+
+    async def _may_start(self) -> bool:
+        # New jobs would use up the rate limit that a throttled one is waiting for.
+        while (wait := self._throttled_until - time.monotonic()) > 0 and not self._stop.is_set():
+            await self._rest(wait)
+        return not self._stop.is_set()
+
+    async def _send(self, http: httpx2.AsyncClient, job: Job) -> None:
+        async def wait_for_retry(seconds: float) -> None:
+            if call.last_failure and call.last_failure.kind is Kind.RATE_LIMIT:
+                self._throttled_until = max(self._throttled_until, time.monotonic() + seconds)
+            await self._rest(seconds)
+            if self._stop.is_set():
+                raise _Abandoned
+
+        call = Call(job.request, self._settings, self._ledger, partial(self._failed, job))
+        async with aclosing(exchange_async(http, call, wait_for_retry)) as answers:
+            async for answer in answers:
+                self._results.add_answer(job.custom_id, answer)
+                self._failures_left = self._max_failures
+
+    def _failed(self, job: Job, failure: Failure) -> None:
+        if failure.kind is Kind.UNRECOVERABLE:
+            log_failure(failure)
+            self._results.add_failure(job.custom_id, failure)
+        elif not self.stopped_by:
+            log_failure(failure)
+            # A job that an earlier run passed over may be one that always fails. Such jobs come
+            # first now, and must not keep the rest from being reached.
+            if self._jobs.line_of[job.custom_id] > self._last_recorded_line:
+                self._failures_left -= 1
+            if outlasts_retries(failure) or not self._failures_left:
+                self.stopped_by = failure
+                self._stop.set()
+
+    async def _rest(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stop.wait(), seconds)
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    tally: Tally
+    counts: Counts
     stopped_by: Failure | None
 
     def as_json(self) -> dict[str, object]:
         error = self.stopped_by and self.stopped_by.envelope()["error"]
-        return asdict(self.tally) | {"stopped_by": error}
+        return asdict(self.counts) | {"stopped_by": error}
 
     def in_words(self, out: Path) -> str:
-        tally = self.tally
-        counts = f"{tally.succeeded} of {tally.total} jobs succeeded"
-        if tally.failed:
-            counts += f", {tally.failed} failed"
-        if tally.skipped:
-            counts += f" ({tally.skipped} recorded by earlier runs)"
-        lines = [one_line(f"{counts}. Results: {out}")]
-        if tally.unfinished:
-            kept = f"{tally.unfinished} unfinished: the same command sends them."
+        counts = self.counts
+        summary = f"{counts.succeeded} of {counts.total} jobs succeeded"
+        if counts.failed:
+            summary += f", {counts.failed} failed"
+        if counts.skipped:
+            summary += f" ({counts.skipped} recorded by earlier runs)"
+        lines = [one_line(f"{summary}. Results: {out}")]
+        if counts.unfinished:
+            kept = f"{counts.unfinished} unfinished: the same command sends them."
             lines.append(f"The failure above stopped the run. {kept}" if self.stopped_by else kept)
         return "\n".join(lines)
 
@@ -53,9 +164,9 @@ def run_file(
         with open_results(out) as results:
             run = Run(jobs, results, settings)
             http = open_http(httpx2.AsyncClient, settings, timeout)
-            with _progress_bar(run.tally()) as advance, suppress(KeyboardInterrupt):
+            with _progress_bar(run.counts()) as advance, suppress(KeyboardInterrupt):
                 asyncio.run(run.work(http, concurrency, advance))
-    return Report(run.tally(), run.stopped_by)
+    return Report(run.counts(), run.stopped_by)
 
 
 @contextmanager
@@ -70,7 +181,7 @@ def _seekable(source: BinaryIO) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _progress_bar(tally: Tally) -> Iterator[Callable[[], object]]:
+def _progress_bar(counts: Counts) -> Iterator[Callable[[], object]]:
     if not sys.stderr.isatty():
         yield lambda: None
         return
@@ -87,5 +198,5 @@ def _progress_bar(tally: Tally) -> Iterator[Callable[[], object]]:
         console=Console(stderr=True, soft_wrap=True),
         transient=True,
     ) as bar:
-        task = bar.add_task("", total=tally.total, completed=tally.skipped)
+        task = bar.add_task("", total=counts.total, completed=counts.skipped)
         yield lambda: bar.advance(task)

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from tellwhy_services.errors import SetupError
 from tellwhy_services.worker.files import replace_json
+from tellwhy_services.worker.ledger import Record
 from tellwhy_services.worker.settings import HOME, from_env, home_folder
-from tellwhy_services.worker.streaks import Record
 from tellwhy_services.worker.warning import render
 
 Outcome = Literal["added", "updated", "unchanged"]

@@ -6,6 +6,7 @@ stream can be known. So the attempt's span is opened here, and lasts until the b
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
 
 import httpx2
 from opentelemetry import propagate, trace
@@ -13,8 +14,9 @@ from opentelemetry.instrumentation.utils import suppress_http_instrumentation
 
 from tellwhy import Failure
 from tellwhy._internal import CANCELLED, REQUEST_ID, record_failure
-from tellwhy_services.worker.answers import Answer
-from tellwhy_services.worker.requests import CHAT, Request
+
+if TYPE_CHECKING:
+    from tellwhy_services.worker.calls import Answer, Request
 
 _tracer = trace.get_tracer("tellwhy.worker")
 _FACTS = {
@@ -30,8 +32,8 @@ _TOKENS = {
 class CallSpans:
     """Neither span stays current, because a stream yields to the caller's code inside them."""
 
-    def __init__(self, request: Request, url: httpx2.URL) -> None:
-        operation = "chat" if request.route == CHAT else "embeddings"
+    def __init__(self, request: "Request", url: httpx2.URL) -> None:
+        operation = "chat" if request.route == "/chat/completions" else "embeddings"
         self._url = str(url)
         self._server: dict[str, str | int] = {
             "server.address": url.host,
@@ -72,7 +74,7 @@ class CallSpans:
         self._attempt.set_attribute("http.response.status_code", status)
         self._request_id = request_id
 
-    def answered(self, answer: Answer) -> None:
+    def answered(self, answer: "Answer") -> None:
         usage = answer.body.get("usage")
         for source, names in ((answer.body, _FACTS), (usage, _TOKENS)):
             for attribute, field in names.items():

@@ -9,10 +9,17 @@ from pathlib import Path
 from tellwhy import Kind, register_secret, scrub
 from tellwhy._internal import one_line
 from tellwhy_services.times import in_words
-from tellwhy_services.worker import streaks
-from tellwhy_services.worker.ledger import Ledger
+from tellwhy_services.worker.ledger import (
+    Ledger,
+    Record,
+    blocked_by,
+    fingerprint,
+    last_error,
+    last_failure_time,
+    needs_warning,
+    read_time,
+)
 from tellwhy_services.worker.settings import API_KEY, BASE_URL, from_env, home_folder, tidy_url
-from tellwhy_services.worker.streaks import Record
 
 _MAX_PART_LENGTH = 700
 _ABANDONED_AFTER_S = 86_400
@@ -42,17 +49,17 @@ def current_warnings(records: Iterable[Record], now: float) -> list[Record]:
     """
     failing = (
         record
-        for record in filter(streaks.needs_warning, records)
-        if _is_configured(record) or now - streaks.last_failure_time(record) < _ABANDONED_AFTER_S
+        for record in filter(needs_warning, records)
+        if _is_configured(record) or now - last_failure_time(record) < _ABANDONED_AFTER_S
     )
-    return sorted(failing, key=streaks.last_failure_time)
+    return sorted(failing, key=last_failure_time)
 
 
 def _is_configured(record: Record) -> bool:
     """Whether the record fits the base URL and key in the environment; an unset one fits all."""
     url, key = from_env(BASE_URL), from_env(API_KEY)
     return (not url or record["base_url"] in (None, scrub(tidy_url(url)))) and (
-        not key or record["key_fingerprint"] in (None, streaks.fingerprint(key))
+        not key or record["key_fingerprint"] in (None, fingerprint(key))
     )
 
 
@@ -62,11 +69,11 @@ def render(records: Iterable[Record], now: float, *, provider_text: bool = True)
 
 
 def _render_one(record: Record, now: float, provider_text: bool) -> str:
-    error = streaks.last_error(record)
+    error = last_error(record)
     if not (provider_text or error["code"]):
         kind = error["kind"] if error["kind"] in list(Kind) else "unclassified"
         error = dict.fromkeys(error) | {"message": f"{kind} (the user was shown its text)"}
-    spent = streaks.blocked_by(record) == Kind.QUOTA_EXHAUSTED
+    spent = blocked_by(record) == Kind.QUOTA_EXHAUSTED
     parts = {
         "Latest error": error["message"],
         "What to do": error["action"] or (_QUOTA_ADVICE if spent else _GENERIC_ADVICE),
@@ -82,7 +89,7 @@ def _headline(record: Record, now: float) -> str:
     target = one_line(record["base_url"] or "the gateway", 200)
     headline = f"tellwhy: calls to {target} have failed "
     headline += "once" if count == 1 else f"{count} times in a row"
-    since = streaks.read_time(record["failing_since"])
+    since = read_time(record["failing_since"])
     if since is not None and 0 <= since <= now:
         moment = datetime.fromtimestamp(since, UTC)
         headline += f" since {moment:%Y-%m-%d %H:%M} UTC ({in_words(now - since)} ago)"
