@@ -14,7 +14,7 @@ import tellwhy
 from tellwhy._internal import printable
 from tellwhy_services import worker
 from tellwhy_services.cli.options import Duration, json_option
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import InputError, SetupError
 from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, Settings
 
 _model_option = click.option("--model", help="The model to call.  [default: TELLWHY_MODEL]")
@@ -68,7 +68,7 @@ def ask(prompt: str, stream: bool, model: str | None, timeout: float, as_json: b
         _start_telemetry()
         prompt = _read_prompt() if prompt == "-" else prompt
         if not prompt.strip():
-            raise SetupError("The prompt is empty. Give the text to send.")
+            raise InputError("The prompt is empty. Give the text to send.")
         try:
             with _text_output() as write:
                 for answer in client.chat_stream(prompt) if stream else [client.chat(prompt)]:
@@ -95,16 +95,23 @@ def ask(prompt: str, stream: bool, model: str | None, timeout: float, as_json: b
     show_default=True,
     help="How many jobs are under way at once.",
 )
+@click.option("--retry-failed", is_flag=True, help="Also send the jobs whose result is a failure.")
 @_model_option
 @_timeout_option
 @json_option
 def run(
-    jobs: BinaryIO, out: Path, concurrency: int, model: str | None, timeout: float, as_json: bool
+    jobs: BinaryIO,
+    out: Path,
+    concurrency: int,
+    retry_failed: bool,
+    model: str | None,
+    timeout: float,
+    as_json: bool,
 ) -> None:
     """Send each job in JOBS that has no result yet.
 
-    Both files are in OpenAI's batch formats. A spent allowance or a refused key stops the run; the
-    same command resumes it. It exits 0 once every job has succeeded.
+    Both files are in OpenAI's batch formats. A spent allowance, a refused key or an unknown default
+    model stops the run; the same command resumes it. It exits 0 once every job has succeeded.
 
     \b
     Example:
@@ -116,7 +123,7 @@ def run(
 
     settings = Settings.load(model=model)
     _start_telemetry()
-    report = batch.run_file(jobs, out, settings, concurrency, timeout)
+    report = batch.run_file(jobs, out, settings, concurrency, timeout, retry_failed=retry_failed)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.in_words(out))
     raise SystemExit(0 if report.counts.succeeded == report.counts.total else 1)
 
@@ -125,7 +132,7 @@ def _read_prompt() -> str:
     try:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise SetupError("Standard input is not UTF-8 text. Convert it first.") from None
+        raise InputError("Standard input is not UTF-8 text. Convert it first.") from None
 
 
 def _start_telemetry() -> None:

@@ -15,9 +15,9 @@ from typing import BinaryIO
 import httpx2
 from loguru import logger
 
-from tellwhy import Failure, Kind
-from tellwhy._internal import one_line
-from tellwhy_services.errors import SetupError
+from tellwhy import Failure, Kind, Reason
+from tellwhy._internal import Route, one_line
+from tellwhy_services.errors import TellwhyError
 from tellwhy_services.worker.batch_files import Job, JobFile, Results, open_results
 from tellwhy_services.worker.calls import Call, log_failure, log_problem, outlasts_retries
 from tellwhy_services.worker.clients import exchange_async, open_http
@@ -43,18 +43,22 @@ class _Abandoned(Exception):
 
 
 class Run:
-    """`stopped_by` is the failure that ended the run early, if one did."""
+    """`stopped_by` is the failure for which jobs were left unsent, if any were."""
 
-    def __init__(self, jobs: JobFile, results: Results, settings: Settings) -> None:
+    def __init__(
+        self, jobs: JobFile, results: Results, settings: Settings, *, retry_failed: bool
+    ) -> None:
         self.stopped_by: Failure | None = None
         self._jobs = jobs
         self._results = results
         self._settings = settings
         self._ledger = Ledger(settings.home, log_problem)
-        self._pending = {n for name, n in jobs.line_of.items() if name not in results.succeeded}
+        done = {name for name, ok in results.succeeded.items() if ok or not retry_failed}
+        self._pending = {line for name, line in jobs.line_of.items() if name not in done}
+        self._unserved: set[tuple[Route, str]] = set()
         self._last_recorded_line = max(set(jobs.line_of.values()) - self._pending, default=0)
         self._stop = asyncio.Event()
-        self._file_error: SetupError | None = None
+        self._file_error: TellwhyError | None = None
         self._throttled_until = 0.0
         self._failures_left = self._max_failures = _OUTAGE_JOBS
 
@@ -74,7 +78,7 @@ class Run:
         """Calls that are under way when the run stops are paid for, so they are still recorded."""
         # One blip fails every job that is under way, and must not pass for an outage.
         self._failures_left = self._max_failures = max(_OUTAGE_JOBS, 2 * concurrency)
-        queue = self._jobs.read(self._pending)
+        queue = filter(self._may_be_served, self._jobs.read(self._pending))
         async with http, asyncio.TaskGroup() as tasks:
             for _ in range(min(concurrency, len(self._pending))):
                 tasks.create_task(self._take_jobs(http, queue, on_job_end))
@@ -89,9 +93,12 @@ class Run:
                 with logger.contextualize(custom_id=job.custom_id), suppress(Failure, _Abandoned):
                     await self._send(http, job)
                 on_job_end()
-        except SetupError as error:
+        except TellwhyError as error:
             self._file_error = error
             self._stop.set()
+
+    def _may_be_served(self, job: Job) -> bool:
+        return (job.request.route, job.request.model) not in self._unserved
 
     async def _may_start(self) -> bool:
         # New jobs would use up the rate limit that a throttled one is waiting for.
@@ -114,10 +121,16 @@ class Run:
                 self._failures_left = self._max_failures
 
     def _failed(self, job: Job, failure: Failure) -> None:
-        if failure.kind is Kind.UNRECOVERABLE:
+        if _is_a_wrong_setting(job, failure):
+            # A file may mix routes and models, so only the jobs that are like this one are left.
+            if self._may_be_served(job):
+                log_failure(failure)
+                self._unserved.add((job.request.route, job.request.model))
+                self.stopped_by = self.stopped_by or failure
+        elif failure.kind is Kind.UNRECOVERABLE:
             log_failure(failure)
             self._results.add_failure(job.custom_id, failure)
-        elif not self.stopped_by:
+        elif not self._stop.is_set():
             log_failure(failure)
             # A job that an earlier run passed over may be one that always fails. Such jobs come
             # first now, and must not keep the rest from being reached.
@@ -130,6 +143,23 @@ class Run:
     async def _rest(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stop.wait(), seconds)
+
+
+def _is_a_wrong_setting(job: Job, failure: Failure) -> bool:
+    """Whether a refusal is about the base URL or the default model, which no job can help."""
+    if failure.kind is not Kind.UNRECOVERABLE:
+        return False
+    if _means(failure, Reason.UNKNOWN_MODEL) or failure.parameter == "model":
+        return not job.names_its_model
+    return _means(failure, Reason.UNKNOWN_ROUTE)
+
+
+def _means(failure: Failure, reason: Reason) -> bool:
+    if failure.code is None:
+        return failure.reason is reason
+    # An envelope does not carry its reason, but it has that reason's words.
+    words = Failure.from_catalogue(reason.entry)
+    return failure.message.startswith(words.message) or failure.action == words.action
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +179,8 @@ class Report:
         if counts.skipped:
             summary += f" ({counts.skipped} recorded by earlier runs)"
         lines = [one_line(f"{summary}. Results: {out}")]
+        if counts.failed:
+            lines.append("To send the failed jobs again, add --retry-failed.")
         if counts.unfinished:
             kept = f"{counts.unfinished} unfinished: the same command sends them."
             lines.append(f"The failure above stopped the run. {kept}" if self.stopped_by else kept)
@@ -156,13 +188,19 @@ class Report:
 
 
 def run_file(
-    source: BinaryIO, out: Path, settings: Settings, concurrency: int, timeout: float
+    source: BinaryIO,
+    out: Path,
+    settings: Settings,
+    concurrency: int,
+    timeout: float,
+    *,
+    retry_failed: bool,
 ) -> Report:
-    """Raises `SetupError` for a file that cannot be used. Ctrl-C ends the run with a report."""
+    """Raises `TellwhyError` for a file that cannot be used. Ctrl-C ends the run with a report."""
     with _seekable(source) as file:
         jobs = JobFile(file, getattr(source, "name", "-"), settings.model)
         with open_results(out) as results:
-            run = Run(jobs, results, settings)
+            run = Run(jobs, results, settings, retry_failed=retry_failed)
             http = open_http(httpx2.AsyncClient, settings, timeout)
             with _progress_bar(run.counts()) as advance, suppress(KeyboardInterrupt):
                 asyncio.run(run.work(http, concurrency, advance))

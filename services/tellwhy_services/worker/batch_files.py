@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +15,9 @@ from filelock import lock_descriptor
 
 from tellwhy import Failure
 from tellwhy._internal import one_line
-from tellwhy_services.errors import SetupError
-from tellwhy_services.worker.calls import CHAT, EMBEDDINGS, Answer, Request
-from tellwhy_services.worker.files import json_bytes, strict
+from tellwhy_services.errors import InputError, SetupError
+from tellwhy_services.worker.calls import CHAT, ROUTES, Answer, Request
+from tellwhy_services.worker.files import json_bytes, replacing, strict
 
 # What the gateway takes as a request's body.
 _MAX_LINE_BYTES = 32 * 1024 * 1024
@@ -58,10 +59,11 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
 class Job:
     custom_id: str
     request: Request
+    names_its_model: bool
 
 
 class JobFile:
-    """Checks every line at once, and raises `SetupError`. It keeps only the ids in memory.
+    """Checks every line at once, and raises `InputError`. It keeps only the ids in memory.
 
     `line_of` gives each job's line number, in the file's order.
     """
@@ -74,7 +76,7 @@ class JobFile:
         self._check()
 
     def read(self, lines: set[int]) -> Iterator[Job]:
-        """The jobs on these lines. Raises `SetupError` if one is no longer what was checked."""
+        """The jobs on these lines. Raises `InputError` if one is no longer what was checked."""
         unread = len(lines)
         for number, line in self._lines():
             if number in lines:
@@ -87,7 +89,7 @@ class JobFile:
                 unread -= 1
                 yield job
         if unread:
-            raise SetupError(f"{self._name} changed during the run. Run again to go on with it.")
+            raise InputError(f"{self._name} changed during the run. Run again to go on with it.")
 
     def _check(self) -> None:
         problems = []
@@ -99,7 +101,7 @@ class JobFile:
                 if problem.spoils_the_rest or len(problems) == _MAX_PROBLEMS_SHOWN:
                     break
         if problems:
-            raise SetupError("\n".join([*problems, "No job was sent."]))
+            raise InputError("\n".join([*problems, "No job was sent."]))
 
     def _note(self, job: Job | None, number: int) -> None:
         if job and (first := self.line_of.setdefault(job.custom_id, number)) != number:
@@ -116,31 +118,35 @@ class JobFile:
         if (job := parse_line(line)) is None:
             return None
         custom_id, body = job.get("custom_id"), job.get("body")
-        route = str(job.get("url", CHAT)).removeprefix("/v1")
+        route = ROUTES.get(str(job.get("url", CHAT.path)).removeprefix("/v1"))
         if not (isinstance(custom_id, str) and custom_id):
             raise BadLine('it needs a "custom_id" that is text, like "job-1".')
         if str(job.get("method", "POST")).upper() != "POST":
             raise BadLine('its "method" must be "POST".')
-        if route not in (CHAT, EMBEDDINGS):
-            raise BadLine(f'its "url" must be "/v1{CHAT}" or "/v1{EMBEDDINGS}".')
+        if route is None:
+            paths = ", ".join(one.path for one in ROUTES.values())
+            raise BadLine(f'its "url" must be one of {paths}.')
         if not isinstance(body, dict):
             raise BadLine('it needs a "body" that is a JSON object: the request to send.')
         try:
-            return Job(custom_id, Request.build(route, body, self._default_model))
+            request = Request.build(route, body, self._default_model)
         except SetupError as error:
             raise BadLine(str(error)) from None
+        return Job(custom_id, request, names_its_model=bool(body.get("model")))
 
 
 @contextmanager
 def open_results(path: Path) -> Iterator["Results"]:
-    """Raises `SetupError` if the file cannot be used, and then leaves it as it is."""
+    """Raises `TellwhyError` if the file cannot be used, and then leaves it as it is."""
     with ExitStack() as stack:
         try:
             if path.exists() and not path.is_file():
                 raise OSError("it is not a regular file, which a run needs in order to resume")
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("a+b", buffering=0))
-            if not lock_descriptor(file.fileno(), blocking=False):
+            # A run that has just ended may have put a new file in the place of the one opened here.
+            is_ours = lock_descriptor(file.fileno(), blocking=False)
+            if not (is_ours and os.path.samestat(os.fstat(file.fileno()), path.stat())):
                 raise SetupError(f"Another run is writing {path}. Wait for it to end.")
             results = Results(file, path)
         except OSError as error:
@@ -148,6 +154,7 @@ def open_results(path: Path) -> Iterator["Results"]:
             raise SetupError(f"{path} cannot hold the results: {reason}. {_OTHER_FILE}") from None
         yield results
         os.fsync(file.fileno())
+        results.drop_superseded()
 
 
 class Results:
@@ -158,6 +165,9 @@ class Results:
         self._file = file
         self._path = path
         self._write_error: OSError | None = None
+        self._lines = 0
+        self._line_of_failure: dict[str, int] = {}
+        self._superseded_lines: set[int] = set()
         self._load()
 
     def add_answer(self, custom_id: str, answer: Answer) -> None:
@@ -173,6 +183,24 @@ class Results:
         error = {"code": failure.code or failure.kind, "message": failure.sentence}
         self._add(custom_id, response, error)
 
+    def drop_superseded(self) -> None:
+        """Remove each failure that a later result replaces, so that a job has one line.
+
+        Call it last. Until then both lines stand, so a run that is killed loses neither.
+        """
+        if not self._superseded_lines:
+            return
+        try:
+            mode = stat.S_IMODE(self._path.stat().st_mode)
+            with replacing(self._path, mode) as new, self._path.open("rb") as old:
+                numbered = enumerate(old, start=1)
+                new.writelines(line for n, line in numbered if n not in self._superseded_lines)
+        except OSError as error:
+            raise SetupError(
+                f"{self._path} holds every result, but the failures that they replace could not "
+                f"be removed: {error.strerror}. Fix that and run again."
+            ) from None
+
     def _add(self, custom_id: str, response: object, error: object) -> None:
         result = {
             "id": f"batch_req_{uuid.uuid4().hex}",
@@ -181,7 +209,15 @@ class Results:
             "error": error,
         }
         self._append(json_bytes(strict(result)) + b"\n")
-        self.succeeded[custom_id] = error is None
+        self._lines += 1
+        self._set_outcome(custom_id, error is None, self._lines)
+
+    def _set_outcome(self, custom_id: str, succeeded: bool, line: int) -> None:
+        self.succeeded[custom_id] = succeeded
+        if earlier := self._line_of_failure.pop(custom_id, None):
+            self._superseded_lines.add(earlier)
+        if not succeeded:
+            self._line_of_failure[custom_id] = line
 
     def _append(self, data: bytes) -> None:
         try:
@@ -211,20 +247,21 @@ class Results:
                 if result is not None:
                     self._note(result, number)
                 whole_bytes += len(line)
+                self._lines = number
         if not line.endswith(b"\n"):
             self._append(b"\n")
 
     def _note(self, result: dict[str, Any], number: int) -> None:
         match result:
             case {"custom_id": str(custom_id), "response": {"status_code": status}}:
-                self.succeeded[custom_id] = status == 200 and not result.get("error")
+                self._set_outcome(custom_id, status == 200 and not result.get("error"), number)
             case {"custom_id": str(custom_id), "error": dict()}:
-                self.succeeded[custom_id] = False
+                self._set_outcome(custom_id, False, number)
             case _:
                 raise self._refusal(number, "it is not a job's result.")
 
-    def _refusal(self, number: int, problem: str) -> SetupError:
-        return SetupError(f"{self._path}, line {number}: {problem} {_OTHER_FILE}")
+    def _refusal(self, number: int, problem: str) -> InputError:
+        return InputError(f"{self._path}, line {number}: {problem} {_OTHER_FILE}")
 
 
 def _is_torn(line: bytes) -> bool:

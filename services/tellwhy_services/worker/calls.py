@@ -3,11 +3,10 @@
 Sending and waiting are in `clients`, so both clients share everything that is decided here.
 """
 
-import json
 import random
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
@@ -15,12 +14,14 @@ from typing import Any, Self
 import httpx2
 from loguru import logger
 
-from tellwhy import Cause, Failure, Kind, describe_failure, failure_from_response, scrub
+from tellwhy import Cause, Failure, Kind, describe_failure, scrub
 from tellwhy._internal import (
     DEFAULT_WAIT_S,
     LONGEST_WAIT_S,
-    StreamEvent,
-    StreamReader,
+    PROTOCOLS,
+    ResponseReader,
+    Route,
+    failure_from_reader,
     upstream_request_id,
 )
 from tellwhy_services.errors import SetupError
@@ -29,26 +30,40 @@ from tellwhy_services.worker.ledger import Ledger
 from tellwhy_services.worker.settings import MODEL, Settings
 from tellwhy_services.worker.spans import CallSpans
 
-CHAT, EMBEDDINGS = "/chat/completions", "/embeddings"
-
-_MAX_ERROR_BYTES = 1024 * 1024
-# The largest batch of embeddings that OpenAI allows is about half of this.
-_MAX_ANSWER_BYTES = 256 * 1024 * 1024
+# Every route that takes a model, by what it adds to a base URL.
+ROUTES = {
+    route.path.removeprefix("/v1"): route
+    for protocol in PROTOCOLS.values()
+    for route in protocol.routes
+    if route.names_model
+}
+CHAT, EMBEDDINGS = ROUTES["/chat/completions"], ROUTES["/embeddings"]
 
 MAX_ATTEMPTS = 3
 _FIRST_BACKOFF_S = 0.5
+# A protocol's `client_header`, with the value that every server of it accepts.
+_CLIENT_HEADERS: dict[bytes | None, dict[str, str]] = {
+    b"anthropic-version": {"anthropic-version": "2023-06-01"}
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    route: str
+    """It is encoded once for all its attempts."""
+
+    route: Route
     model: str
     stream: bool
     content: bytes = field(repr=False)
 
     @classmethod
     def build(
-        cls, route: str, body: Mapping[str, Any], default_model: str | None, *, stream: bool = False
+        cls,
+        route: Route,
+        body: Mapping[str, Any],
+        default_model: str | None,
+        *,
+        stream: bool = False,
     ) -> Self:
         """`stream` overrules the body, because it decides how the answer is read."""
         if not (model := body.get("model") or default_model):
@@ -72,111 +87,8 @@ class Answer:
 
     @property
     def text(self) -> str:
-        """The first choice's text; empty if it has none, as in a tool call."""
-        match self.body.get("choices"):
-            case [{"delta": {"content": str(text)}} | {"message": {"content": str(text)}}, *_]:
-                return text
-        return ""
-
-
-class Reader:
-    """Feed it one response's body until `is_done`, then close it. It raises `Failure`."""
-
-    def __init__(self, request: Request, status: int, headers: Mapping[str, str]) -> None:
-        self.request_id = upstream_request_id(headers)
-        self.is_refusal = not 200 <= status < 300
-        self._request = request
-        self._status = status
-        self._headers = headers
-        self._body = bytearray()
-        self._limit = _MAX_ERROR_BYTES if self.is_refusal else _MAX_ANSWER_BYTES
-        # An error, or the whole answer of a server that cannot stream, comes as plain JSON.
-        is_plain = self.is_refusal or "json" in headers.get("content-type", "")
-        self._stream = StreamReader(headers) if request.stream and not is_plain else None
-
-    @property
-    def is_done(self) -> bool:
-        if self._stream:
-            return self._stream.done or self._stream.failure is not None
-        return len(self._body) > self._limit
-
-    def feed(self, chunk: bytes) -> Iterator[Answer]:
-        if self._stream:
-            yield from self._chunks(self._stream.feed(chunk))
-        else:
-            self._body += chunk
-
-    def close(self) -> Iterator[Answer]:
-        if not self._stream:
-            yield self._whole_answer()
-            return
-        yield from self._chunks(self._stream.close())
-        if broken := self._stream.failure:
-            error = self._stream.failed_data
-            raise (error and self._failure_in(error)) or self._unusable(broken.detail)
-
-    def failure_so_far(self) -> Failure | None:
-        return self._failure_in(bytes(self._body))
-
-    def _failure_in(self, body: bytes) -> Failure | None:
-        return failure_from_response(
-            self._status, body, self._headers, request=self._request.content
-        )
-
-    def _chunks(self, events: Iterable[StreamEvent]) -> Iterator[Answer]:
-        for event in events:
-            if event.data is not None and event.data.strip() != b"[DONE]":
-                yield self._answer(event.data)
-
-    def _whole_answer(self) -> Answer:
-        if self.is_done and not self.is_refusal:
-            raise self._unusable(f"it is over {self._limit >> 20} MiB")
-        if failure := self.failure_so_far():
-            raise failure
-        answer = self._answer(self._body)
-        if not _holds_result(answer.body, self._request.route):
-            raise self._unusable("it holds no result")
-        return answer
-
-    def _answer(self, data: bytes | bytearray) -> Answer:
-        try:
-            body = json.loads(data)
-        except (ValueError, RecursionError):
-            raise self._unusable("it is not JSON") from None
-        if not isinstance(body, dict):
-            raise self._unusable("it is not a JSON object")
-        return Answer(body, self.request_id)
-
-    def _unusable(self, why: str) -> Failure:
-        return Failure(
-            None,
-            f"The answer cannot be used: {why}",
-            request_id=self.request_id,
-            cause=Cause.OUTAGE,
-            status=self._status,
-        )
-
-
-def _holds_result(body: dict[str, Any], route: str) -> bool:
-    match body:
-        case {"choices": [_, *_] as choices} if route == CHAT:
-            return any(_is_reply(choice, body.get("usage")) for choice in choices)
-        case {"data": [_, *_] as items} if route != CHAT:
-            return all(isinstance(item, dict) and item.get("embedding") for item in items)
-    return False
-
-
-def _is_reply(choice: object, usage: object) -> bool:
-    match choice:
-        case {"message": dict(message)} if any(v for k, v in message.items() if k != "role"):
-            return True
-        case {"message": {"content": ""}, "finish_reason": "stop"}:
-            # A model may choose to say nothing, but that choice costs a token.
-            return isinstance(usage, dict) and bool(usage.get("completion_tokens"))
-        case {"message": dict(), "finish_reason": str(reason)}:
-            # A filter or the token limit explains the silence, and a retry would only repeat it.
-            return reason not in ("stop", "")
-    return False
+        """The text that the model wrote; empty if there is none, as in a tool call."""
+        return next(filter(None, (one.text(self.body) for one in PROTOCOLS.values())), "")
 
 
 def wait_before_retry(failure: Failure, attempts: int) -> float | None:
@@ -225,7 +137,7 @@ class Call:
         ledger: Ledger,
         on_failure: Callable[[Failure], None] = log_failure,
     ) -> None:
-        self.url = httpx2.URL(settings.base_url + request.route)
+        self.url = httpx2.URL(settings.base_url + request.route.path.removeprefix("/v1"))
         self.request = request
         self.last_failure: Failure | None = None
         self._settings = settings
@@ -233,34 +145,68 @@ class Call:
         self._on_failure = on_failure
         self._attempts = 0
         self._sent_at = 0.0
-        self._reader: Reader | None = None
+        self._reader: ResponseReader | None = None
+        self._request_id: str | None = None
         self._has_answered = False
         self._failure: Failure | None = None
 
     def __enter__(self) -> Self:
-        self._spans = CallSpans(self.request, self.url)
+        self._spans = CallSpans(
+            self.request.route, self.request.model, self.request.stream, self.url
+        )
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self._spans.end(cancelled=error is not None and self._failure is None)
 
-    def attempt(self) -> AbstractContextManager[dict[str, str]]:
+    @contextmanager
+    def attempt(self) -> Iterator[dict[str, str]]:
         """Send the request inside this, with the headers that it gives."""
         self._attempts += 1
         self._sent_at = self._ledger.clock()
-        self._reader = None
-        return self._spans.sending(repeats=self._attempts - 1)
+        self._reader = self._request_id = None
+        with self._spans.sending(repeats=self._attempts - 1) as headers:
+            yield headers | _CLIENT_HEADERS.get(self.request.route.protocol.client_header, {})
 
-    def reader_for(self, response: httpx2.Response) -> Reader:
-        self._reader = Reader(self.request, response.status_code, response.headers)
-        self._spans.responded(response.status_code, self._reader.request_id)
-        return self._reader
+    def start_reading(self, response: httpx2.Response) -> None:
+        """Then `feed` it the body until that ends or it `has_read_enough`, and `close` it."""
+        status, headers, request = response.status_code, response.headers, self.request
+        self._reader = ResponseReader(status, headers, route=request.route, request=request.content)
+        # A server may send back as the id whatever it was sent, the key included.
+        found = upstream_request_id(headers)
+        self._request_id = found if found and scrub(found) == found else None
+        self._spans.responded(status, self._request_id, self._reader.completion)
 
-    def deliver(self, answers: Iterable[Answer]) -> Iterator[Answer]:
-        for answer in answers:
-            self._has_answered = True
-            self._spans.answered(answer)
-            yield answer
+    @property
+    def has_read_enough(self) -> bool:
+        reader = self._reader
+        return not reader or reader.done or (reader.completion.ended and reader.status < 300)
+
+    def feed(self, chunk: bytes) -> Iterator[Answer]:
+        assert self._reader
+        return self._answers(self._reader, self._reader.feed(chunk))
+
+    def close(self) -> Iterator[Answer]:
+        """Raises `Failure` unless the response was a success."""
+        assert self._reader
+        reader = self._reader
+        good = reader.close()
+        self._spans.responded(reader.status, self._request_id, reader.completion)
+        yield from self._answers(reader, good)
+        if failure := failure_from_reader(reader):
+            raise failure
+        if not self._has_answered:
+            message = f"The answer from {self._settings.base_url} is not one JSON object."
+            raise Failure(
+                None, message, request_id=self._request_id, cause=Cause.OUTAGE, status=reader.status
+            )
+
+    def _answers(self, reader: ResponseReader, good: bytes) -> Iterator[Answer]:
+        # A server that cannot stream may answer in one piece, but pieces cannot stand for a whole.
+        if good and (self.request.stream or not reader.is_stream):
+            for document in reader.documents(good):
+                self._has_answered = True
+                yield Answer(document, self._request_id)
 
     def failed(self, error: Exception) -> float | None:
         """Seconds to wait before the next attempt, or None when there is to be none."""
@@ -284,7 +230,9 @@ class Call:
         """Enter the outcome in the ledger, and raise it if it is a failure."""
         url, key, failure = self._settings.base_url, self._settings.api_key, self._failure
         if failure is None:
-            self._ledger.record_success(url, key, self._sent_at)
+            # Counting tokens works even on a spent key.
+            if self.request.route.operation:
+                self._ledger.record_success(url, key, self._sent_at)
             return
         entry = failure.message if isinstance(failure, _Unclassified) else failure
         self._ledger.record_failure(url, key, entry)
@@ -295,8 +243,10 @@ class Call:
         if isinstance(error, Failure):
             return error
         # An error's status holds even when its body is cut short.
-        if reader and reader.is_refusal and (refusal := reader.failure_so_far()):
-            return refusal
+        if reader and reader.status >= 300:
+            reader.close()
+            if refusal := failure_from_reader(reader):
+                return refusal
         what = describe_failure(error, type(error).__name__, max_length=200)
         kind: type[Failure]
         if not isinstance(error, httpx2.RequestError):
@@ -305,8 +255,7 @@ class Call:
             kind, message = Failure, f"The answer from {self._settings.base_url} broke off: {what}"
         else:
             kind, message = Failure, f"No answer from {self._settings.base_url}: {what}"
-        request_id = reader.request_id if reader else None
-        failure = kind(None, scrub(message), request_id=request_id, cause=Cause.OUTAGE)
+        failure = kind(None, scrub(message), request_id=self._request_id, cause=Cause.OUTAGE)
         failure.__cause__ = error
         return failure
 

@@ -3,14 +3,16 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx2
 
 from tellwhy import describe_failure
+from tellwhy._internal import Route
 from tellwhy_services.errors import SetupError
+from tellwhy_services.tcp import KEEP_ALIVE_OPTIONS
 from tellwhy_services.worker.calls import CHAT, EMBEDDINGS, Answer, Call, Request, log_problem
 from tellwhy_services.worker.ledger import Ledger
 from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, Settings
@@ -22,7 +24,7 @@ _CONNECT_TIMEOUT_S = 10.0
 Http = TypeVar("Http", httpx2.Client, httpx2.AsyncClient)
 
 
-class _Calls:
+class _CallFactory:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._ledger = Ledger(settings.home, log_problem)
@@ -37,7 +39,7 @@ class _Calls:
     def embeddings(self, input: object, parameters: Mapping[str, Any]) -> Call:
         return self._call(EMBEDDINGS, {"input": input, **parameters}, stream=False)
 
-    def _call(self, route: str, body: Mapping[str, Any], stream: bool) -> Call:
+    def _call(self, route: Route, body: Mapping[str, Any], stream: bool) -> Call:
         request = Request.build(route, body, self._settings.model, stream=stream)
         return Call(request, self._settings, self._ledger)
 
@@ -63,7 +65,7 @@ class Client:
         sleep: Callable[[float], object] = time.sleep,
     ) -> None:
         settings = Settings.load(base_url, api_key, model, home)
-        self._calls = _Calls(settings)
+        self._calls = _CallFactory(settings)
         self._http = open_http(httpx2.Client, settings, timeout)
         self._sleep = sleep
 
@@ -107,7 +109,7 @@ class AsyncClient:
         sleep: Callable[[float], Awaitable[object]] = asyncio.sleep,
     ) -> None:
         settings = Settings.load(base_url, api_key, model, home)
-        self._calls = _Calls(settings)
+        self._calls = _CallFactory(settings)
         self._http = open_http(httpx2.AsyncClient, settings, timeout)
         self._sleep = sleep
 
@@ -164,12 +166,12 @@ def exchange(
                 with call.attempt() as headers:
                     response = http.send(_build(http, call, headers), stream=True)
                 with closing(response):
-                    reader = call.reader_for(response)
+                    call.start_reading(response)
                     for chunk in response.iter_bytes():
-                        yield from call.deliver(reader.feed(chunk))
-                        if reader.is_done:
+                        yield from call.feed(chunk)
+                        if call.has_read_enough:
                             break
-                yield from call.deliver(reader.close())
+                yield from call.close()
                 break
             except Exception as error:
                 wait = call.failed(error)
@@ -188,13 +190,13 @@ async def exchange_async(
                 with call.attempt() as headers:
                     response = await http.send(_build(http, call, headers), stream=True)
                 async with aclosing(response):
-                    reader = call.reader_for(response)
+                    call.start_reading(response)
                     async for chunk in response.aiter_bytes():
-                        for answer in call.deliver(reader.feed(chunk)):
+                        for answer in call.feed(chunk):
                             yield answer
-                        if reader.is_done:
+                        if call.has_read_enough:
                             break
-                for answer in call.deliver(reader.close()):
+                for answer in call.close():
                     yield answer
                 break
             except Exception as error:
@@ -209,4 +211,20 @@ async def exchange_async(
 def _build(
     http: httpx2.Client | httpx2.AsyncClient, call: Call, headers: dict[str, str]
 ) -> httpx2.Request:
-    return http.build_request("POST", call.url, content=call.request.content, headers=headers)
+    trace = _keep_alive if isinstance(http, httpx2.Client) else _keep_alive_async
+    return http.build_request(
+        "POST", call.url, content=call.request.content, headers=headers, extensions={"trace": trace}
+    )
+
+
+def _keep_alive(event: str, facts: Mapping[str, Any]) -> None:
+    """A transport of our own could set these, but httpx would then ignore the proxy settings."""
+    if event.endswith(".connect_tcp.complete"):
+        connection = facts["return_value"].get_extra_info("socket")
+        for option in KEEP_ALIVE_OPTIONS:
+            with suppress(OSError):
+                connection.setsockopt(*option)
+
+
+async def _keep_alive_async(event: str, facts: Mapping[str, Any]) -> None:
+    _keep_alive(event, facts)

@@ -3,7 +3,10 @@
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 
 def json_bytes(document: object, indent: int | None = None) -> bytes:
@@ -19,13 +22,19 @@ def strict(document: object) -> object:
 
 
 def replace_json(path: Path, document: object, mode: int = 0o600) -> None:
-    """Write through a symbolic link, in one step."""
+    with replacing(path, mode) as file:
+        file.write(json_bytes(document, indent=2) + b"\n")
+
+
+@contextmanager
+def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """What is written takes the file's place in one step, through a symbolic link too."""
     target = path.resolve()
     descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     draft = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(json_bytes(document, indent=2) + b"\n")
+            yield file
             file.flush()
             os.fsync(descriptor)
         draft.chmod(mode)

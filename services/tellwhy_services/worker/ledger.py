@@ -13,8 +13,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tellwhy import Code, Failure, Kind, scrub
 from tellwhy._internal import scrub_value
+from tellwhy_services.streaks import FailedCall, Streak
 from tellwhy_services.times import iso
 from tellwhy_services.worker.files import replace_json, strict
 
@@ -29,11 +32,9 @@ Record = dict[str, Any]
 
 # Failures that last until a person acts.
 BLOCKING_KINDS = (Kind.QUOTA_EXHAUSTED, Kind.AUTH_INVALID)
-FAILURES_BEFORE_WARNING = 3
 
 _TEXT_FIELDS = ("base_url", "key_fingerprint", "failing_since", "last_success_at", "blocked_by")
 _ERROR_FIELDS = ("at", "kind", "code", "message", "action", "url", "request_id")
-_NO_STREAK = {"consecutive_failures": 0, "failing_since": None, "blocked_by": None}
 
 
 class Ledger:
@@ -81,7 +82,7 @@ class Ledger:
     def end_streaks(self) -> None:
         def end(records: list[Record]) -> None:
             for record in records:
-                end_streak(record)
+                _set_streak(record, Streak())
 
         self._update(end)
 
@@ -194,22 +195,49 @@ def add_failure(record: Record, failure: Failure | str, now: float) -> None:
     error = dict.fromkeys(_ERROR_FIELDS) | {"at": iso(now), "message": str(failure)}
     if isinstance(failure, Failure):
         error |= {name: getattr(failure, name) for name in _ERROR_FIELDS if name != "at"}
-    if not record["consecutive_failures"]:
-        record.update(_NO_STREAK, failing_since=iso(now))
-    record["consecutive_failures"] += 1
+    streak, is_blocking = _streak_of(record), error["kind"] in BLOCKING_KINDS
+    streak.add_failure(FailedCall(now, lasting=is_blocking))
+    # Kept apart from the last error, so that a passing outage does not hide a spent allowance.
+    record["blocked_by"] = error["kind"] if is_blocking else blocked_by(record)
     record["last_error"] = (record["last_error"] or {}) | error
-    if error["kind"] in BLOCKING_KINDS:
-        # Kept apart from the last error, so that a passing outage does not hide a spent allowance.
-        record["blocked_by"] = error["kind"]
+    _set_streak(record, streak)
 
 
 def add_success(record: Record, records: Sequence[Record], sent_at: float, now: float) -> None:
     record["last_success_at"] = iso(now)
-    # A slow call that was let in before the cap was hit says nothing about the cap.
-    if not (blocked_by(record) and sent_at < last_failure_time(record) <= now):
-        end_streak(record)
-    for other in _replaced_by(record, records):
-        end_streak(other)
+    for one in (record, *_replaced_by(record, records)):
+        streak = _streak_of(one)
+        # A failure that lies in the future came before the clock was set back.
+        if streak.latest and streak.latest.at > now:
+            streak = Streak()
+        streak.add_success(sent_at, now)
+        _set_streak(one, streak)
+
+
+def _streak_of(record: Record) -> Streak:
+    if not (count := record["consecutive_failures"]):
+        return Streak()
+    with suppress(msgspec.ValidationError):
+        streak = msgspec.convert(record.get("streak"), Streak)
+        if streak.failures == count and streak.latest:
+            return streak
+    # Another release wrote this, and kept only the first failure's time and the last one's.
+    last = last_failure_time(record)
+    first = min(read_time(record["failing_since"]) or last, last)
+    lasting = {"at": last, "lasting": True} if blocked_by(record) else None
+    fields = {"bursts": [(last, first, count)], "latest": {"at": last}, "latest_lasting": lasting}
+    return msgspec.convert(fields, Streak)
+
+
+def _set_streak(record: Record, streak: Streak) -> None:
+    record["consecutive_failures"] = streak.failures
+    record["failing_since"] = iso(streak.since) if streak.since else None
+    if not streak.latest_lasting:
+        record["blocked_by"] = None
+    record.pop("streak", None)
+    if streak.failures:
+        # Without the time of the last success, which would hide failures if the clock went back.
+        record["streak"] = msgspec.to_builtins(Streak.of_all(streak))
 
 
 def is_success_news(record: Record, records: Sequence[Record], now: float) -> bool:
@@ -225,10 +253,6 @@ def forget_oldest(records: list[Record], keep: int) -> None:
         del records[:-keep]
 
 
-def end_streak(record: Record) -> None:
-    record.update(_NO_STREAK)
-
-
 def blocked_by(record: Record) -> str | None:
     if not record["consecutive_failures"]:
         return None
@@ -237,8 +261,7 @@ def blocked_by(record: Record) -> str | None:
 
 
 def needs_warning(record: Record) -> bool:
-    count = record["consecutive_failures"] or 0
-    return count >= FAILURES_BEFORE_WARNING or blocked_by(record) is not None
+    return _streak_of(record).counts
 
 
 def last_error(record: Record) -> Record:

@@ -84,6 +84,10 @@ def _url_problem(url: str) -> str | None:
     if not parts.path:
         # Every call would come back as a bad request, and a run would record each job as one.
         return "lacks the /v1 at its end"
-    if parts.path.endswith(("/chat/completions", "/embeddings")):
+    # Not at the top, because showing the warning needs no protocol.
+    from tellwhy._internal import PROTOCOLS
+
+    routes = (route for protocol in PROTOCOLS.values() for route in protocol.routes)
+    if parts.path.endswith(tuple(one.path.removeprefix("/v1") for one in routes if one.operation)):
         return "ends in a route, which the worker adds itself"
     return None

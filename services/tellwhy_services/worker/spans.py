@@ -6,34 +6,22 @@ stream can be known. So the attempt's span is opened here, and lasts until the b
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
 
 import httpx2
 from opentelemetry import propagate, trace
 from opentelemetry.instrumentation.utils import suppress_http_instrumentation
 
 from tellwhy import Failure
-from tellwhy._internal import CANCELLED, REQUEST_ID, record_failure
-
-if TYPE_CHECKING:
-    from tellwhy_services.worker.calls import Answer, Request
+from tellwhy._internal import CANCELLED, REQUEST_ID, Completion, Route, record_failure
 
 _tracer = trace.get_tracer("tellwhy.worker")
-_FACTS = {
-    "gen_ai.response.id": "id",
-    "gen_ai.response.model": "model",
-}
-_TOKENS = {
-    "gen_ai.usage.input_tokens": "prompt_tokens",
-    "gen_ai.usage.output_tokens": "completion_tokens",
-}
 
 
 class CallSpans:
     """Neither span stays current, because a stream yields to the caller's code inside them."""
 
-    def __init__(self, request: "Request", url: httpx2.URL) -> None:
-        operation = "chat" if request.route == "/chat/completions" else "embeddings"
+    def __init__(self, route: Route, model: str, stream: bool, url: httpx2.URL) -> None:
+        operation = route.operation or route.path.rpartition("/")[2]
         self._url = str(url)
         self._server: dict[str, str | int] = {
             "server.address": url.host,
@@ -41,17 +29,18 @@ class CallSpans:
         }
         self._attempt: trace.Span = trace.INVALID_SPAN
         self._call = _tracer.start_span(
-            f"{operation} {request.model}",
+            f"{operation} {model}",
             kind=trace.SpanKind.CLIENT,
             attributes={
                 "gen_ai.operation.name": operation,
                 "gen_ai.provider.name": "openai",
-                "gen_ai.request.model": request.model,
-                "gen_ai.request.stream": request.stream,
+                "gen_ai.request.model": model,
+                "gen_ai.request.stream": stream,
                 **self._server,
             },
         )
         self._request_id: str | None = None
+        self._completion = Completion()
 
     def current(self) -> AbstractContextManager[object]:
         return _use(self._call)
@@ -70,16 +59,10 @@ class CallSpans:
             propagate.inject(headers)
             yield headers
 
-    def responded(self, status: int, request_id: str | None) -> None:
+    def responded(self, status: int, request_id: str | None, completion: Completion) -> None:
+        """`completion` is read at the end, so it may go on being filled."""
         self._attempt.set_attribute("http.response.status_code", status)
-        self._request_id = request_id
-
-    def answered(self, answer: "Answer") -> None:
-        usage = answer.body.get("usage")
-        for source, names in ((answer.body, _FACTS), (usage, _TOKENS)):
-            for attribute, field in names.items():
-                if isinstance(source, dict) and isinstance(source.get(field), str | int):
-                    self._call.set_attribute(attribute, source[field])
+        self._request_id, self._completion = request_id, completion
 
     def attempt_failed(self, failure: Failure, *, is_final: bool) -> None:
         """A failure that a retry overcomes stays off the call's span."""
@@ -91,6 +74,14 @@ class CallSpans:
         self._attempt = trace.INVALID_SPAN
 
     def end(self, *, cancelled: bool) -> None:
+        completion = self._completion
+        facts: dict[str, str | int | None] = {
+            "gen_ai.response.id": completion.id,
+            "gen_ai.response.model": completion.model,
+            "gen_ai.usage.input_tokens": completion.input_tokens,
+            "gen_ai.usage.output_tokens": completion.output_tokens,
+        }
+        self._call.set_attributes({name: one for name, one in facts.items() if one is not None})
         for span in (self._attempt, self._call):
             if cancelled:
                 span.set_attribute(CANCELLED, True)

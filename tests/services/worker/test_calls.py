@@ -1,5 +1,9 @@
 import asyncio
+import json
+import socket
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from tellwhy import Failure, Kind
@@ -99,3 +103,30 @@ def test_a_broken_stream_raises_and_is_not_repeated(ask, upstream, tmp_path, end
     assert with_warning("Welcome", home=tmp_path).startswith("Welcome\n\ntellwhy: calls to")
     upstream.script()
     assert (ask(stream=True), with_warning(home=tmp_path)) == ("Hello there.", "")
+
+
+def test_a_silent_call_is_kept_alive_by_tcp(ask, upstream):
+    kept = []
+
+    def look(_):
+        port = urlsplit(upstream.url).port
+        for one in psutil.Process().net_connections("tcp"):
+            if one.raddr and one.raddr.port == port:
+                with socket.fromfd(one.fd, one.family, one.type) as ours:
+                    kept.append(bool(ours.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)))
+        return Reply.completion()
+
+    upstream.script(look)
+    assert (ask(), kept) == ("Hello there.", [True])
+
+
+def test_a_providers_error_that_uses_one_of_our_codes_is_diagnosed_and_scrubbed(cli, upstream):
+    other = "sk-" + "a1B2c3D4" * 6
+    said = f"Insufficient credits for {KEY} and {other} of ann@customer.example"
+    upstream.script(Reply.json(402, {"error": {"code": "bad_request", "message": said}}))
+    env = {"TELLWHY_BASE_URL": upstream.url, "TELLWHY_API_KEY": KEY, "TELLWHY_MODEL": "m"}
+    asked = cli("worker", "ask", "Hi", "--json", env=env)
+    error = json.loads(asked.stdout)["error"]
+    assert (asked.returncode, error["code"]) == (1, None)
+    assert error["message"].startswith("Upstream quota exhausted (status 402): Insufficient")
+    assert not any(one in asked.stdout + asked.stderr for one in (KEY, other, "ann@"))

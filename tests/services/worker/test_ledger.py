@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from tellwhy import Failure, failure_from_response
 from tellwhy_services.worker import with_warning
-from tellwhy_services.worker.ledger import Ledger
+from tellwhy_services.worker.ledger import Ledger, needs_warning
 
 URL, KEY = "http://127.0.0.1:1/v1", "fake-worker-key-0001"
 COUNT = f"""
@@ -55,6 +55,48 @@ def test_a_working_key_ends_a_refused_keys_warning_but_not_a_spent_ones(ledger, 
     warning = with_warning(home=cli.folder)
     assert ("allowance" in warning, "not recognised" in warning) == (True, False)
     assert not any(advice in warning.lower() for advice in ("restart", "base url"))
+
+
+def test_only_a_success_that_began_after_a_failure_clears_it(cli):
+    now = 1_800_000_000
+    ledger = Ledger(cli.folder, print, lambda: now)
+
+    def streak():
+        (record,) = ledger.read()["keys"]
+        return record["consecutive_failures"], record["blocked_by"], needs_warning(record)
+
+    for step, failure in [(0, Failure("allowance_exhausted")), (1, "No."), (1, "No."), (50, "No.")]:
+        now += step
+        ledger.record_failure(URL, KEY, failure)
+    for began_ago, left in [
+        (60, (4, "quota_exhausted", True)),
+        (51.5, (3, None, True)),
+        (49, (1, None, False)),
+        (-1, (0, None, False)),
+    ]:
+        began, now = now - began_ago, now + 2
+        ledger.record_success(URL, KEY, began)
+        now -= 2
+        assert streak() == left
+
+    # The clock is set back, first after a success and then after a failure.
+    now -= 3600
+    ledger.record_failure(URL, KEY, Failure("key_invalid"))
+    assert streak() == (1, "auth_invalid", True)
+    now -= 3600
+    ledger.record_success(URL, KEY, now)
+    assert streak() == (0, None, False)
+
+
+def test_a_count_that_an_older_release_changed_is_believed(ledger):
+    ledger.record_failure(URL, KEY, "No.")
+    stored = json.loads(ledger.path.read_text())
+    stored["keys"][0]["consecutive_failures"] = 7
+    ledger.path.write_text(json.dumps(stored))
+    ledger.record_failure(URL, KEY, "No.")
+    (record,) = ledger.read()["keys"]
+    assert record["consecutive_failures"] == 8
+    assert record["failing_since"] == stored["keys"][0]["failing_since"]
 
 
 @pytest.mark.parametrize(
