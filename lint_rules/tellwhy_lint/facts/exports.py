@@ -2,7 +2,11 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import (
     UNKNOWN,
@@ -23,6 +27,7 @@ from tellwhy_lint.syntax.values import (
     Definition,
     Import,
     Imported,
+    Literal,
     Member,
     Name,
     Record,
@@ -31,7 +36,15 @@ from tellwhy_lint.syntax.values import (
 
 _LOADERS = {"import_module", "__import__", "import_string", "resolve_name", "require", "import"}
 # A definition with none of these holds nothing that a rule would ask about, so it is not read.
-_RELEVANT = re.compile(rb"""502|[Bb][Aa][Dd]_?[Gg][Aa][Tt][Ee]|://|mailto:|\berror["']?\s*[:=,}]""")
+# Each is in lower case and starts with a literal, which `re` finds far quicker than a choice.
+_RELEVANT = [
+    re.compile(each)
+    for each in (b"502", b"bad_?gate", b"://", b"mailto:", rb"""error(?<!\werror)["']?\s*[:=,}]""")
+]
+_SETS_A_STATUS = re.compile(rb"[sS]tatus|STATUS|[cC]ode|CODE|super|__init__")
+_QUOTED = re.compile(r"""["']([\w-]+)["']""")
+_WORD = re.compile(r"[\w$]+")
+_MAX_ALIAS_BYTES = 200
 _MAX_FUNCTION_BYTES = 2000
 _MAX_MEMBER_DEPTH = 3
 
@@ -73,24 +86,57 @@ def _loaded(source: Source, call: Call, name: str) -> Iterator[Imported]:
 
 def exports(source: Source) -> Iterator[tuple[str, int | str | Imported]]:
     """Each constant under its dotted name. A default export and its fields have no first name."""
-    for name, bindings in source.scopes.module.bindings.items():
-        for binding in bindings:
-            node = binding.node
-            if "import" in node.type:
-                continue
-            is_short = node.end_byte - node.start_byte < 200
-            if (
-                is_short
-                or name == DEFAULT_EXPORT
-                or _RELEVANT.search(source.reader.source, node.start_byte, node.end_byte)
-            ):
-                yield from _constants(
-                    source, () if name == DEFAULT_EXPORT else (name,), binding.read()
-                )
+    bindings = [
+        (name, binding, _is_relevant(source, binding.node))
+        for name, found in source.scopes.module.bindings.items()
+        for binding in found
+        if "import" not in binding.node.type
+    ]
+    relevant_names = {name for name, _, is_relevant in bindings if is_relevant}
+    for name, binding, is_relevant in bindings:
+        node, path = binding.node, () if name == DEFAULT_EXPORT else (name,)
+        if is_relevant or name == DEFAULT_EXPORT:
+            yield from _constants(source, path, binding.read())
+        elif node.end_byte - node.start_byte < _MAX_ALIAS_BYTES:
+            words = _WORD.findall(source.reader.text(node))
+            if not relevant_names.isdisjoint(words):
+                yield from _constants(source, path, binding.read())
+            elif (is_header := _has_header_name(source, node)) or _could_be_an_alias(source, node):
+                yield from _constants(source, path, binding.read(), with_text=is_header)
+
+
+def _has_header_name(source: Source, definition: Node) -> bool:
+    return any(map(is_header_name, _QUOTED.findall(source.reader.text(definition))))
+
+
+def _could_be_an_alias(source: Source, definition: Node) -> bool:
+    """Whether it names something imported, outside its annotation, or loads a module itself."""
+    part = definition.child_by_field_name
+    text = source.reader.text(part("right") or part("superclasses") or definition)
+    return not source.facts(_imported_names)[0].isdisjoint(_WORD.findall(text))
+
+
+def _imported_names(source: Source) -> Iterator[set[str]]:
+    found = (each for statement in source.scopes.imports.values() for each in statement)
+    ours = (each for each in found if each.target.module not in sys.stdlib_module_names)
+    yield {
+        *_LOADERS,
+        *(each.alias.partition(".")[0] for each in (ours if source.is_python else found)),
+    }
+
+
+def _is_relevant(source: Source, node: Node) -> bool:
+    offsets = source.facts(_relevant_offsets)
+    return bisect_left(offsets, node.start_byte) < bisect_left(offsets, node.end_byte)
+
+
+def _relevant_offsets(source: Source) -> Iterator[int]:
+    code = source.reader.source.lower()
+    yield from sorted(hit.start() for each in _RELEVANT for hit in each.finditer(code))
 
 
 def _constants(
-    source: Source, path: tuple[str, ...], value: Value
+    source: Source, path: tuple[str, ...], value: Value, *, with_text: bool = True
 ) -> Iterator[tuple[str, int | str | Imported]]:
     name, values = ".".join(path), [value]
     for origin in source.flow.origins(value):
@@ -98,25 +144,33 @@ def _constants(
             values += _stands_for(source, origin)
         if len(path) < _MAX_MEMBER_DEPTH:
             for key, member in _members(source, origin):
-                yield from _constants(source, (*path, key), member)
+                yield from _constants(source, (*path, key), member, with_text=with_text)
     for origin in (origin for each in values for origin in source.flow.origins(each)):
         if code := code_of(origin):
             yield name, code
         elif isinstance(origin, Imported):
             yield name, origin
-    texts = (text for text, _ in texts_in(source, values))
-    for text in (*shapes_of(source, values), *texts):
-        if isinstance(text, str) and (_RELEVANT.search(text.encode()) or is_header_name(text)):
-            yield name, text
+    if isinstance(value, Literal):
+        texts: Iterable[object] = [value.value]
+    elif with_text:
+        texts = (*shapes_of(source, values), *(text for text, _ in texts_in(source, values)))
+    else:
+        texts = ()
+    yield from ((name, text) for text in texts if isinstance(text, str) and _is_asked_about(text))
+
+
+def _is_asked_about(text: str) -> bool:
+    lowered = text.lower().encode()
+    return is_header_name(text) or any(each.search(lowered) for each in _RELEVANT)
 
 
 def _members(source: Source, value: Value) -> Iterator[tuple[str, Value]]:
     if isinstance(value, Record):
         yield from value.fields
-    elif isinstance(value, Definition) and (scope := source.scopes.around(value.node)).is_class:
-        for name, bindings in scope.bindings.items():
-            node = bindings[-1].node
-            if _RELEVANT.search(source.reader.source, node.start_byte, node.end_byte):
+    elif isinstance(value, Definition) and _is_relevant(source, value.node):
+        scope = source.scopes.around(value.node)
+        for name, bindings in scope.bindings.items() if scope.is_class else ():
+            if _is_relevant(source, bindings[-1].node):
                 yield name, bindings[-1].read()
 
 
@@ -135,6 +189,8 @@ def class_statuses(source: Source, class_: Definition) -> list[Value]:
     if not scope.is_class:
         return []
     found = source.reader.bases(class_.node)
+    if not _SETS_A_STATUS.search(source.reader.source, *class_.node.byte_range):
+        return found
     for name, bindings in scope.bindings.items():
         found += [each.read() for each in bindings if snake(name) in STATUS_KEYS]
     for method in scope.children:

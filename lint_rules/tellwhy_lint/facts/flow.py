@@ -36,6 +36,7 @@ _SAME_CONTENT = vocabulary("""
 """)
 _LOOKUPS = vocabulary("get getenv pop header get_header getone getlist get_all")
 _MERGES = vocabulary("dict assign ordered_dict")
+_FOLLOWED = {Name, Member, Call}
 _KEY = re.compile(r"[\w.$-]+")
 
 # Bounds on the work for one use, so that a file's cost stays in step with its size.
@@ -52,18 +53,21 @@ class Flow:
 
     def step(self, value: Value) -> Sequence[Value]:
         """What `value` stands for, one hop back. Empty when there is no more to know."""
-        if not isinstance(value, Name | Member | Call):
+        if type(value) not in _FOLLOWED:
             return value.options if isinstance(value, Choice) else ()
         if value not in self._steps:
             if self._hops > _MAX_HOPS:
                 return ()
             self._steps[value] = ()  # Ends a cycle.
             self._hops += 1
+            found: list[Value] = []
             if isinstance(value, Name):
                 found = [each.read() for each in self._scopes.lookup(value.name, value.node)]
                 found = found or self._starred(value.name)
-            else:
-                found = [*(self._member(value) if isinstance(value, Member) else self._call(value))]
+            elif isinstance(value, Member):
+                found = list(self._member(value))
+            elif isinstance(value, Call):
+                found = list(self._call(value))
             self._hops -= 1
             self._steps[value] = found
         return self._steps[value]
@@ -91,6 +95,8 @@ class Flow:
                         waiting.append(found)
 
     def origins(self, value: Value) -> list[Value]:
+        if not self.step(value):
+            return [value]
         return [found for found in self.reach([value]) if not self.step(found)]
 
     def strings(self, value: Value) -> list[str]:

@@ -1,6 +1,7 @@
 """How the web frameworks spell a response in a call."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -65,6 +66,9 @@ _HTTP_ERROR_MODULE = re.compile(
     r"werkzeug|rest_framework|aiohttp\.web|django\.http|tornado\.web|@nestjs/common|http-errors"
     r"|(@hapi/)?boom|(litestar|sanic|falcon)\b"
 )
+_HTTP_ERROR_PACKAGES = (
+    b"werkzeug rest_framework aiohttp django tornado nestjs http-errors boom litestar sanic falcon"
+).split()
 _HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
 
 _STATUS_METHODS = vocabulary("""
@@ -158,13 +162,21 @@ def is_http_error(source: Source, value: Value, depth: int = 0) -> bool:
         return name not in ("abort", "throw") or (
             receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
         )
-    if _HTTP_ERROR_MODULE.match(".".join(source.flow.qualified(value))):
+    [(has_framework, classes)] = source.facts(_http_error_sources)
+    if has_framework and _HTTP_ERROR_MODULE.match(".".join(source.flow.qualified(value))):
         return name[:1].isupper() or "boom" in source.flow.qualified(value)[0]
     callee = value.callee if isinstance(value, Call) else value
-    for found in source.flow.step(callee) if isinstance(callee, Name) and depth < 4 else ():
+    is_ours = isinstance(callee, Name) and callee.name in classes and depth < 4
+    for found in source.flow.step(callee) if is_ours else ():
         if isinstance(found, Definition):
             return any(is_http_error(source, b, depth + 1) for b in source.reader.bases(found.node))
     return False
+
+
+def _http_error_sources(source: Source) -> Iterator[tuple[bool, set[str]]]:
+    """Whether the file names a framework with errors of its own, and the classes that it defines."""
+    has_framework = any(name in source.reader.source for name in _HTTP_ERROR_PACKAGES)
+    yield has_framework, {scope.name for scope in source.scopes.all if scope.is_class}
 
 
 def _method(source: Source, call: Call, method: Member) -> Response | None:

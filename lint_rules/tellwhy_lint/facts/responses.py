@@ -41,6 +41,14 @@ _BODY_NAMES = vocabulary("""
 _LAMBDA_KEYS = vocabulary("""
     statusCode statusDescription body headers multiValueHeaders cookies isBase64Encoded ...
 """)
+# Most of what a program raises: a built-in error that is given a string and nothing else.
+_PLAIN_ERROR = re.compile(
+    rb"""(?s)(?:raise\ |throw\ )?(?:new\ )?(?:Value|Type|Runtime|Key|Import|NotImplemented)?
+        (?:Error|Exception)(?:\(\s*(?:f?(?:"(?!\d)[^"]*"|'(?!\d)[^']*'|`[^`]*`)\s*)*,?\s*\))?;?""",
+    re.VERBOSE,
+)
+_STATUS_NUMBER = re.compile(rb"[1-5]\d\d")
+_STATUS_NAME = re.compile(rb"[sS]tatus|[cC]ode|[A-Z]{2}|[gG]ateway")
 _VIEW_CLASS = re.compile(r"(MethodView|Resource)$")
 
 
@@ -52,10 +60,17 @@ def responses(source: Source) -> Iterator[Response]:
 def _calls(source: Source) -> Iterator[Response]:
     raised: dict[Value, Node] = {}
     for node in source.nodes["raise"]:
+        if _PLAIN_ERROR.fullmatch(source.reader.source, *node.byte_range):
+            continue
         error = source.reader.read_inner(node)
         raised |= dict.fromkeys(error.options if isinstance(error, Choice) else [error], node)
     names = source.settings.envelope_names
-    named = source.calls(lambda name: could_respond(name) or snake(name) in names)
+    named = [
+        call
+        for node in source.call_nodes(lambda name: could_respond(name) or snake(name) in names)
+        if not _PLAIN_ERROR.fullmatch(source.reader.source, *node.byte_range)
+        and isinstance(call := source.reader.value(node), Call)
+    ]
     for value in dict.fromkeys([*raised, *named]):
         if isinstance(value, Call):
             if response := _asgi(value) or response_of(source, value, is_raised=value in raised):
@@ -125,18 +140,34 @@ def _returns(source: Source) -> Iterator[Response]:
     for node in source.nodes["return"]:
         inner = node.named_child(0) if node.named_child_count else None
         in_route = bool(routes) and source.scopes.around(node) in routes
-        if inner and inner.type == "call" and source.reader.callee_name(inner)[:1].isupper():
+        if inner is None and not in_route:
+            continue
+        code = source.reader.source[node.start_byte : node.end_byte]
+        if (
+            b"status_code" in code
+            and inner
+            and inner.type == "call"
+            and source.reader.callee_name(inner)[:1].isupper()
+        ):
             # Whatever it is called, an object that is handed back with a status is an answer.
             if isinstance(made := source.reader.value(inner), Call):
                 if statuses := [value for key, value in made.keywords if key == "status_code"]:
                     yield Response(inner, statuses)
-        if in_route or (
-            inner and inner.type in ("expression_list", "tuple", "dictionary", "object")
-        ):
+        if in_route or (inner and _could_hold_a_status(source, inner, code)):
             result = source.reader.read_inner(node)
             for arm in result.options if isinstance(result, Choice) else [result]:
                 if response := _returned(source, node, arm, in_route):
                     yield response
+
+
+def _could_hold_a_status(source: Source, result: Node, code: bytes) -> bool:
+    if result.type in ("dictionary", "object"):
+        return b"statusCode" in code
+    if result.type not in ("expression_list", "tuple") or result.named_child_count > 4:
+        return False
+    function = source.scopes.around(result).node
+    in_function = _STATUS_NUMBER.search(source.reader.source, function.start_byte, result.end_byte)
+    return bool(in_function or _STATUS_NAME.search(code))
 
 
 def _returned(source: Source, node: Node, result: Value, in_route: bool) -> Response | None:

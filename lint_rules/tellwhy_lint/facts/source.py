@@ -38,6 +38,7 @@ class Source:
         growing = (node for name in GROWING_METHODS for node in self._calls.get(name, ()))
         self.nodes["growth"] = sorted(growing, key=start_of)
         self._original_of = self._aliases()
+        self._calls_by_original = [(self._original_of.get(n, n), c) for n, c in self._calls.items()]
 
     def facts(self, find: Callable[["Source"], Iterator[T]]) -> list[T]:
         """What `find` finds here, worked out once for all the rules that ask."""
@@ -52,8 +53,8 @@ class Source:
                 yield call
 
     def call_nodes(self, wanted: Callable[[str], object]) -> Iterator[Node]:
-        for name, nodes in self._calls.items():
-            if wanted(self._original_of.get(name, name)):
+        for name, nodes in self._calls_by_original:
+            if wanted(name):
                 yield from nodes
 
     def find(self, text: bytes, inside: Node | None = None) -> Iterator[Node]:
