@@ -1,5 +1,6 @@
 """One file, from its bytes to its summary."""
 
+import sys
 from collections import defaultdict
 from functools import partial
 
@@ -46,7 +47,8 @@ def summarise(path: str, data: bytes, settings: Settings) -> Summary:
     if is_minified(path, data):
         summary.warning = "skipped, because it is minified"
     elif language:
-        _add_source(summary, Source(lines.text, language, settings), lines)
+        _add_source(summary, source := Source(lines.text, language, settings), lines)
+        source.release()
     else:
         found = read_ignores(lines, lambda span: True)
         # With no grammar, a comment cannot be told from prose about one, so only useful ones count.
@@ -61,7 +63,13 @@ def unchecked(reason: object) -> Summary:
 
 def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
     for rule in RULES.values():
-        _add_rule(summary, rule, source, lines)
+        # A rule that is off still runs where an ignore comment may name it.
+        if (
+            not rule.is_opt_in
+            or rule.code in source.settings.selected
+            or source.has_text(b"tellwhy:")
+        ):
+            _add_rule(summary, rule, source, lines)
     summary.imports = _import_lines(source, lines)
     for name, value in exports(source):
         constant = _reference(value) if isinstance(value, Imported) else value
@@ -83,6 +91,12 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
             location = lines.of_node(found.node)
             summary.reports.append(Report(location, rule.code, found.message, found.helper))
         elif isinstance(found.constant, Imported):
+            if (
+                source.is_python
+                and not found.fallback
+                and found.constant.module in sys.stdlib_module_names
+            ):
+                continue
             location, reference = lines.of_node(found.node), _reference(found.constant)
             use = ImportedUse(location, rule.code, reference, found.text_after, found.fallback)
             imported_uses[use] = None
@@ -92,6 +106,10 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
 
 
 def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:
+    """Only a boundary asks where an import stands, or whether it is for types."""
+    if not source.settings.boundaries:
+        names = [(_reference(each.target), each.alias) for each in imports(source)]
+        return [ImportLine(Location(), names, is_type_only=False)]
     by_statement: defaultdict[int, list[Import]] = defaultdict(list)
     for each in imports(source):
         by_statement[each.node.id].append(each)

@@ -132,7 +132,21 @@ def _is_relevant(source: Source, node: Node) -> bool:
 
 def _relevant_offsets(source: Source) -> Iterator[int]:
     code = source.reader.source.lower()
-    yield from sorted(hit.start() for each in _RELEVANT for hit in each.finditer(code))
+    for offset in sorted(hit.start() for each in _RELEVANT for hit in each.finditer(code)):
+        node = source.root.descendant_for_byte_range(offset, offset + 1)
+        if node is None or not _is_prose_or_a_variable(source, node):
+            yield offset
+
+
+def _is_prose_or_a_variable(source: Source, node: Node) -> bool:
+    """A comment, a docstring, or Python's `error` where it is no key."""
+    parent = node.parent
+    if not source.is_python or parent is None:
+        return node.type == "comment"
+    if node.type == "identifier":
+        return source.reader.text(node) == "error" and parent.type != "keyword_argument"
+    is_docstring = parent.parent is not None and parent.parent.type == "expression_statement"
+    return node.type == "comment" or (node.type == "string_content" and is_docstring)
 
 
 def _constants(

@@ -66,9 +66,8 @@ _HTTP_ERROR_MODULE = re.compile(
     r"werkzeug|rest_framework|aiohttp\.web|django\.http|tornado\.web|@nestjs/common|http-errors"
     r"|(@hapi/)?boom|(litestar|sanic|falcon)\b"
 )
-_HTTP_ERROR_PACKAGES = (
-    b"werkzeug rest_framework aiohttp django tornado nestjs http-errors boom litestar sanic falcon"
-).split()
+_HTTP_ERROR_PACKAGE = re.compile("werkzeug|rest_fr|aiohttp|django|tornado|litestar|sanic|falcon")
+_STATUS_LIKE = re.compile(r"[A-Z]{2}|^[A-Z]|(?i:status|code|gateway|opt|init)")
 _HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
 
 _STATUS_METHODS = vocabulary("""
@@ -120,8 +119,21 @@ def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Respo
     if is_raised or _carries_status(source, call, name):
         # What a template is given is for the page, whatever its keys are called.
         is_page = source.is_python and name.startswith("render")
-        return Response(call.node, [call.callee, *_statuses(call, len(call.args) * is_page)])
+        statuses = _statuses(call, len(call.args) * is_page)
+        # Following every argument of every helper is slow. Without a 502 in this file, only one
+        # that is named like a status or a constant can lead to one.
+        if not source.has_text(b"502"):
+            statuses = [each for each in statuses if _is_named_like_a_status(each)]
+        is_method = chain_of(call)[0] in ("self", "this") and not name[:1].isupper()
+        return Response(call.node, statuses if is_method else [call.callee, *statuses])
     return None
+
+
+def _is_named_like_a_status(value: Value) -> bool:
+    if isinstance(value, Member) and value.name in ("status", "status_code"):
+        return _STATUS_LIKE.search(name_of(value.owner)) is not None
+    names = "_".join(chain_of(value))
+    return not names or _STATUS_LIKE.search(names) is not None
 
 
 def _envelope(call: Call) -> Response:
@@ -174,8 +186,9 @@ def is_http_error(source: Source, value: Value, depth: int = 0) -> bool:
 
 
 def _http_error_sources(source: Source) -> Iterator[tuple[bool, set[str]]]:
-    """Whether the file names a framework with errors of its own, and the classes that it defines."""
-    has_framework = any(name in source.reader.source for name in _HTTP_ERROR_PACKAGES)
+    """Whether the file names a framework with errors of its own, and its own classes."""
+    modules = (each.target.module for found in source.scopes.imports.values() for each in found)
+    has_framework = not source.is_python or any(map(_HTTP_ERROR_PACKAGE.match, modules))
     yield has_framework, {scope.name for scope in source.scopes.all if scope.is_class}
 
 

@@ -1,5 +1,6 @@
 """Functions and classes, and what a name can hold at a given place."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,6 +30,9 @@ from tellwhy_lint.syntax.values import (
 GROWING_METHODS = ("update", "setdefault", "append", "extend", "push")
 # Bounds the work for a name that is assigned over and over.
 _MAX_BINDINGS = 24
+# What follows a name that is called, has a field read, or is only the start of a longer name.
+_ONLY_USED = re.compile(rb"[\w(]|\.(?!update|setdefault|append|extend|push)\w+[(,).]")
+_DEFINES = re.compile(rb"(?:def|class|function|import) $")
 
 
 class Scope:
@@ -69,6 +73,19 @@ class Scope:
             found += nodes[first : bisect_left(nodes, stop, first, key=start_of)]
             start = resume
         return found
+
+    def may_bind(self, name: str) -> bool:
+        """A quick no for most names of classes and modules, which a function only uses."""
+        if self.parent is None or "bindings" in vars(self):
+            return True
+        code, word, at = self._reader.source, name.encode(), self.node.start_byte
+        while (at := code.find(word, at, self.end)) >= 0:
+            if not _ONLY_USED.match(code, at + len(word)) or _DEFINES.search(
+                code, max(at - 9, 0), at
+            ):
+                return True
+            at += len(word)
+        return False
 
     @cached_property
     def parameters(self) -> dict[str, Binding]:
@@ -172,7 +189,7 @@ class Scopes:
         """The bindings that can be in force where `name` is used."""
         home, found = self.around(use), []
         for scope in home.chain():
-            if scope.is_class and scope is not home:
+            if (scope.is_class and scope is not home) or not scope.may_bind(name):
                 continue
             for binding in _in_force(
                 scope.bindings.get(name, []), use, runs_later=scope is not home

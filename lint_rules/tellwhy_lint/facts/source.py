@@ -17,6 +17,8 @@ from tellwhy_lint.syntax.values import Call, Member, Value
 
 T = TypeVar("T")
 
+_PLAIN_TARGET = re.compile(rb"\w+[:, ]")
+
 _REDACTING = vocabulary("""
     redact redacted mask masked scrub scrubbed sanitize sanitized sanitise sanitised censor
     obfuscate anonymize anonymise hash hashed fingerprint digest
@@ -33,8 +35,9 @@ class Source:
         self.flow = Flow(self.scopes, lambda call: self.redacts(call) or self.is_envelope(call))
         self._facts: dict[object, Any] = {}
         self._calls: defaultdict[str, list[Node]] = defaultdict(list)
+        callee_name = self.reader.callee_name
         for node in self.nodes["call"]:
-            self._calls[self.reader.callee_name(node)].append(node)
+            self._calls[callee_name(node)].append(node)
         growing = (node for name in GROWING_METHODS for node in self._calls.get(name, ()))
         self.nodes["growth"] = sorted(growing, key=start_of)
         self._original_of = self._aliases()
@@ -64,6 +67,23 @@ class Source:
             if node := inside.descendant_for_byte_range(*hit.span()):
                 yield node
 
+    def has_text(self, text: bytes) -> bool:
+        if text not in self._facts:
+            self._facts[text] = text in self.reader.source
+        return bool(self._facts[text])
+
+    def release(self) -> None:
+        """Undo the reference cycles. The collector takes twice as long to free them."""
+        for each in (
+            *self.scopes.all,
+            self.scopes.module,
+            self.scopes,
+            self.flow,
+            self.reader,
+            self,
+        ):
+            vars(each).clear()
+
     def is_called(self, name: str) -> bool:
         return name in self._calls
 
@@ -92,6 +112,8 @@ class Source:
         """Each assignment to a field, such as `response.status_code = ...`, with its target."""
         found = []
         for site in self.nodes["site"]:
+            if _PLAIN_TARGET.match(self.reader.source, site.start_byte):
+                continue
             left = site.child_by_field_name("left")
             if left and left.type != "identifier" and site.type.startswith("assignment"):
                 if isinstance(target := self.reader.value(left), Member):

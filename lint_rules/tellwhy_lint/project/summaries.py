@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from tellwhy_lint.analysis import summarise, unchecked
+from tellwhy_lint.rules import RULES
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Summary
 from tellwhy_lint.syntax.parsing import Unreadable, read_bytes
@@ -84,7 +85,18 @@ def _stamp(settings: Settings) -> bytes:
         for rule in settings.custom_rules
     ]
     names = (sorted(settings.envelope_names), sorted(settings.redactor_names))
-    inputs = (settings.root, settings.approved_links, names, rules, list(map(version, _PARSERS)))
+    switches = (
+        bool(settings.boundaries),
+        [c for c in RULES if RULES[c].is_opt_in and c in settings.selected],
+    )
+    inputs = (
+        switches,
+        settings.root,
+        settings.approved_links,
+        names,
+        rules,
+        list(map(version, _PARSERS)),
+    )
     return digest(b"".join(code) + ascii(inputs).encode())
 
 

@@ -124,7 +124,11 @@ def check(source: Source) -> Iterator[Violation | ConstantUse]:
                 continue
             message = f"`{name}`, {kind}, is given to {emission.channel}."
             origins = source.flow.origins(value)
-            if _is_misnamed(source, name, kind, value) or _is_marker(source, emission, name, value):
+            if (
+                _is_own_method(source, emission)
+                or _is_misnamed(source, name, kind, value)
+                or _is_marker(source, emission, name, value)
+            ):
                 yield Violation(emission.node, EXEMPT)
             elif len(origins) == 1 and isinstance(origins[0], Imported):
                 yield ConstantUse(emission.node, origins[0], fallback=message)
@@ -147,6 +151,14 @@ def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:
     if last != "token" or _ISSUING.intersection(before) or _KEY_KINDS.intersection(before):
         return False
     return all(_is_hash_or_marker(source, each) for each in source.flow.origins(value))
+
+
+def _is_own_method(source: Source, emission: Emission) -> bool:
+    """A tracer takes a name first. So `start_span(headers)` is a method of the program's own."""
+    match source.reader.value(emission.node):
+        case Call(Member(_, "start_span" | "startSpan"), [first, *_]):
+            return sensitivity(name_of(first)) == HEADERS
+    return False
 
 
 def _is_marker(source: Source, emission: Emission, name: str, value: Value) -> bool:
