@@ -82,13 +82,22 @@ def test_a_key_that_cannot_be_sent_is_refused_without_being_quoted(monkeypatch, 
     assert "fake-first" not in str(raised.value)
 
 
-def test_init_writes_a_config_whose_examples_are_valid_too(cli, load):
-    result = cli("init", "--base-url", "http://127.0.0.1:1/v1", "--api-key-env", "A_KEY")
+@pytest.mark.parametrize(
+    ("flags", "connections"),
+    [
+        ("--base-url http://127.0.0.1:1/v1 --api-key-env A_KEY", [("A_KEY", False, False)]),
+        ("--in-front-of http://127.0.0.1:1/", [(None, True, True)]),
+        ("--only inspector", []),
+    ],
+)
+def test_init_writes_a_config_whose_examples_are_valid_too(cli, load, flags, connections):
+    assert cli("init", *flags.split()).returncode == 0
 
-    assert result.returncode == 0
     text = (cli.folder / "tellwhy.toml").read_text()
-    (connection,) = load(text).connections
-    assert (connection.base_url, connection.api_key_env) == ("http://127.0.0.1:1/v1", "A_KEY")
+    written = load(text)
+    assert [(c.api_key_env, c.forward_keys, c.router) for c in written.connections] == connections
+    assert all(one.base_url == "http://127.0.0.1:1/v1" for one in written.connections)
+    assert written.gateway.quote_request_errors is bool(connections)
     everything = load(re.sub(r"(?m)^# (?=\[|\w+ = )", "", text))
     assert (everything.product.name, len(everything.analytics.sinks)) == ("Acme Inference", 1)
 

@@ -111,9 +111,13 @@ def import_(file: BinaryIO, dry_run: bool, as_json: bool) -> None:
         raise InputError(_bad_rows(source, found.problems))
     if found.ignored:
         _note(f"These columns were not imported: {', '.join(found.ignored[:_MAX_LISTED])}.")
-    if keyless := sum(not (one.before or one.after.key_hash) for one in outcomes):
-        _note(f"New accounts with no key: {keyless:,}. `tellwhy accounts rotate` gives one a key.")
-    _show_import(dict(zip(found.rows, outcomes, strict=True)), dry_run, as_json)
+    by_line = dict(zip(found.rows, outcomes, strict=True))
+    if keyless := [line for line, one in by_line.items() if not (one.before or one.after.key_hash)]:
+        _note(
+            f"New accounts with no key: {len(keyless):,}, the first on line {keyless[0]}. "
+            "`tellwhy accounts rotate` gives such an account a key."
+        )
+    _show_import(by_line, dry_run, as_json)
 
 
 @command.command("set")

@@ -1,11 +1,19 @@
-"""Whether each upstream can be reached, speaks the API and takes its key."""
+"""Whether each upstream can be reached, which protocols it speaks, and how it treats keys.
+
+A probe is a request with an empty body. It names no model and holds no prompt, so it costs nothing.
+"""
 
 import asyncio
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import aiohttp
 
-from tellwhy import Cause, Diagnosis, diagnose
-from tellwhy._internal import find_route, what_to_check
+from tellwhy import Cause, Diagnosis, Reason, diagnose
+from tellwhy._internal import PROTOCOLS, Route, find_route, what_to_check
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.downstream import ClientRequest
@@ -17,60 +25,217 @@ from tellwhy_services.gateway.upstream import (
     read_up_to,
 )
 from tellwhy_services.settings import Settings
-from tellwhy_services.settings.gateway import ConnectionSection
+from tellwhy_services.settings.gateway import OPTIONAL_PROTOCOLS, ConnectionSection
 
 _TIMEOUT_S = 10
-_MAX_ANSWER_BYTES = 64 << 20
-_NO_SUCH_ROUTE = (404, 405)
+_MAX_BODY_BYTES = 64 << 20
+_NO_SUCH_ROUTE = (404, 405, 501)
+_ANTHROPIC_VERSION = b"2023-06-01"
+_WORDS_OF_LITELLM = re.compile(rb"litellm|token_not_found_in_db|no_db_connection", re.IGNORECASE)
+
+
+class _Response(NamedTuple):
+    status: int
+    diagnosis: Diagnosis | None
+    is_litellm: bool
+
+    @property
+    def detail(self) -> str:
+        return self.diagnosis.detail if self.diagnosis else f"status {self.status}"
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.diagnosis.cause if self.diagnosis else None
+
+    @property
+    def refuses_key(self) -> bool:
+        return self.cause in (Cause.CREDENTIAL, Cause.QUOTA)
+
+    def same_as(self, other: "_Response") -> bool:
+        return bool(self.diagnosis) and (self.status, self.detail) == (other.status, other.detail)
+
+
+class _Probes(NamedTuple):
+    """What one key got. `control` is from a route that no server has."""
+
+    listing: _Response
+    control: _Response
+    by_protocol: dict[str, _Response]
+
+    def speaks(self, protocol: str) -> bool | None:
+        """None if its response does not tell."""
+        response = self.by_protocol[protocol]
+        if not response.diagnosis or response.diagnosis.reason is Reason.UNKNOWN_MODEL:
+            return True
+        # A success that is no answer comes from a web site that serves its page at every path.
+        is_page = 200 <= response.status < 300 and response.same_as(self.control)
+        if is_page or response.status in _NO_SUCH_ROUTE:
+            return False
+        if response.refuses_key:
+            return True if self.control.status in _NO_SUCH_ROUTE else None
+        # Some servers report a missing parameter as a 500.
+        was_read = response.cause is Cause.REQUEST or response.status == 500
+        return True if was_read and not response.same_as(self.control) else None
+
+    def of_routes_it_may_have(self, section: ConnectionSection) -> dict[str, _Response]:
+        names = (name for name in section.protocols if self.speaks(name) is not False)
+        return {name: self.by_protocol[name] for name in names}
 
 
 def check_connections(settings: Settings) -> list[Check]:
-    async def check_all() -> list[Check]:
+    async def check_all() -> list[list[Check]]:
         async with open_session() as session:
             return await asyncio.gather(*(_check(session, one) for one in settings.connections))
 
-    return asyncio.run(check_all())
+    return [check for checks in asyncio.run(check_all()) for check in checks]
 
 
-async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> Check:
+async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> list[Check]:
     name = f"connection {section.name}"
     try:
         upstream = Upstream(section)
-        _, listing = await _ask(session, upstream, "models", None)
-        # Many servers list their models for anyone. An empty request tries the key at no cost.
-        status, chat = await _ask(session, upstream, "chat/completions", b"{}")
+        shared = await _probe_all(session, upstream, None) if upstream.has_shared_key else None
+        made_up_key = f"sk-tellwhy-doctor-{secrets.token_hex(16)}"
+        made_up = await _probe_all(session, upstream, made_up_key) if section.forward_keys else None
     except SetupError as error:
-        return Check(name, State.FAULT, str(error))
+        return [Check(name, State.FAULT, str(error))]
     except TRANSPORT_ERRORS as error:
         diagnosis, code = diagnose_aiohttp(error, _TIMEOUT_S)
-        return Check(name, State.FAULT, diagnosis.detail, what_to_check(diagnosis.reason, code))
-    return Check(name, *_verdict(section, listing, status, chat))
+        return [Check(name, State.FAULT, diagnosis.detail, what_to_check(diagnosis.reason, code))]
+    return list(_checks(name, section, shared, made_up))
 
 
-def _verdict(
-    section: ConnectionSection, listing: Diagnosis | None, status: int, chat: Diagnosis | None
-) -> tuple[State, str, str | None]:
-    if chat and chat.cause is Cause.CREDENTIAL and not section.api_key_env:
-        advice = "Set api_key_env, unless every account has its own upstream key."
-        return State.FAULT, chat.detail, advice
-    if chat and chat.cause in (Cause.CREDENTIAL, Cause.QUOTA):
-        return State.FAULT, chat.detail, what_to_check(chat.reason)
-    if not listing:
-        return State.OK, "it answers, and refuses no key", None
-    if status in _NO_SUCH_ROUTE:
-        return State.FAULT, listing.detail, what_to_check("unusable_response")
-    if not chat or chat.cause is Cause.REQUEST:
-        return State.OK, "it answers and refuses no key, but does not list its models", None
+def _checks(
+    name: str, section: ConnectionSection, shared: _Probes | None, made_up: _Probes | None
+) -> Iterator[Check]:
+    probes = shared or made_up
+    assert probes
+    if not any(probes.speaks(one) is not False for one in probes.by_protocol):
+        found = probes.by_protocol[section.protocols[0]].detail
+        yield Check(name, State.FAULT, found, what_to_check(Reason.UNUSABLE_RESPONSE))
+        return
+    reached = _check_shared_key(name, section, shared) if shared else None
+    yield reached or Check(name, State.OK, "it answers")
+    if reached and reached.state is State.FAULT:
+        return
+    yield _check_protocols(f"{name}: protocols", section, probes)
+    if made_up:
+        yield _check_made_up_key(f"{name}: forwarded keys", section, made_up)
+    if not section.router and any(one.is_litellm for one in probes.by_protocol.values()):
+        yield Check(
+            f"{name}: router",
+            State.FAULT if section.forward_keys else State.WARNING,
+            "it is LiteLLM, and its providers' errors would be taken for its own",
+            "Set router = true on this connection.",
+        )
+
+
+def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) -> Check:
+    listing, responses = probes.listing, probes.of_routes_it_may_have(section)
+    if refused := [protocol for protocol, one in responses.items() if one.refuses_key]:
+        first = responses[refused[0]]
+        advice = _advice_on_key(section, first)
+        if len(refused) == len(responses):
+            return Check(name, State.FAULT, first.detail, advice)
+        return Check(name, State.WARNING, f"on {_listed(refused)} only: {first.detail}", advice)
+    if not listing.diagnosis:
+        return Check(name, State.OK, "it answers, and refuses no key")
+    # What a listing and an empty request get alike is not about the request.
+    if any(probes.speaks(one) and not responses[one].same_as(listing) for one in responses):
+        return Check(name, State.OK, "it answers and refuses no key, but does not list its models")
+    if listing.cause is Cause.REQUEST:
+        return Check(name, State.FAULT, listing.detail, "Check its key, base_url and headers.")
     state = State.WARNING if listing.cause is Cause.RATE else State.FAULT
-    return state, listing.detail, what_to_check(listing.reason)
+    return Check(name, state, listing.detail, what_to_check(listing.diagnosis.reason))
 
 
-async def _ask(
-    session: aiohttp.ClientSession, upstream: Upstream, path: str, body: bytes | None
-) -> tuple[int, Diagnosis | None]:
-    route, _ = find_route("GET" if body is None else "POST", f"/v1/{path}")
-    assert route
-    request = ClientRequest(route, path, body=body)
-    async with asyncio.timeout(_TIMEOUT_S), await upstream.send(session, request) as response:
-        answer = await read_up_to(response, _MAX_ANSWER_BYTES)
-    return response.status, diagnose(response.status, answer, response.headers)
+def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str:
+    assert refusal.diagnosis
+    advice = what_to_check(refusal.diagnosis.reason)
+    if refusal.cause is Cause.QUOTA:
+        return advice
+    if not section.api_key_env:
+        return "Set api_key_env, unless every account has its own upstream key."
+    return f'{advice} The key is sent as auth = "{section.auth}" says; some servers need another.'
+
+
+def _check_protocols(name: str, section: ConnectionSection, probes: _Probes) -> Check:
+    spoken, absent, unknown = (
+        [protocol for protocol in probes.by_protocol if probes.speaks(protocol) is verdict]
+        for verdict in (True, False, None)
+    )
+    clauses = (
+        ("speaks", spoken),
+        ("does not speak", absent),
+        ("does not say if it speaks", unknown),
+    )
+    found = "; ".join(f"it {words} {_listed(names)}" for words, names in clauses if names)
+    if not set(absent) & set(section.protocols):
+        return Check(name, State.OK, found)
+    usable = [protocol for protocol in section.protocols if protocol not in absent] or spoken
+    state = State.FAULT if "protocols" in section.model_fields_set else State.WARNING
+    return Check(name, state, found, f"Set protocols = {json.dumps(usable)} on this connection.")
+
+
+def _check_made_up_key(name: str, section: ConnectionSection, probes: _Probes) -> Check:
+    responses = list(probes.of_routes_it_may_have(section).values()) or [probes.listing]
+    if not (others := [one for one in responses if one.cause is not Cause.CREDENTIAL]):
+        return Check(name, State.OK, "it refuses a made-up key")
+    other = others[0]
+    if other.cause in (None, Cause.REQUEST) and not other.same_as(probes.listing):
+        return Check(
+            name,
+            State.FAULT,
+            "it does not refuse a made-up key, so anyone could call it and get an account",
+            "Turn on its authentication, or remove forward_keys.",
+        )
+    return Check(
+        name,
+        State.WARNING,
+        f"a made-up key gets an error that is not about the key: {other.detail}",
+        "Check that it can look keys up. Until then a wrong key is not reported as key_invalid.",
+    )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names)
+
+
+async def _probe_all(
+    session: aiohttp.ClientSession, upstream: Upstream, made_up_key: str | None
+) -> _Probes:
+    listing, _ = find_route("GET", "/v1/models")
+    assert listing
+    routes = {
+        name: next(route for route in PROTOCOLS[name].routes if route.operation)
+        for name in OPTIONAL_PROTOCOLS
+    }
+    control = Route(routes[upstream.section.protocols[0]].protocol, "POST", "/v1/tellwhy-doctor")
+    # One at a time, so that they do not run into a limit on concurrent requests.
+    return _Probes(
+        await _probe(session, upstream, listing, made_up_key),
+        await _probe(session, upstream, control, made_up_key),
+        {name: await _probe(session, upstream, one, made_up_key) for name, one in routes.items()},
+    )
+
+
+async def _probe(
+    session: aiohttp.ClientSession, upstream: Upstream, route: Route, made_up_key: str | None
+) -> _Response:
+    headers = []
+    if route.protocol.client_header:
+        headers.append((route.protocol.client_header, _ANTHROPIC_VERSION))
+    if made_up_key and (auth := upstream.section.auth) != "bearer":
+        headers.append((auth.encode(), made_up_key.encode()))
+    elif made_up_key:
+        headers.append((b"authorization", f"Bearer {made_up_key}".encode()))
+    body = b"{}" if route.method == "POST" else None
+    request = ClientRequest(route, route.path.removeprefix("/v1/"), headers=headers, body=body)
+    sending = upstream.send(session, request, forwarded=bool(made_up_key))
+    async with asyncio.timeout(_TIMEOUT_S), await sending as response:
+        content = await read_up_to(response, _MAX_BODY_BYTES)
+    is_litellm = any(header.lower().startswith("x-litellm-") for header in response.headers)
+    is_litellm |= not response.ok and bool(_WORDS_OF_LITELLM.search(content))
+    return _Response(
+        response.status, diagnose(response.status, content, response.headers), is_litellm
+    )

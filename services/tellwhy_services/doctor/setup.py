@@ -15,12 +15,18 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.store import open_store
 from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.database import take_numbers
+from tellwhy_services.store.encryption import secret_problem
 
 
 def check_config(settings: Settings) -> Iterator[Check]:
     product = settings.product
-    if not settings.connections:
-        advice = "Add a [[connections]] table with a name and a base_url."
+    if _is_only_inspector(settings):
+        yield Check("config", State.OK, "it is valid for `tellwhy serve --only inspector`")
+    elif not settings.connections:
+        advice = (
+            "Add a [[connections]] table with a name and a base_url. "
+            "To run no gateway, have an [inspector] table and no [gateway] table."
+        )
         yield Check("config", State.FAULT, "the gateway has no upstream", advice)
     elif not (product.dashboard_url and product.support_url):
         advice = "Set dashboard_url and support_url under [product]."
@@ -35,16 +41,30 @@ def check_store(settings: Settings) -> Iterator[Check]:
             with store.write() as db:
                 take_numbers(db, "accounts", 0)
             accounts = Accounts(store, settings).all()
+            unshared = secret_problem(store)
     except TellwhyError as error:
         yield Check("store", State.FAULT, str(error))
         return
     yield Check("store", State.OK, f"{store.place} can be written")
+    if unshared:
+        advice = "Until then, `tellwhy accounts` cannot store an upstream key from this shell."
+        yield Check("secret", State.WARNING, unshared, advice)
     if problems := unusable_keys(accounts, settings):
         yield from (Check("accounts", State.FAULT, problem) for problem in problems)
     elif accounts:
         yield Check("accounts", State.OK, f"{len(accounts)} in all")
-    else:
-        yield Check("accounts", State.WARNING, "there are none", "Run: tellwhy accounts add NAME")
+    elif any(connection.forward_keys for connection in settings.connections):
+        yield Check(
+            "accounts", State.OK, "there are none yet; each is made when its key first works"
+        )
+    elif not _is_only_inspector(settings):
+        advice = "Run: tellwhy accounts add NAME, or tellwhy accounts import FILE"
+        yield Check("accounts", State.WARNING, "there are none", advice)
+
+
+def _is_only_inspector(settings: Settings) -> bool:
+    tables = settings.model_fields_set & {"gateway", "inspector"}
+    return not settings.connections and tables == {"inspector"}
 
 
 def check_redis(settings: Settings) -> Iterator[Check]:

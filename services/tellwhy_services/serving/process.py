@@ -25,7 +25,7 @@ from tellwhy_services.serving.http import HttpServer, listen, new_event_loop, ur
 from tellwhy_services.serving.open_files import SocketBudget, plan_sockets
 from tellwhy_services.serving.workers import Supervisor, WorkerStatus
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, open_store, retention
+from tellwhy_services.store import Store, encryption, open_store, retention
 from tellwhy_services.store.recorder import Recorder
 from tellwhy_services.store.rows import SERVICE
 
@@ -67,6 +67,7 @@ def _prepare_gateway(
     # Built even if workers will serve it, so that a mistake is told once and at once.
     gateway = Gateway(settings, process.store, process.recorder)
     listener = listen("gateway", limits.listen, limits.client_timeout_s)
+    encryption.record_gateway_secrets(process.store)
     process.urls["gateway"] = url_of(listener)
     if workers > 1:
         work = partial(_be_a_worker, settings, budget, SharedLimit(limits.rate_limit))

@@ -18,7 +18,7 @@ from filelock import FileLock
 from sqlalchemy import Connection, delete, insert, select
 
 from tellwhy import register_secret
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import SetupError, StoreUnavailable
 from tellwhy_services.store.database import Store, take_numbers
 from tellwhy_services.store.schema import accounts, secret_fingerprints
 
@@ -57,8 +57,19 @@ def record_gateway_secrets(store: Store) -> None:
         _ensure_secret()
         known = _known_secrets()
     fingerprints = [_fingerprint(secret) for secret in known]
-    with store.write() as db:
+    # A store that is full or locked can still be read, and the gateway serves from that.
+    with contextlib.suppress(StoreUnavailable), store.write() as db:
         _record(db, fingerprints or [_NO_SECRET])
+
+
+def secret_problem(store: Store) -> str | None:
+    """Why this process could not store an upstream key that the gateway can read."""
+    with store.read() as db:
+        try:
+            Cipher(db, dry_run=True).encrypt("")
+        except SetupError as error:
+            return str(error)
+    return None
 
 
 class Cipher:
@@ -122,9 +133,9 @@ class Cipher:
             )
         ours = f"another, from {secret_source()}" if self._secrets else "none"
         raise SetupError(
-            f"The gateway could not decrypt this upstream key. It last started with a secret from "
-            f"{theirs}, and this process has {ours}. Set {SECRET_VARIABLE} here to the gateway's "
-            "secret. If you are replacing that secret, restart the gateway with the new one first."
+            f"The gateway could not decrypt an upstream key stored from here. It last started "
+            f"with a secret from {theirs}, and this process has {ours}. Set {SECRET_VARIABLE} here "
+            "to that secret. If you are replacing it, restart the gateway with the new one first."
         )
 
     def _check_against_stored_key(self) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, BinaryIO, cast
+from unicodedata import category
 
 from tellwhy_services.errors import InputError
 from tellwhy_services.store.accounts.changes import Changes, read_rate_limit
@@ -21,6 +22,7 @@ MAX_FILE_BYTES = 128 << 20
 FIELDS = tuple(Changes.__annotations__)
 _MAX_LINES_ABOVE_HEADER = 20
 _DELIMITERS = ",;\t|"
+_NUMBER = r"(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)(?:[{mark}]\d+)?(?:[Ee][+-]?\d+)?"
 _CLEARED_BY_NULL = ("rate_limit", "limit_usd", "connection", "upstream_key")
 # `accounts list --json` has these too, and they cannot be set.
 _DERIVED = ("has_key", "has_upstream_key", "created_at")
@@ -117,7 +119,8 @@ def _find_header(text: str) -> tuple[int, str]:
             if "name" in map(_spelled_plainly, content.split(delimiter)):
                 return line, delimiter
     raise InputError(
-        f"No header with a name column was found. The columns are: {', '.join(FIELDS)}."
+        "It begins neither with a JSON object nor with a header that has a name column. "
+        f"The columns are: {', '.join(FIELDS)}."
     )
 
 
@@ -189,7 +192,11 @@ def _changes(record: Mapping[str, Any], commas_group: bool) -> Changes:
 def _parsed(name: str, text: str, commas_group: bool) -> object:
     match name:
         case "name":
-            return " ".join(text.split())
+            # Pasted names bring invisible marks with them, which nobody could type in a search.
+            visible = (
+                text if text.isprintable() else "".join(c for c in text if category(c) != "Cf")
+            )
+            return " ".join(visible.split())
         case "id" if re.fullmatch(r"[0-9](?:[.,][0-9]+)?[Ee]\+[0-9]+", text):
             raise InputError("A spreadsheet has rounded the id. Format that column as text.")
         case "status":
@@ -214,7 +221,7 @@ def _dollars(text: str, commas_group: bool) -> float:
     readings = [
         float(number.replace(group, "").replace(mark, "."))
         for group, mark in ((",", "."), (".", ","))
-        if re.fullmatch(rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)(?:[{mark}]\d+)?", number)
+        if re.fullmatch(_NUMBER.format(group=group, mark=mark), number)
     ]
     if not readings:
         raise InputError("limit_usd is an amount of dollars, like 30 or 2.50.")
