@@ -138,6 +138,32 @@ def _postgres_programs():
     return Path(initdb).resolve().parent
 
 
+class PgBouncer(Server):
+    """In transaction mode, with so few sessions that its clients must share them."""
+
+    user = Postgres.user
+    stop_signal = signal.SIGKILL
+
+    def __init__(self, postgres):
+        self.program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not self.program:
+            pytest.skip("PgBouncer is not installed")
+        super().__init__()
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=tellwhy\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_round_robin = 1\n"
+        )
+
+    def command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def answers(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+
+
 class Redis(Server):
     def __init__(self):
         pytest.importorskip("redis", reason="the redis extra is not installed")

@@ -58,7 +58,7 @@ class _FromStore(Collector):
             # No counters at all, because zeros would be read as a reset.
             yield _store_up(False)
             return
-        yield _store_up(True)
+        yield _store_up(self._store.can_be_written())
         yield _requests(totals[tally.REQUESTS])
         yield _failures(totals[tally.FAILURES], [one.name for one in connections])
         yield _durations(totals[tally.DURATION_BUCKET], totals[tally.DURATION_SUM].get("", 0))
@@ -69,7 +69,8 @@ class _FromStore(Collector):
 
 
 def _store_up(is_up: bool) -> Metric:
-    return GaugeMetricFamily("tellwhy_store_up", "Whether the store can be read.", value=is_up)
+    meaning = "Whether the store can be read and written."
+    return GaugeMetricFamily("tellwhy_store_up", meaning, value=is_up)
 
 
 def _requests(counts: Mapping[str, float]) -> Metric:

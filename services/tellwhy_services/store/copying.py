@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Table, func, insert, select
 
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import Conflict, SetupError
 from tellwhy_services.store import schema
 from tellwhy_services.store.database import Store
 
@@ -19,7 +19,7 @@ _USERS_DATA = (schema.accounts, schema.requests, schema.spans, schema.logs, sche
 def back_up(source: Path, target: Path) -> None:
     """The target appears only when it is whole."""
     if target.exists():
-        raise SetupError(f"{target} exists. Name a new file.")
+        raise Conflict(f"{target} exists. Name a new file.")
     draft = target.with_name(f"{target.name}.part")
     try:
         draft.unlink(missing_ok=True)
@@ -34,11 +34,11 @@ def back_up(source: Path, target: Path) -> None:
 
 def copy_store(source: Store, target: Store, on_rows: Callable[[int], object]) -> dict[str, int]:
     """All or nothing, into an empty PostgreSQL store. Gives each table's count of rows."""
-    with source.read() as old, target.write() as new:
+    with source.read() as old, target.write(patient=True) as new:
         old.exec_driver_sql("BEGIN")
         for table in _USERS_DATA:
             if new.execute(select(table).limit(1)).first():
-                raise SetupError(f"{target.place} already has {table.name}. Use a new database.")
+                raise Conflict(f"{target.place} already has {table.name}. Use a new database.")
         tables = schema.metadata.sorted_tables
         return {table.name: _copy_table(table, old, new, on_rows) for table in tables}
 

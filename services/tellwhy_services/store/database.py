@@ -20,6 +20,7 @@ from sqlalchemy import (
     func,
     literal_column,
     select,
+    text,
     true,
 )
 from sqlalchemy.dialects import sqlite
@@ -28,11 +29,35 @@ from tellwhy import describe_failure
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store.schema import JsonText, json_text, sequences
 
+# For a lock, or for a connection.
+MAX_WAIT_S = 5
+MAX_STATEMENT_S = 30
+_MAX_PATIENCE_S = 3600
+# A writer that says nothing for this long has frozen, and PostgreSQL takes its locks away.
+_MAX_SILENCE_S = 10
+
 _TURN = int.from_bytes(b"twwrite")
+# Set for each transaction, because a pooler shares its sessions and drops start-up options.
+_LIMIT_WRITER = text(
+    f"SELECT set_config('idle_in_transaction_session_timeout', '{_MAX_SILENCE_S}s', true),"
+    f" set_config('lock_timeout', '{MAX_WAIT_S}s', true),"
+    f" set_config('statement_timeout', '{MAX_STATEMENT_S}s', true)"
+)
+# One that froze halfway through sending a statement is not idle, so no timeout ends it.
+_END_FROZEN_HOLDER = text(f"""
+    SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND (classid::bigint << 32 | objid::bigint) = {_TURN}
+        AND datname = current_database() AND usename = current_user AND wait_event_type = 'Client'
+        AND state_change < clock_timestamp() - interval '{_MAX_SILENCE_S} seconds'
+""")
 
 
 class Store:
-    """`place` names the database without its password. `path` is None for PostgreSQL."""
+    """`place` names the database without its password. `path` is None for PostgreSQL.
+
+    A call that gets no lock or no answer in time raises `StoreUnavailable`. Work that grows with
+    the store, such as a migration, is `patient`: PostgreSQL then has an hour to answer.
+    """
 
     def __init__(self, engine: Engine, place: str, path: Path | None) -> None:
         self.engine = engine
@@ -40,18 +65,33 @@ class Store:
         self.path = path
 
     @contextmanager
-    def read(self) -> Iterator[Connection]:
+    def read(self, *, patient: bool = False) -> Iterator[Connection]:
         with self._translating(), self.engine.connect() as connection:
+            if not self.path:
+                driver: Any = connection.connection.driver_connection
+                driver.limit_s = _MAX_PATIENCE_S if patient else MAX_STATEMENT_S
             yield connection
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
+    def write(self, *, patient: bool = False) -> Iterator[Connection]:
         """One transaction. Keep it short: SQLite has one writer at a time."""
-        with self._translating(), self.engine.begin() as connection:
+        with self.read(patient=patient) as connection, connection.begin():
             if self.path:
                 # A transaction that reads first cannot wait for the lock: it fails at once.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif not patient:
+                connection.execute(_LIMIT_WRITER)
             yield connection
+
+    def can_be_written(self) -> bool:
+        """Whether a record could be stored now. It tries, with a row of its own."""
+        try:
+            with self.write() as connection:
+                take_turn(connection)
+                take_numbers(connection, "probes")
+        except StoreUnavailable:
+            return False
+        return True
 
     def close(self) -> None:
         self.engine.dispose()
@@ -119,7 +159,9 @@ def take_turn(db: Connection) -> None:
     One lock for all of them cannot deadlock. SQLite has only one writer anyway.
     """
     if db.dialect.name != "sqlite" and db.info.get("turn") is not db.get_transaction():
-        db.execute(select(func.pg_advisory_xact_lock(_TURN)))
+        if not db.scalar(select(func.pg_try_advisory_xact_lock(_TURN))):
+            db.execute(_END_FROZEN_HOLDER)
+            db.execute(select(func.pg_advisory_xact_lock(_TURN)))
         db.info["turn"] = db.get_transaction()
 
 

@@ -9,15 +9,14 @@ from tellwhy import register_secret
 from tellwhy_services.errors import SetupError, missing_extra
 from tellwhy_services.keys import value_from_env
 from tellwhy_services.settings import Settings
-from tellwhy_services.store.database import Store
+from tellwhy_services.store.database import MAX_WAIT_S, Store
 from tellwhy_services.store.migrations import bring_up_to_date
 
 SQLITE_FILE = "tellwhy.db"
-_WAIT_S = 5
 
 
 def open_store(settings: Settings) -> Store:
-    """Open the configured store, creating or migrating it. Raises `SetupError`."""
+    """Open the store, creating or migrating it. Raises `SetupError` or `StoreUnavailable`."""
     variable = settings.database_url_env
     url = value_from_env(variable) if variable else settings.database_url
     if url:
@@ -34,7 +33,7 @@ def open_sqlite(path: Path) -> Store:
         ) from None
     engine = create_engine(
         URL.create("sqlite", database=str(path)),
-        connect_args={"isolation_level": None, "timeout": _WAIT_S},
+        connect_args={"isolation_level": None, "timeout": MAX_WAIT_S},
         hide_parameters=True,
     )
     event.listen(engine, "connect", _tune_sqlite)
@@ -54,13 +53,9 @@ def open_postgres(text: str) -> Store:
     if url.password:
         register_secret(url.password)
     try:
-        engine = create_engine(
-            url.set(drivername="postgresql+psycopg"),
-            connect_args={"connect_timeout": _WAIT_S, "tcp_user_timeout": 6 * _WAIT_S * 1000},
-            pool_pre_ping=True,
-            pool_timeout=_WAIT_S,
-            hide_parameters=True,
-        )
+        from tellwhy_services.store.postgres import create_postgres_engine
+
+        engine = create_postgres_engine(url)
     except ImportError:
         raise missing_extra("database_url", "postgres") from None
     return _current(Store(engine, url.set(query={}).render_as_string(), None))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 import uuid
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from tellwhy_services.store.writes import append_events, insert_new, insert_own_
 
 INTERVAL_S = 0.25
 _BATCH_SIZE = 4000
+_LOSS_LOG_INTERVAL_S = 60
 
 
 class _Item(NamedTuple):
@@ -46,6 +48,8 @@ class Recorder(SpanProcessor):
         # Once offered to the store, a tally stays as it is, under its number, until it is in.
         self._offered = Tally()
         self._batch_number = 0
+        self._lost = self._lost_logged = 0
+        self._loss_log_due = 0.0
         self._drops_written: Mapping[tuple[str, str], int] = {}
         self._tally_lock = threading.Lock()
         self._write_lock = threading.Lock()
@@ -69,14 +73,18 @@ class Recorder(SpanProcessor):
         """Write until `stop` is set, and then once more."""
         while not stop.wait(INTERVAL_S):
             self.write_waiting()
-        if not self.write_waiting():
-            lost = len(self._events) + len(self._failures) + len(self._routine)
-            logger.error("{} records were not stored, because the store is still away.", lost)
+            self._log_loss()
+        self.write_waiting()
+        if lost := self.unwritten():
+            logger.error("{} records were not stored, because the store was away or behind.", lost)
 
     def unwritten(self) -> int:
-        """How many records wait for the store. Log lines do not count: standard error has them."""
+        """How many records wait for the store, or were lost because too many did.
+
+        Log lines do not count: standard error has them.
+        """
         queues = (self._events, self._failures, self._routine)
-        return sum(item.signal != "logs" for queue in queues for item in queue.copy())
+        return self._lost + sum(item.signal != "logs" for queue in queues for item in queue.copy())
 
     def write_waiting(self) -> bool:
         """False if the store is away. What was not written goes on waiting."""
@@ -90,12 +98,19 @@ class Recorder(SpanProcessor):
         self._outage.ended()
         return True
 
+    def _log_loss(self) -> None:
+        if (new := self._lost - self._lost_logged) and time.monotonic() >= self._loss_log_due:
+            self._lost_logged += new
+            self._loss_log_due = time.monotonic() + _LOSS_LOG_INTERVAL_S
+            logger.error("{} records were lost, because too many were waiting for the store.", new)
+
     def _put(self, queue: deque[_Item], signal: str, value: object) -> bool:
         request = current_request.get()
         if request and not request.stored:
             count_drop(signal, "flood")
         elif len(queue) >= self._queue_size:
             count_drop(signal, "store_backlog")
+            self._lost += signal != "logs"
         else:
             queue.append(_Item(signal, value))
             return True

@@ -25,7 +25,7 @@ def bring_up_to_date(store: Store) -> None:
     # Alembic is slow to import, and most starts do not need it.
     from alembic import command, config
 
-    with store.write() as connection:
+    with store.write(patient=True) as connection:
         if not store.path:
             connection.execute(text("SELECT pg_advisory_xact_lock(:id)"), {"id": _POSTGRES_LOCK})
         _known_revision(connection, store)

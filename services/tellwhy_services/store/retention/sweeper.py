@@ -8,16 +8,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loguru import logger
-from sqlalchemy import Connection, Table, delete, func, select, tuple_
+from sqlalchemy import Column, ColumnElement, Connection, Table, delete, func, select, tuple_
 
 from tellwhy_services.settings.retention import RetentionSection
 from tellwhy_services.store.database import Store
 from tellwhy_services.store.retention import sizes
 from tellwhy_services.store.retention.groups import OWN, RECEIVED, Group, delivered_events
-from tellwhy_services.store.schema import request_counts, stored_responses
+from tellwhy_services.store.schema import (
+    accounts,
+    activity,
+    request_counts,
+    stored_responses,
+    writers,
+)
 
 _BATCH_ROWS = 500
 _BATCH_PAGES = 500
@@ -56,12 +62,14 @@ class Sweeper:
         ):
             self._remove(groups, before=now - age.total_seconds())
         self._remove_counts(now - limits.failures.total_seconds())
-        self._remove_responses(now - _RESPONSES_LAST_S)
+        too_old = stored_responses.c.created_at < now - _RESPONSES_LAST_S
+        self._remove_where(stored_responses.c.id, too_old)
+        self._remove_idle(now - limits.failures.total_seconds())
         self._give_space_back()
 
     def remove_excess(self) -> None:
         limit = self._limits.max_size
-        with self._store.read() as db:
+        with self._store.read(patient=True) as db:
             if (on_disk := sizes.bytes_on_disk(db)) <= limit * OWN_SHARE:
                 return
             own, received = sizes.usage(db)
@@ -116,7 +124,7 @@ class Sweeper:
             .limit(_BATCH_ROWS)
         )
         while True:
-            with self._store.read() as db:
+            with self._store.read(patient=True) as db:
                 page = [_Row(*row, table) for row in db.execute(query)]
             yield from page
             if len(page) < _BATCH_ROWS:
@@ -133,13 +141,21 @@ class Sweeper:
             with self._brief_write() as db:
                 db.execute(delete(request_counts).where(minute < min(oldest + _DAY_S, int(before))))
 
-    def _remove_responses(self, before: float) -> None:
-        table = stored_responses
-        old = select(table.c.id).where(table.c.created_at < before).limit(_BATCH_ROWS)
+    def _remove_idle(self, before: float) -> None:
+        """Received spans can name any number of accounts. Those that we keep stay."""
+        self._remove_where(writers.c.id, writers.c.written_at < before)
+        ours = select(accounts.c.id).where(accounts.c.id == activity.c.subject).exists()
+        idle = (activity.c.kind == "account") & (activity.c.updated_at < before) & ~ours
+        self._remove_where(activity.c.subject, idle)
+
+    def _remove_where(self, key: Column[Any], condition: ColumnElement[bool]) -> None:
         while not self._stop.is_set():
+            with self._store.read(patient=True) as db:
+                found = db.scalars(select(key).where(condition).limit(_BATCH_ROWS)).all()
+            if not found:
+                return
             with self._brief_write() as db:
-                if db.execute(delete(table).where(table.c.id.in_(old))).rowcount < _BATCH_ROWS:
-                    return
+                db.execute(delete(key.table).where(key.in_(found), condition))
 
     def _give_space_back(self) -> None:
         if not self._store.path:

@@ -1,0 +1,183 @@
+"""Writers that freeze, servers that hang, commits whose answer is lost, and poolers."""
+
+import contextlib
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from sqlalchemy import make_url, select, text
+
+from tellwhy._internal import RequestContext, RequestRecord, current_request
+from tellwhy.testing import Reply
+from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.store import database, schema, tally
+from tellwhy_services.store.activity import read_activities
+from tellwhy_services.store.opening import open_postgres
+from tellwhy_services.store.recorder import Recorder
+from tests.support.gateway import config, connection
+from tests.support.load import ids, load
+from tests.support.processes import eventually
+from tests.support.records import record_request
+from tests.support.servers import PgBouncer
+
+
+class Network:
+    """Relays to a database, and can cut a connection at its commit or stall it in a statement."""
+
+    def __init__(self, url):
+        self.cuts_at_commit = self.stalls_at = None
+        self.stalled = threading.Event()
+        self._target = make_url(url)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = [self._listener]
+        self.url = f"{self._target.set(port=self._listener.getsockname()[1])}?sslmode=disable"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while client := self._listener.accept()[0]:
+                server = socket.create_connection(("127.0.0.1", self._target.port))
+                self._sockets += [client, server]
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                # This is how the server says that it has committed.
+                if self.cuts_at_commit and b"C\0\0\0\x0bCOMMIT" in data:
+                    self.cuts_at_commit = False
+                    break
+                if self.stalls_at and self.stalls_at in data:
+                    target.sendall(data[:-20])
+                    self.stalled.set()
+                    return
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        for one in self._sockets:
+            with contextlib.suppress(OSError), one:
+                one.shutdown(socket.SHUT_RDWR)
+
+
+def column(store, query):
+    with store.read() as db:
+        return db.scalars(text(query)).all()
+
+
+def test_a_batch_that_is_written_again_after_a_lost_commit_counts_once(postgres_store):
+    with (
+        contextlib.closing(Network(postgres_store.place)) as network,
+        open_postgres(network.url) as store,
+    ):
+        recorder = Recorder(store)
+        capped = {"code": "allowance_exhausted", "account_id": "a"}
+        recorder.add_request(RequestRecord("stored", time.time(), **capped))
+        recorder.add_log({"time": "2030-01-01T00:00:00Z", "level": "WARNING", "message": "Once."})
+        flood = RequestContext("only-counted")
+        flood.stored = False
+        token = current_request.set(flood)
+        recorder.add_request(RequestRecord(flood.id, time.time(), **capped))
+        network.cuts_at_commit = True
+        assert not recorder.write_waiting()
+        assert column(store, "SELECT id FROM requests") == ["stored"]
+
+        recorder.add_request(RequestRecord("counted-meanwhile", time.time(), **capped))
+        current_request.reset(token)
+        assert recorder.write_waiting()
+
+    with postgres_store.read() as db:
+        assert tally.read_totals(db)[tally.REQUESTS] == {"allowance_exhausted": 3}
+        assert sum(db.scalars(select(schema.request_counts.c["count"]))) == 3
+        assert read_activities(db, [("account", "a")])["account", "a"].general.failures == 3
+    assert column(postgres_store, "SELECT message FROM logs") == ["Once."]
+
+
+def test_a_replica_that_freezes_inside_a_write_holds_up_the_other_only_briefly(
+    serve, upstream, postgres_store
+):
+    toml = config(connection("main", upstream.url), top=f'database_url = "{postgres_store.place}"')
+    frozen, other = serve(toml, "--only", "gateway"), serve()
+    key, process = other.add_account()[1], psutil.Process(frozen.process.pid)
+    with postgres_store.write(patient=True) as db:
+        db.execute(text("LOCK TABLE totals"))
+        answered = {frozen.chat(key).headers["x-request-id"]}
+        eventually(lambda: column(postgres_store, "SELECT pid FROM pg_locks WHERE NOT granted"))
+        process.suspend()
+    try:
+        answered.add(later := other.chat(key).headers["x-request-id"])
+        assert "tellwhy_store_up 0" in other.http.get(f"{other.inspector_url}/metrics").text
+        eventually(lambda: column(postgres_store, "SELECT id FROM requests") == [later], 30)
+    finally:
+        process.resume()
+
+    assert "tellwhy_store_up 1" in other.http.get(f"{other.inspector_url}/metrics").text
+    assert any("Writing to the store fails" in line["message"] for line in other.log())
+    assert (frozen.stop(), other.stop()) == (0, 0)
+    assert set(column(postgres_store, "SELECT id FROM requests")) == answered
+    assert column(postgres_store, "SELECT value FROM totals WHERE label = 'ok'") == [2]
+
+
+def test_a_writer_that_stalls_halfway_through_a_statement_is_ended(postgres_store, monkeypatch):
+    at_once = database._END_FROZEN_HOLDER.text.replace("10 seconds", "0 seconds")
+    monkeypatch.setattr(database, "_END_FROZEN_HOLDER", text(at_once))
+    with (
+        ThreadPoolExecutor() as pool,
+        contextlib.closing(Network(postgres_store.place)) as network,
+        open_postgres(network.url) as store,
+    ):
+        network.stalls_at = b"INSERT INTO totals"
+        recorder = Recorder(store)
+        recorder.add_request(RequestRecord("stalled", time.time()))
+        writing = pool.submit(recorder.write_waiting)
+        assert network.stalled.wait(30)
+
+        stored = record_request(postgres_store, time.time())
+
+        assert writing.result() is False
+    assert column(postgres_store, "SELECT id FROM requests") == [stored]
+
+
+def test_a_server_that_hangs_is_given_up_on_and_used_again(postgres, postgres_store, monkeypatch):
+    monkeypatch.setattr(database, "MAX_STATEMENT_S", 0.5)
+    with (
+        pytest.raises(StoreUnavailable, match="did not answer within"),
+        postgres_store.read() as db,
+        postgres.frozen(),
+    ):
+        db.execute(text("SELECT 1"))
+    monkeypatch.undo()
+    assert postgres_store.can_be_written()
+
+
+def test_sigterm_while_the_server_hangs_ends_soon_and_tells_of_the_loss(
+    serve, upstream, postgres, postgres_store
+):
+    top = f'database_url = "{postgres_store.place}"'
+    gateway = serve(config(connection("main", upstream.url), top=top, gateway="grace_s = 2"))
+    key = gateway.add_account()[1]
+    assert gateway.chat(key).status_code == 200
+    with postgres.frozen():
+        assert gateway.chat(key).status_code == 200
+        gateway.process.terminate()
+        assert gateway.process.wait(25) == 1
+    assert any("records were not stored" in line["message"] for line in gateway.log())
+
+
+def test_pgbouncer_in_transaction_mode(serve, upstream, postgres, postgres_url):
+    with PgBouncer(postgres) as pooler:
+        url = make_url(postgres_url).set(port=pooler.port)
+        gateway = serve(config(connection("main", upstream.url), top=f'database_url = "{url}"'))
+        key = gateway.add_account(upstream_key="fake-own-upstream-key-0002")[1]
+        upstream.script(Reply.capped_key())
+        with load((gateway.url, key)) as answers:
+            # The driver would prepare a statement on its sixth use.
+            eventually(lambda: answers and answers[-1][0] - answers[0][0] > 3)
+        assert gateway.stop() == 0
+    assert [line for line in gateway.log() if line["level"] == "ERROR"] == []
+    with open_postgres(postgres_url) as store:
+        assert set(column(store, "SELECT request_id FROM events")) == ids(answers)
