@@ -102,7 +102,7 @@ def odd_stream(chance):
 def odd_response(chance, body, labels):
     headers = [f"content-type: {label}" for label in chance.choice(labels)]
     headers += chance.choice(
-        [[], [f"set-cookie: a={'b' * 40_000}"], [f"x-{n}: {n}" for n in range(300)], ["x-a: \xe9"]]
+        [[], [f"x-policy: {'b' * 40_000}"], [f"x-{n}: {n}" for n in range(300)], ["x-a: \xe9"]]
     )
     if coding := chance.choice([None, None, "gzip", "deflate", "identity"]):
         body = {"gzip": gzip.compress, "deflate": zlib.compress}.get(coding, bytes)(body)
