@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tellwhy import diagnose
 
+REQUIRED = {"status": (int, "a whole number"), "body": (str, "text"), "cause": (str, "text")}
 RETRIED = ("rate", "outage")
 PROSE = 'Read the file, then run the tests.\n    if value is None: return "nothing" \u2192 done\n'
 REQUESTS = {
@@ -37,9 +38,11 @@ def read_cases(path):
             continue
         try:
             case = {"id": f"line {number}", "headers": {}} | json.loads(line)
-            case["status"], case["body"], case["cause"]
-        except (ValueError, KeyError, TypeError) as error:
-            sys.exit(f"{path}, line {number}: not an object with status, body and cause ({error})")
+        except (ValueError, TypeError) as error:
+            sys.exit(f"{path}, line {number}: not a JSON object ({error})")
+        for name, (kind, wanted) in REQUIRED.items():
+            if not isinstance(case.get(name), kind):
+                sys.exit(f"{path}, line {number}: {name} must be {wanted}.")
         cases.append(case)
     return cases
 
@@ -59,7 +62,7 @@ def checks(case, found):
             None not in (wait, wanted) and math.isclose(wait, wanted, abs_tol=0.5)
         )
     alone = diagnose(case["status"], b"")
-    right["cause, by the status alone"] = alone.cause == case["cause"]
+    right["cause, by the status alone"] = bool(alone) and alone.cause == case["cause"]
     return right
 
 
@@ -87,11 +90,11 @@ def measure(cases):
     for name, make in REQUESTS.items():
         sent = make()
         best = min(cpu_seconds(cases, sent) for _ in range(5))
-        print(f"{'CPU, ' + name:28}{best / len(cases) * 1e6:8.0f} µs an error")
+        print(f"{'CPU, ' + name:28}{best / len(cases) * 1e6:8.0f} microseconds an error")
     flood = cpu_seconds(
         [{"status": 400, "body": "Too long", "headers": {}}], request("\n" * 15_000_000)
     )
-    print(f"{'CPU, 30 MB of newlines':28}{flood * 1e6:8.0f} µs")
+    print(f"{'CPU, 30 MB of newlines':28}{flood * 1e6:8.0f} microseconds")
 
 
 def cpu_seconds(cases, sent):

@@ -97,8 +97,11 @@ def list_changes(
         is_hidden = group.basis == "field" and now.basis != "field"
         is_hidden |= group.reason not in list(Reason) and now.basis == "status"
         if now.reason != group.reason and (now.rule in own_rules or not is_hidden):
-            new = {"new_cause": now.cause, "new_reason": now.reason, "new_rule": now.rule}
-            changes.append(ChangedDiagnosis(**group.fields(), **new))
+            changes.append(
+                ChangedDiagnosis(
+                    **group.fields(), new_cause=now.cause, new_reason=now.reason, new_rule=now.rule
+                )
+            )
     return total, changes
 
 
