@@ -27,8 +27,9 @@ LOADS = {
     "130 KB, 200 events at once": (130_000, 0),
     "130 KB, 200 events 10 ms apart": (130_000, 10),
 }
-# The peer knows a model for each family of protocols.
-ROUTES = {"/v1/chat/completions": "chat", "/v1/messages": "claude", "/v1/responses": "chat"}
+# LiteLLM's Rust gateway hands every other protocol to its Python proxy.
+_MESSAGES = "/v1/messages"
+ROUTES = {"Messages": _MESSAGES, "chat": "/v1/chat/completions", "Responses": "/v1/responses"}
 _CONNECTIONS = 32
 _RELAY = """
 daemon off; pid nginx.pid; error_log error.log; events {{}}
@@ -54,7 +55,7 @@ def body_for(route: str, size: int, pause_ms: int | None) -> dict:
     prompt, limit = (
         ("input", "max_output_tokens") if "responses" in route else ("messages", "max_tokens")
     )
-    body = {"model": ROUTES[route], prompt: turns, limit: (pause_ms or 0) + 16}
+    body = {"model": "claude", prompt: turns, limit: (pause_ms or 0) + 16}
     return body | ({} if pause_ms is None else {"stream": True})
 
 
@@ -80,6 +81,8 @@ async def _requests(url: str, key: str, body: bytes, seconds: float) -> int:
                 answer = await response.read()
             if response.status != 200 or b"word" not in answer or b"request_id" in answer:
                 raise SystemExit(f"{url} answered {response.status}: {answer[-300:]!r}")
+            if response.headers.get("x-litellm-gateway", "rust") != "rust":
+                raise SystemExit(f"{url} was answered by the peer's Python proxy.")
             count += 1
         return count
 
@@ -88,18 +91,23 @@ async def _requests(url: str, key: str, body: bytes, seconds: float) -> int:
 
 
 def compare(
-    servers: dict[str, gateway.Server], routes: list[str], rounds: int, seconds: float
+    others: dict[str, gateway.Server], ours: gateway.Server, given: argparse.Namespace
 ) -> None:
-    print_head("CPU ms for each request", *servers, "tellwhy / peer")
-    for route in routes:
-        for name, shape in LOADS.items():
-            body, found = body_for(route, *shape), {who: [] for who in servers}
-            for length_s in (1, *[seconds] * rounds):
-                for who, server in servers.items():
-                    found[who].append(cpu_ms(server, route, body, length_s))
-            medians = {who: statistics.median(costs[1:]) for who, costs in found.items()}
-            ratio = f"{medians['tellwhy'] / medians['peer']:.2f}" if "peer" in servers else ""
-            print_row(f"`{route}`, {name}", *(f"{ms:.2f}" for ms in medians.values()), ratio)
+    turns = {who: (server, _MESSAGES) for who, server in others.items()}
+    turns |= {f"tellwhy, {name}": (ours, ROUTES[name]) for name in given.protocols}
+    print_head("CPU ms for each request", *turns)
+    for name, shape in LOADS.items():
+        found = {who: [] for who in turns}
+        for seconds in (1, *[given.seconds] * given.rounds):
+            for who, (server, route) in turns.items():
+                found[who].append(cpu_ms(server, route, body_for(route, *shape), seconds))
+        medians = {who: statistics.median(costs[1:]) for who, costs in found.items()}
+        peer = medians.get("peer")
+        cells = (
+            f"{ms:.2f}" + (f" ({ms / peer:.2f})" if peer and who not in others else "")
+            for who, ms in medians.items()
+        )
+        print_row(name, *cells)
 
 
 async def _hold(url: str, key: str, count: int) -> tuple[int, list[float]]:
@@ -148,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", help="starts the peer when given PORT and UPSTREAM_BASE_URL")
     parser.add_argument("--peer-key", default="", help="the key that the peer takes")
-    parser.add_argument("--routes", nargs="*", default=list(ROUTES), choices=ROUTES)
+    parser.add_argument("--protocols", nargs="*", default=list(ROUTES), choices=ROUTES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--streams", type=int, default=0, help="also hold this many at once")
@@ -169,8 +177,7 @@ def main() -> None:
             servers["peer"] = stack.enter_context(
                 gateway.peer(given.peer, given.peer_key, root, upstream)
             )
-        servers["tellwhy"] = stack.enter_context(gateway.ours(root, upstream))
-        compare(servers, given.routes, given.rounds, given.seconds)
+        compare(servers, stack.enter_context(gateway.ours(root, upstream)), given)
         stack.close()
         if given.streams:
             print()

@@ -38,6 +38,7 @@ class RequestContext:
     # Once this is set, an event stream's headers wait for its first event, but only this long.
     keep_alive_s: float | None = None
     stream: "ResponseReader | None" = None
+    written_at: float = 0.0
     # True while only a part of an event has gone out, so that nothing else may be written.
     is_inside_event: bool = False
     # The status that has gone out.

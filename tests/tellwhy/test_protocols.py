@@ -137,8 +137,9 @@ ODD_EVENTS = [
 ]
 
 
-def outcome(reader, pieces):
-    good = b"".join(map(reader.feed, pieces)) + reader.close()
+def outcome(reader, pieces, spliced=False):
+    passed = (one if spliced and reader.is_routine(one) else reader.feed(one) for one in pieces)
+    good = b"".join(passed) + reader.close()
     # What is passed on before a failure may lack the comments that wait for the first data.
     sent = good if reader.events else None
     return sent, reader.failure, reader.completion, reader.events, reader.last_event()
@@ -160,7 +161,8 @@ def test_the_quick_path_and_the_full_one_agree_wherever_a_stream_splits(path, da
         [event.encode() for event in events],
         [whole[at : at + size] for at in range(0, len(whole), size)],
     ):
-        assert outcome(ResponseReader(200, route=route), pieces) == expected
+        for spliced in (False, True):
+            assert outcome(ResponseReader(200, route=route), pieces, spliced) == expected
 
 
 @pytest.mark.parametrize("path", STREAMED)

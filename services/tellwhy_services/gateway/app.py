@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from urllib.parse import quote
 
 from loguru import logger
@@ -33,7 +33,13 @@ from tellwhy_services.gateway.callers import (
     StoredAccounts,
     unusable_keys,
 )
-from tellwhy_services.gateway.downstream import Capacity, ClientRequest, Downstream, parse_request
+from tellwhy_services.gateway.downstream import (
+    SERVERS_SEND,
+    Capacity,
+    ClientRequest,
+    Downstream,
+    parse_request,
+)
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
 from tellwhy_services.settings import Settings
@@ -106,7 +112,11 @@ class Gateway:
             untraced=_PROBES,
         )
         origins = settings.gateway.cors_origins
-        self.app: ASGIApp = _open_to_browsers(app, origins) if origins else app
+        self._app = _open_to_browsers(app, origins) if origins else app
+
+    def app(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        scope[SERVERS_SEND] = send
+        return self._app(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -153,7 +163,7 @@ class Gateway:
             context.stored = self._stored_refusals.wait_for(context.account_id or "") is None
             raise
         try:
-            with Downstream(receive, send, self._bytes, holder) as downstream:
+            with Downstream(scope, receive, send, self._bytes, holder) as downstream:
                 request = await self._read(scope, headers, route, named_id, downstream)
                 timeout_s = self._settings.gateway.timeout_s
                 job = Job(context, request, downstream, self._rules, timeout_s)

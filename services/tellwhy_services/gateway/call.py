@@ -22,6 +22,7 @@ from tellwhy._internal import (
     upstream_request_id,
 )
 from tellwhy_services.gateway.downstream import PIECE_BYTES, ClientRequest, Downstream, RawHeaders
+from tellwhy_services.gateway.splice import Splice
 from tellwhy_services.gateway.upstream import (
     CONNECT_ERRORS,
     TRANSPORT_ERRORS,
@@ -222,28 +223,27 @@ class Call:
         good: bytes,
         watchdog: "_Watchdog",
     ) -> Diagnosis | None:
-        """This loop runs for every event of every stream, so it does as little as it can."""
-        downstream, completion = self._job.downstream, reader.completion
-        read, feed, send = response.content.readany, reader.feed, downstream.send
+        job, send, events = self._job, self._job.downstream.send, 0
         await self._start_stream(response, reader)
-        events = 0
-        while not completion.ended:
-            if good:
+        with Splice(
+            response.content, reader, job.downstream.servers_send, job.context, watchdog
+        ) as source:
+            while not reader.completion.ended:
                 # A slow caller is not counted against the upstream.
                 watchdog.is_paused = True
                 if len(good) > PIECE_BYTES:
                     await self._send_large(good)
-                else:
+                elif good:
                     await send({"type": "http.response.body", "body": good, "more_body": True})
                 watchdog.is_paused = False
-            # Comments and pings alone are a stall.
-            if events != reader.events:
+                # Comments and pings alone are a stall.
+                if events != reader.events:
+                    watchdog.feed()
+                if reader.done or not (piece := await source.read()):
+                    good = reader.close()
+                    break
                 events = reader.events
-                watchdog.fed_at = watchdog.now()
-            if reader.done or not (piece := await read()):
-                good = reader.close()
-                break
-            good = feed(piece)
+                good = reader.feed(piece)
         if reader.failure:
             return reader.failure
         watchdog.is_paused = True
@@ -290,7 +290,8 @@ class Call:
         while piece := await response.content.readany():
             watchdog.is_paused = True
             await downstream.send_in_pieces(piece)
-            watchdog.is_paused, watchdog.fed_at = False, watchdog.now()
+            watchdog.is_paused = False
+            watchdog.feed()
 
     async def _send_large(self, events: bytes) -> None:
         downstream, context = self._job.downstream, self._job.context
@@ -315,8 +316,7 @@ class _Watchdog:
 
     def __init__(self, timeout: asyncio.Timeout, limit_s: float) -> None:
         self._loop = asyncio.get_running_loop()
-        self.now = self._loop.time
-        self.fed_at = self.now()
+        self.fed_at = time.monotonic()
         self.is_paused = False
         self._timeout = timeout
         self._limit_s = limit_s
@@ -328,14 +328,17 @@ class _Watchdog:
     def __exit__(self, *_: object) -> None:
         self._timer.cancel()
 
+    def feed(self) -> None:
+        self.fed_at = time.monotonic()
+
     def shorten(self, limit_s: float) -> None:
         if limit_s < self._limit_s:
             self._timer.cancel()
-            self._limit_s, self.fed_at = limit_s, self.now()
+            self._limit_s, self.fed_at = limit_s, time.monotonic()
             self.__enter__()
 
     def _check(self) -> None:
-        left_s = self._limit_s if self.is_paused else self.fed_at + self._limit_s - self.now()
+        left_s = self._limit_s if self.is_paused else self.fed_at + self._limit_s - time.monotonic()
         if left_s > 0:
             self._timer = self._loop.call_later(left_s, self._check)
         else:

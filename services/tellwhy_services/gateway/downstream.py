@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import msgspec
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from tellwhy import Failure, Reason
 from tellwhy._internal import GatewayReason, References, Route, refusal
@@ -18,6 +18,8 @@ from tellwhy._internal import GatewayReason, References, Route, refusal
 MAX_REQUEST_BYTES = 32 << 20
 # An answer larger than this is sent in pieces, and counts against its account until it has left.
 PIECE_BYTES = 256 << 10
+# Where the scope keeps the `send` that no middleware has wrapped.
+SERVERS_SEND = "tellwhy.send"
 _MAX_MODEL_LENGTH = 512
 _NOT_A_NUMBER = re.compile(rb"(?:NaN|Infinity)(?=\s{0,80}[,\]}])")
 
@@ -69,8 +71,11 @@ class Downstream:
     After `watch`, a hang-up interrupts whatever is awaited, and raises `ClientDisconnect`.
     """
 
-    def __init__(self, receive: Receive, send: Send, room: Capacity, account_id: str) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, room: Capacity, account_id: str
+    ) -> None:
         self.send = send
+        self.servers_send: Send = scope[SERVERS_SEND]
         self._receive = receive
         self._room = room
         self._account_id = account_id

@@ -117,11 +117,10 @@ class Responder:
         self._held: list[Message] = []
         self._timer: asyncio.Task[None] | None = None
         self._is_event_stream = False
-        self._last_write = 0.0
 
     async def send(self, message: Message) -> None:
         if self._is_event_stream and message.get("more_body") and not self.complete:
-            self._last_write = time.monotonic()
+            self._request.written_at = time.monotonic()
             await self._send(message)
         elif message["type"] == "http.response.start":
             await self._start(message)
@@ -189,12 +188,12 @@ class Responder:
         await self.release()
 
     async def _keep_alive(self, interval_s: float) -> None:
-        self._last_write = time.monotonic()
+        self._request.written_at = time.monotonic()
         while True:
-            await asyncio.sleep(self._last_write + interval_s - time.monotonic())
+            await asyncio.sleep(self._request.written_at + interval_s - time.monotonic())
             if self._request.is_inside_event:
-                self._last_write = time.monotonic()
-            elif time.monotonic() >= self._last_write + interval_s:
+                self._request.written_at = time.monotonic()
+            elif time.monotonic() >= self._request.written_at + interval_s:
                 await self.release()
                 beat = _keep_alive_bytes(self._request)
                 await self.send({"type": "http.response.body", "body": beat, "more_body": True})
@@ -203,7 +202,7 @@ class Responder:
         if message["type"] == "http.response.start":
             self._request.status = message["status"]
             self._is_event_stream = _is_event_stream(message)
-            self._last_write = time.monotonic()
+            self._request.written_at = time.monotonic()
             headers = [pair for pair in message.get("headers", ()) if pair[0] not in _ID_HEADERS]
             request_id = self._request.id.encode()
             headers += [(name, request_id) for name in _ID_HEADERS]

@@ -121,6 +121,19 @@ class ResponseReader:
         self.done = len(self._unread) > self._limit
         return b""
 
+    def is_routine(self, chunk: bytes) -> bool:
+        """Whether the chunk is one whole event that changes nothing. If so, it counts as fed."""
+        event = PLAIN_EVENT.fullmatch(chunk)
+        if not (event and self._decode_routine) or self._unread or b"\r" in chunk:
+            return False
+        try:
+            self._decode_routine(data := event[1])
+        except UNDECODABLE:
+            return False
+        self._last_data = data
+        self.events += 1
+        return True
+
     def close(self) -> bytes:
         if not self.is_stream:
             body, self._unread = bytes(self._unread), bytearray()
