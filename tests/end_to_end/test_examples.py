@@ -1,5 +1,6 @@
 """The manual's examples, run as its reader would run them."""
 
+import json
 import re
 import socket
 import subprocess
@@ -8,8 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import httpx2
+import openai
 import pytest
 
+from tellwhy.testing import Reply
+from tests.support.gateway import CHAT, config
 from tests.support.processes import eventually
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -119,3 +123,32 @@ def test_the_tutorial_and_the_workers_example_run(serve, cli, upstream):
     assert said.startswith("Hello there.\nStarting.\nHello there.\n")
     assert "Latest error: Your subscription is past due" in said
     assert "subscription_inactive" in said
+
+
+def test_a_gateway_of_ones_own_gives_the_same_sentence_event_and_alert(serve, uvicorn, upstream):
+    sink = '[alerts]\ndark_after = "0"\n[[analytics.sinks]]\ntype = "jsonl"\npath = "events.jsonl"'
+    inspector = serve(config("", rest=sink), "--only", "inspector")
+    export = {"OTEL_EXPORTER_OTLP_ENDPOINT": inspector.inspector_url}
+    url, _ = uvicorn("small_gateway:app", PROVIDER_URL=upstream.url, **export)
+    sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="ann-example-key")
+    cap = f"data: {Reply.capped_key().body}\n\n"
+    upstream.script(
+        Reply.streamed_completion(), Reply.stream(Reply.chunk("Hi"), cap), Reply.capped_key()
+    )
+
+    assert len(list(sdk.chat.completions.create(**CHAT, stream=True))) == 3
+    for stream in (True, False):
+        with pytest.raises(
+            openai.APIError, match=r"You have used your \$30 Acme allowance"
+        ) as raised:
+            list(sdk.chat.completions.create(**CHAT, stream=stream))
+
+    def delivered():
+        path = inspector.cli.folder / "events.jsonl"
+        events = list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+        return len(events) >= 3 and sorted((one["event"], one["account_id"]) for one in events)
+
+    capped = ("pro_inference_cap_exhausted", "customer-17")
+    assert eventually(delivered) == [("account_dark", "customer-17"), capped, capped]
+    story = inspector.explain(raised.value.request_id)
+    assert (story["cause"], story["sentence"] in str(raised.value)) == ("quota", True)

@@ -225,14 +225,8 @@ class Gateway:
             if account.status not in SERVED:
                 reason = _REASON_OF_STATUS.get(account.status, GatewayReason.SUBSCRIPTION_INACTIVE)
                 raise refusal(reason, f"the account's status is {account.status}")
-            if wait_s := await self._rate_limit.wait_for(
-                account.id, getattr(account, "rate_limit", None)
-            ):
-                limit = (
-                    "its own rate_limit"
-                    if getattr(account, "rate_limit", None)
-                    else "gateway.rate_limit"
-                )
+            if wait_s := await self._rate_limit.wait_for(account.id, account.rate_limit):
+                limit = "its own rate_limit" if account.rate_limit else "gateway.rate_limit"
                 detail = f"the account is over {limit}"
                 raise refusal(GatewayReason.ACCOUNT_RATE_LIMIT, detail, retry_after=wait_s)
         return caller

@@ -130,12 +130,12 @@ class StoredAccounts:
     def _apply(self, changed: list[Account]) -> None:
         for account in changed:
             if old := self._by_id.pop(account.id, None):
-                for key_hash in (old.key_hash, *getattr(old, "retired_key_hashes", ())):
+                for key_hash in (old.key_hash, *old.retired_key_hashes):
                     if self._by_hash.get(key_hash or "") is old:
                         del self._by_hash[key_hash or ""]
             if account.key_hash:
                 self._by_id[account.id] = self._by_hash[account.key_hash] = account
-                for key_hash in getattr(account, "retired_key_hashes", ()):
+                for key_hash in account.retired_key_hashes:
                     self._by_hash.setdefault(key_hash, account)
             self._revision = account.revision
         self._read_at = self._clock()
@@ -155,11 +155,7 @@ class ForwardedKeys:
     async def identify(self, key: bytes) -> Caller:
         key_hash = hash_key(key)
         if account := self._stored.owner(key_hash):
-            is_ours = (
-                getattr(account, "minted", True)
-                or account.sealed_upstream_key
-                or account.key_hash != key_hash
-            )
+            is_ours = account.minted or account.sealed_upstream_key or account.key_hash != key_hash
         else:
             is_ours = key.startswith(MINTED_PREFIX)
         if is_ours:

@@ -25,7 +25,7 @@ from tellwhy_services.gateway.ownership import Ownership
 from tellwhy_services.gateway.upstream import Sessions, Upstream
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, encryption
-from tellwhy_services.store import accounts as stored
+from tellwhy_services.store.accounts import forwarded_account_id
 from tellwhy_services.store.responses import Owner
 
 _LIST_TIMEOUT_S = 10
@@ -174,7 +174,7 @@ class Proxy:
     def _accept(self, job: Job, caller: Caller) -> None:
         """The upstream has shown that it knows this key."""
         if not job.context.account_id:
-            set_account(stored.forwarded_account_id(caller.key_hash), own_key=True)
+            set_account(forwarded_account_id(caller.key_hash), own_key=True)
             self._accounts.add_forwarded(caller.key_hash)
 
     def _fail(

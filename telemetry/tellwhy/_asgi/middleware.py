@@ -73,7 +73,7 @@ class Middleware:
         try:
             exchange = _Exchange(scope, request, self._arrive(scope, headers, request), send)
             if scope["path"] not in self._untraced:
-                exchange.start_span(headers)
+                exchange.open_span(headers)
             await exchange.serve(self.app, receive)
         finally:
             request.finished = True
@@ -130,7 +130,7 @@ class _Exchange:
         self._attached: object = None
         self._crash: Exception | None = None
 
-    def start_span(self, headers: Mapping[bytes, bytes]) -> None:
+    def open_span(self, headers: Mapping[bytes, bytes]) -> None:
         scope, self._is_traced = self._scope, True
         known = {attributes.REQUEST_ID: self._request.id}
         if self._arrival.client_request_id:

@@ -156,7 +156,7 @@ class Responses(Protocol):
         (item,) = response["output"]
         (content,) = item["content"]
         place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
-        begun = response | {"status": "in_progress", "output": [], "usage": None}
+        begun: Document = {**response, "status": "in_progress", "output": [], "usage": None}
         events: list[tuple[str, Document]] = [
             ("created", {"response": begun}),
             ("output_item.added", {"output_index": 0, "item": item | {"content": []}}),

@@ -1,8 +1,14 @@
 """More than the gateway should take."""
 
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import httpx2
+import pytest
+
+from tellwhy._internal import ResponseReader
 from tellwhy.testing import Reply
 from tellwhy_services.gateway import app
 from tellwhy_services.settings.gateway import Rate
@@ -39,3 +45,71 @@ def test_readiness_fails_while_draining(gateway):
     assert [
         gateway.http.get(f"{gateway.url}/{probe}").status_code for probe in ("readyz", "healthz")
     ] == [503, 200]
+
+
+def ask_and_do_not_read(gateway, body):
+    caller = socket.socket()
+    caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    caller.connect(("127.0.0.1", httpx2.URL(gateway.url).port))
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {gateway.key}"
+    caller.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+    assert caller.recv(12) == b"HTTP/1.1 200"
+    return caller
+
+
+@pytest.mark.parametrize("make", [Reply.completion, Reply.streamed_completion])
+def test_an_answer_that_is_not_read_keeps_its_room_and_is_no_success(start, upstream, make):
+    gateway = start(gateway="max_requests = 4")
+    upstream.script(make("x" * 12_000_000), make("x" * 12_000_000), Reply.completion())
+
+    with (
+        ask_and_do_not_read(gateway, '{"model": "m"}'),
+        ask_and_do_not_read(gateway, '{"model": "m"}'),
+    ):
+        assert gateway.chat(gateway.key).status_code == 429
+
+    assert eventually(lambda: len(gateway.rows("requests", cancelled=True)) == 2)
+    assert gateway.chat(gateway.key).status_code == 200
+
+
+def test_unsent_bytes_count_against_the_account(start, upstream, monkeypatch):
+    monkeypatch.setattr(app, "_MAX_BYTES_HELD", 40_000_000)
+    gateway = start()
+    upstream.script(Reply.completion("x" * 12_000_000))
+
+    with ask_and_do_not_read(gateway, '{"model": "m"}'):
+        assert gateway.chat(gateway.key).status_code == 429
+        assert gateway.chat(gateway.add_account()[1]).status_code == 200
+
+
+def test_a_slow_caller_gets_every_event_once_and_in_order(gateway, upstream):
+    events = [Reply.chunk(f"{number} " * 6000) for number in range(300)]
+    events += [Reply.chunk("", "stop"), "data: [DONE]\n\n"]
+    # Small events go from socket to socket, until the caller falls behind.
+    events[1:1] = [Reply.chunk(str(number)) for number in range(50)]
+    upstream.script(Reply.stream(*(one for event in events for one in (event, 0.001))))
+
+    headers = {"authorization": f"Bearer {gateway.key}"}
+    url, asked = f"{gateway.url}/v1/chat/completions", {"model": "m", "stream": True}
+    with gateway.http.stream("POST", url, json=asked, headers=headers) as response:
+        time.sleep(0.7)
+        assert response.read().decode() == "".join(events)
+
+
+def test_routine_events_do_not_wake_the_request(gateway, upstream, monkeypatch):
+    fed, feed = [], ResponseReader.feed
+    monkeypatch.setattr(ResponseReader, "feed", lambda *args: fed.append(1) or feed(*args))
+    seen = Event()
+
+    def events():
+        for number in range(20):
+            yield Reply.chunk(str(number))
+            assert seen.wait(30)
+            seen.clear()
+        yield "data: [DONE]\n\n"
+
+    upstream.script(Reply(200, events(), {"content-type": "text/event-stream"}))
+    for _ in gateway.sdk().chat.completions.create(model="m", messages=[], stream=True):
+        seen.set()
+
+    assert len(fed) < 5
