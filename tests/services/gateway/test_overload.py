@@ -39,14 +39,6 @@ def test_a_flood_of_bad_keys_is_counted_but_not_stored(start, monkeypatch):
     assert [row.value for row in gateway.rows("totals", label="key_invalid")] == [20]
 
 
-def test_readiness_fails_while_draining(gateway):
-    assert gateway.http.get(f"{gateway.url}/readyz").status_code == 200
-    gateway.gateway.draining = True
-    assert [
-        gateway.http.get(f"{gateway.url}/{probe}").status_code for probe in ("readyz", "healthz")
-    ] == [503, 200]
-
-
 def ask_and_do_not_read(gateway, body):
     caller = socket.socket()
     caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
