@@ -1,14 +1,41 @@
 import json
 
+import pytest
+
 from tellwhy.testing import Reply
+from tellwhy_services.doctor.connections import check_connections
+from tellwhy_services.settings import Settings
 from tests.support.gateway import SECRET, SHARED_KEY, config, connection
 from tests.support.processes import free_port
+
+MISSING = Reply.error(400, "'messages' is required")
+NOT_FOUND = Reply.json(404, {"detail": "Not Found"})
+LISTING = Reply.json(200, {"object": "list", "data": [{"id": "small"}]})
+UNKNOWN_KEY = Reply.error(401, "Invalid API Key")
+UNKNOWN_TO_LITELLM = Reply.json(
+    401, {"error": {"message": "Authentication Error", "type": "token_not_found_in_db"}}
+)
+ROUTES = ("chat/completions", "embeddings", "responses", "messages")
 
 
 def examine(cli, toml, **env):
     (cli.folder / "tellwhy.toml").write_text(toml)
     result = cli("doctor", "--json", env={"UPSTREAM_KEY": SHARED_KEY, **env})
     return result.returncode, {check["name"]: check for check in json.loads(result.stdout)}
+
+
+@pytest.fixture
+def probe(upstream, monkeypatch):
+    """Checks a connection to a server that answers each path with its reply."""
+    monkeypatch.setenv("UPSTREAM_KEY", SHARED_KEY)
+
+    def probe(replies, otherwise=NOT_FOUND, **keys):
+        upstream.script(lambda request: replies.get(request.path.removeprefix("/v1/"), otherwise))
+        settings = Settings(connections=[{"name": "main", "base_url": upstream.url, **keys}])
+        checks = check_connections(settings)
+        return {check.name.removeprefix("connection main").strip(": "): check for check in checks}
+
+    return probe
 
 
 def test_a_sound_set_up_passes_without_a_prompt_being_sent(cli, upstream):
@@ -22,9 +49,74 @@ def test_a_sound_set_up_passes_without_a_prompt_being_sent(cli, upstream):
         "store": "ok",
         "accounts": "warning",
         "connection main": "ok",
+        "connection main: protocols": "ok",
         "sink file": "ok",
     }
-    assert [request.body for request in upstream.requests] == [b"", b"{}"]
+    assert {request.body for request in upstream.requests} == {b"", b"{}"}
+
+
+def test_an_inspector_alone_needs_no_connection_and_no_account(cli):
+    code, checks = examine(cli, '[inspector]\nlisten = "127.0.0.1:0"')
+    assert (code, {check["state"] for check in checks.values()}) == (0, {"ok"})
+
+
+def test_protocols_are_told_from_how_an_empty_request_is_refused(probe):
+    replies = {
+        "models": LISTING,
+        "chat/completions": Reply.error(404, "model '' not found"),
+        "messages": Reply.error(500, "'messages' is required"),
+        "embeddings": Reply.error(501, "This server does not support embeddings."),
+    }
+
+    unsaid = probe(replies)["protocols"]
+
+    assert unsaid.state == "warning"
+    assert unsaid.found == "it speaks chat, messages; it does not speak embeddings, responses"
+    assert 'protocols = ["chat", "messages"]' in unsaid.what_to_do
+    assert probe(replies, protocols=["chat", "messages"])["protocols"].state == "ok"
+    assert probe(replies, protocols=["chat", "responses"])["protocols"].state == "fault"
+
+
+def test_what_every_path_gets_alike_shows_no_protocol(probe):
+    busy = probe({"models": LISTING, "chat/completions": MISSING}, Reply.error(400, "No route"))
+    assert busy["protocols"].found == (
+        "it speaks chat; it does not say if it speaks embeddings, messages, responses"
+    )
+    for reply in (Reply(200, "<html>Welcome</html>"), Reply.error(400, "No"), Reply.overloaded()):
+        assert [check.state for check in probe({}, reply).values()] == ["fault"]
+
+
+def test_probes_carry_the_connections_key_and_headers_as_requests_would(probe, upstream):
+    keys = {"auth": "x-api-key", "headers": {"x-title": "Acme"}, "protocols": ["messages"]}
+
+    checks = probe({"messages": MISSING}, api_key_env="UPSTREAM_KEY", **keys)
+
+    assert [check.state for check in checks.values()] == ["ok", "ok"]
+    for request in upstream.requests:
+        assert (request.headers["x-api-key"], request.headers["x-title"]) == (SHARED_KEY, "Acme")
+        assert "authorization" not in request.headers
+
+
+@pytest.mark.parametrize(
+    ("reply", "router", "states"),
+    [
+        (UNKNOWN_TO_LITELLM, True, {"forwarded keys": "ok"}),
+        (UNKNOWN_TO_LITELLM, False, {"forwarded keys": "ok", "router": "fault"}),
+        (UNKNOWN_KEY, False, {"forwarded keys": "ok"}),
+        (MISSING, True, {"forwarded keys": "fault"}),
+        (Reply.overloaded(), True, {"forwarded keys": "warning"}),
+    ],
+)
+def test_a_gateway_behind_us_must_refuse_a_made_up_key(probe, upstream, reply, router, states):
+    replies = dict.fromkeys(ROUTES, reply) | {"models": LISTING}
+
+    checks = probe(replies, forward_keys=True, router=router)
+
+    assert {name: one.state for name, one in checks.items()} == {
+        "": "ok",
+        "protocols": "ok",
+    } | states
+    assert all(request.key.startswith("sk-tellwhy-doctor-") for request in upstream.requests)
 
 
 def test_each_fault_is_named_with_what_to_do(cli, upstream):

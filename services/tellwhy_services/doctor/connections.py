@@ -156,7 +156,7 @@ def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str:
         return advice
     if not section.api_key_env:
         return "Set api_key_env, unless every account has its own upstream key."
-    return f'{advice} The key is sent as auth = "{section.auth}" says; some servers need another.'
+    return f'{advice} If the key is right, try another header for it than auth = "{section.auth}".'
 
 
 def _check_protocols(name: str, section: ConnectionSection, probes: _Probes) -> Check:

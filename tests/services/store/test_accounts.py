@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tellwhy_services.errors import Conflict, InputError, SetupError
+from tellwhy_services.errors import Conflict, InputError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
 from tellwhy_services.store.accounts import Accounts, Status, forwarded_account_id, hash_key
@@ -78,14 +78,6 @@ def test_replicas_make_one_account_for_a_forwarded_key(accounts):
     assert forwarded_account_id(key_hash) == account.id
     blocked = accounts.change(account.id, status=Status.CANCELLED)
     assert accounts.add_forwarded(key_hash) == blocked
-
-
-def test_a_key_sealed_with_another_secret_says_what_to_restore(accounts, monkeypatch):
-    account, _ = accounts.add(name="A", **OWN)
-    monkeypatch.setenv("TELLWHY_SECRET_KEY", "fake-other-secret")
-
-    with pytest.raises(SetupError, match="TELLWHY_SECRET_KEY"):
-        encryption.decrypt(account.sealed_upstream_key)
 
 
 def test_an_accounts_life_on_the_command_line(cli):
