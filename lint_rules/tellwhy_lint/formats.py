@@ -72,9 +72,10 @@ def _text(group: list[Finding], rule: Description) -> str:
     place = click.style(_one_line(finding.filename), bold=True) + f":{span.row}:{span.column}:"
     code = click.style(finding.code, fg="red", bold=True)
     lines = [f"{place} {code} {_one_line(finding.message)}", *_excerpt(finding)]
-    is_also = f"{finding.cause}, which also explains {_places(others)}" if others else ""
+    names_a_cause = others and finding.cause not in (finding.message, rule.summary)
     for label, text in (
-        ("cause", is_also),
+        ("also at", _places(others)),
+        ("all from", finding.cause if names_a_cause else ""),
         ("called at", _places(finding.calls)),
         ("why", rule.why),
         ("instead", finding.instead or rule.instead),

@@ -4,7 +4,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from tellwhy_services.audit.files import LONGEST_LINE
+from tellwhy_services.audit.reading import MAX_LINE_BYTES
 from tellwhy_services.cli import main
 
 KEY = "sk-" + "a1B2c3D4" * 6
@@ -102,7 +102,7 @@ def test_the_secret_is_never_shown(audit, output_format):
 
 
 def test_it_reads_on_past_broken_and_enormous_lines(audit):
-    across_the_edge = "x " * (LONGEST_LINE // 2 - 5) + KEY + " y" * LONGEST_LINE
+    across_the_edge = "x " * (MAX_LINE_BYTES // 2 - 5) + KEY + " y" * MAX_LINE_BYTES
     lines = [
         '\ufeff{"half": ',
         '{"resourceSpans": 7}',
@@ -142,3 +142,26 @@ def test_a_configured_key_with_no_shape_is_found_on_standard_input(cli):
     said = "the upstream did not like correcthorsebattery"
     assert cli("audit", "-", input=said).returncode == 0
     assert cli("audit", "-", input=said, env={"KEY": "correcthorsebattery"}).returncode == 1
+
+
+def test_a_secret_is_found_on_its_own_line_wherever_the_blocks_end(audit):
+    lines = [f"{number} {'fine ' * (number % 40)}" for number in range(2000)]
+    rows = range(1, 2000, 97)
+    for row in rows:
+        lines[row - 1] += KEY
+    assert found(audit(lines, "--json")) == [("TW201", row) for row in rows]
+
+
+def test_another_gateways_log_gets_advice_that_its_owner_can_use(audit):
+    named = {"level": 50, "req": {"id": "r-1"}, "status": 429, "err": {"code": "slow_down"}}
+    nameless = {"level": "error", "msg": "request failed", "status": 502}
+    result = audit([json.dumps(each) for each in (named, *[nameless] * 50)])
+    assert (result.stdout.count("TW203"), result.stdout.count("TW204")) == (1, 1)
+    assert ("app.log:1:" in result.stdout, "tellwhy." in result.stdout) == (False, False)
+    assert "100 findings in 51 records" in result.stderr
+
+
+def test_a_providers_quoted_words_are_not_taken_for_ours(audit):
+    quoting = 'It said: "Fix `n` before retrying. Provider error" — Change it. (req r-0001)'
+    refusal = line("WARNING", quoting, code="bad_request", type="invalid_request_error", param="n")
+    assert found(audit([refusal], "--json")) == []

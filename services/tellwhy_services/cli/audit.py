@@ -9,16 +9,13 @@ from rich.progress import Progress
 from tellwhy import register_secret, scrub
 from tellwhy._internal import one_line
 from tellwhy_lint.formats import FORMATS, render
-from tellwhy_services.audit.auditor import MAX_FINDINGS_A_CHECK, Auditor
-from tellwhy_services.audit.checks import CHECKS
-from tellwhy_services.audit.files import read_file
-from tellwhy_services.audit.stored import read_store
+from tellwhy_services.audit.checks import CHECKS, MAX_FINDINGS_A_CHECK, Auditor
+from tellwhy_services.audit.reading import of_row, read_file
 from tellwhy_services.cli import inputs
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.errors import SetupError, TellwhyError
+from tellwhy_services.errors import InputError, TellwhyError
 from tellwhy_services.queries.formatting import counted
 from tellwhy_services.settings import Settings, load_settings
-from tellwhy_services.store import open_store
 
 _MAX_WARNINGS = 20
 
@@ -38,23 +35,21 @@ def command(
     or OTLP/JSON, gzipped or not. A secret is reported by its kind and place, and never shown.
     """
     if files and since:
-        raise SetupError("--since is for the store. Files are read whole.")
+        raise InputError("--since is for the store. Files are read whole.")
     settings, auditor = load_settings(config_path(), required=not files), Auditor()
     _register_configured_keys(settings)
     with inputs.progress_bars() as progress:
         unread = [problem for path in files if (problem := _audit_file(auditor, path, progress))]
         if not files:
             progress.add_task("The store", total=None)
-            with open_store(settings) as store:
-                for found in read_store(store, time.time() - since.total_seconds() if since else 0):
-                    auditor.take(*found)
-    if auditor.records:
+            _audit_store(auditor, settings, time.time() - since.total_seconds() if since else 0)
+    if auditor.entries:
         form = "json" if as_json else output_format
         if report := render(auditor.findings, form, rules=CHECKS, tool="tellwhy audit"):
             click.echo(report)
         _sum_up(auditor)
-    if unread or not auditor.records:
-        raise SetupError(" ".join(unread) or "There are no records, so nothing was checked.")
+    if unread or not auditor.entries:
+        raise InputError(" ".join(unread) or "There are no records, so nothing was checked.")
     raise SystemExit(1 if auditor.findings else 0)
 
 
@@ -64,6 +59,16 @@ def _register_configured_keys(settings: Settings) -> None:
     variables += [one.secret_env for one in settings.analytics.sinks]
     for variable in filter(None, [*variables, "TELLWHY_API_KEY", "TELLWHY_SECRET_KEY"]):
         register_secret(os.environ.get(variable, "").strip())
+
+
+def _audit_store(auditor: Auditor, settings: Settings, since: float) -> None:
+    # Loading SQLAlchemy takes as long as auditing ten megabytes of a file.
+    from tellwhy_services.queries.recorded import recorded_since
+    from tellwhy_services.store import open_store
+
+    with open_store(settings) as store:
+        for table, number, row in recorded_since(store, since):
+            auditor.take(table, number, of_row(table, row))
 
 
 def _audit_file(auditor: Auditor, path: Path, progress: Progress) -> str | None:
@@ -76,8 +81,9 @@ def _audit_file(auditor: Auditor, path: Path, progress: Progress) -> str | None:
 
     try:
         with inputs.opened(path, progress) as stream:
-            for row, record in read_file(stream, stream.peek(4096), warn):
-                auditor.take(str(path), row, record)
+            name = str(path)
+            for row, entry in read_file(stream, stream.peek(4096), warn):
+                auditor.take(name, row, entry)
     except (*inputs.READ_ERRORS, TellwhyError, ValueError) as error:
         return f"{path} cannot be read to its end: {str(error).rstrip('.')}."
     return None
@@ -92,7 +98,7 @@ def _sum_up(auditor: Auditor) -> None:
     for check in auditor.unsupported():
         _note(f"Not checked: {check.code} {check.name}, as there are no {check.needs}.")
     found = counted(auditor.found.total(), "finding") if auditor.found else "No findings"
-    _note(f"{found} in {counted(auditor.records, 'record')}.")
+    _note(f"{found} in {counted(auditor.entries, 'record')}.")
 
 
 def _note(text: str) -> None:

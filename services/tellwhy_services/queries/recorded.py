@@ -1,0 +1,31 @@
+"""All that the store has recorded, row by row, for those who check it as a whole."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Table, select
+
+from tellwhy_services.store import Store
+from tellwhy_services.store.schema import events, logs, requests, spans
+
+
+class RecordedRow(NamedTuple):
+    """`table` is `requests`, `spans`, `logs` or `events`, and `number` the row's place in it."""
+
+    table: str
+    number: int
+    values: dict[str, Any]
+
+
+def recorded_since(store: Store, since: float) -> Iterator[RecordedRow]:
+    """In the order of time, so that the rows of one request come together."""
+    with store.read() as db:
+        tables = [_rows(db, table, since) for table in (requests, spans, logs, events)]
+        yield from heapq.merge(*tables, key=lambda row: row.values["time"])
+
+
+def _rows(db: Connection, table: Table, since: float) -> Iterator[RecordedRow]:
+    query = select(table).where(table.c.time >= since).order_by(table.c.time)
+    for row in db.execute(query.execution_options(yield_per=500)).mappings():
+        yield RecordedRow(table.name, row["seq"], {str(name): row[name] for name in row})
