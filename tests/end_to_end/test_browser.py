@@ -128,7 +128,7 @@ def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(
 
     key = gateway.add_account(MARKUP, upstream_key="fake-own-key-0002")[1]
     upstream.script(Reply.error(403, f"Key limit exceeded {MARKUP}"))
-    error = gateway.chat(key, model=MARKUP.replace("=1", "=2")).json()["error"]
+    error = gateway.chat(key, model="<img src=y>").json()["error"]
     sentence = render_sentence(*map(error.get, ("message", "action", "url", "request_id")))
     read = {"authorization": f"Bearer {TOKEN}"}
     sinks = f"{gateway.inspector_url}/api/sinks"

@@ -178,12 +178,7 @@ def routes(settings: Settings, store: Store) -> list[Route]:
 
 
 def _with_slashes(path: str) -> str:
-    """An operator's own id for an account may hold slashes."""
-    return path.replace("{id}", "{id:path}")
-
-
-def _with_any_id(path: str) -> str:
-    """An operator's own id, or another service's, may hold a slash."""
+    """An operator's own id for an account, or another service's for a request, may hold slashes."""
     return path.replace("{id}", "{id:path}")
 
 

@@ -12,14 +12,21 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tellwhy import scrub
-from tellwhy_services.errors import Conflict, NotFound, StoreUnavailable, TellwhyError
+from tellwhy_services.errors import Conflict, InputError, NotFound, StoreUnavailable, TellwhyError
 from tellwhy_services.ingest import receiver
 from tellwhy_services.inspector import api, metrics, pages
 from tellwhy_services.inspector.access import Access, Right
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 
-_STATUS_OF_ERROR: dict[type, int] = {NotFound: 404, Conflict: 409, StoreUnavailable: 503}
+# The narrowest first.
+_STATUS_OF_ERROR: dict[type, int] = {
+    NotFound: 404,
+    Conflict: 409,
+    InputError: 400,
+    StoreUnavailable: 503,
+    TellwhyError: 500,
+}
 _OPEN = ("/sign-in", "/sign-out", "/static/")
 _HEADERS = {
     "content-security-policy": (
@@ -77,9 +84,8 @@ def _right_for(scope: Scope) -> Right:
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return await _error_response(request, error.status_code, error.detail)
-    return await _error_response(
-        request, _STATUS_OF_ERROR.get(type(error), 400), scrub(error.args[0])
-    )
+    status = next(status for kind, status in _STATUS_OF_ERROR.items() if isinstance(error, kind))
+    return await _error_response(request, status, scrub(error.args[0]))
 
 
 async def _error_response(request: Request, status: int, why: str) -> Response:

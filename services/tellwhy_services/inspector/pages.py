@@ -178,7 +178,7 @@ class _Pages:
 
     def account(self, request: Request) -> Response:
         cursor = read_query(parameters.Paged, request.query_params).cursor
-        found = accounts.activity_of(self._settings, self._store, request.path_params["id"], cursor)
+        found = accounts.history_of(self._settings, self._store, request.path_params["id"], cursor)
         pager = pager_by_cursor(request, found.requests, len(found.requests.failures))
         return render(request, "account", it=found, pager=pager)
 

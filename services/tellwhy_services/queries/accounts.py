@@ -31,7 +31,7 @@ class Listed(NamedTuple):
     is_dark: bool
 
 
-class Activity(NamedTuple):
+class History(NamedTuple):
     who: Listed
     last_success_at: views.Moment | None
     requests: views.FailurePage
@@ -50,8 +50,8 @@ def list_accounts(
         named = [(one.name, one.id) for one in accounts_named(db, part) if one.name]
     start = sort_key(after)
     later = [id_ for name, id_ in named if sort_key(name) > start]
-    page = [found for id_ in later[:limit] if (found := _registered(settings, store, id_))]
-    return views.AccountPage(page, page[-1].name if len(later) > limit else None, len(named))
+    page = sorted(_registered(settings, store, later[:limit]), key=lambda one: sort_key(one.name))
+    return views.AccountPage(page, page[-1].name if page and later[limit:] else None, len(named))
 
 
 def find_accounts(
@@ -63,27 +63,29 @@ def find_accounts(
     return _listed(settings, store, [one.id for one in found[offset:][:limit]]), len(found)
 
 
-def activity_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> Activity:
-    account = _registered(settings, store, who)
-    account_id = account.id if account else printable(who)
+def history_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> History:
+    try:
+        account_id = Accounts(store, settings).find(who).id
+    except NotFound:
+        account_id = printable(who)
     (listed,) = _listed(settings, store, [account_id])
     with store.read() as db:
         page = page_of_requests(db, [requests.c.account_id == account_id], _RECENT, cursor)
         state = read_activities(db, [("account", account_id)]).get(("account", account_id))
-    if not (account or page.total or listed.failing):
+    if not (listed.account or page.total or listed.failing):
         raise NotFound(f'No account has the id or name "{who}".')
     served_at = views.Moment.of(state.general.last_success_at if state else None)
-    return Activity(listed, served_at, page)
+    return History(listed, served_at, page)
 
 
 def account_story(settings: Settings, store: Store, who: str) -> views.AccountStory:
     account = Accounts(store, settings).find(who)
-    activity = activity_of(settings, store, account.id, Cursor())
+    history = history_of(settings, store, account.id, Cursor())
     return views.AccountStory(
         **shown(account),
-        dark=activity.who.failing,
-        last_success_at=activity.last_success_at,
-        recent=activity.requests.failures,
+        dark=history.who.failing,
+        last_success_at=history.last_success_at,
+        recent=history.requests.failures,
     )
 
 
@@ -91,13 +93,9 @@ def _listed(settings: Settings, store: Store, ids: list[str]) -> list[Listed]:
     found = dark_accounts(settings, store, time.time())
     dark = {one.account_id: one for one in found.accounts}
     failing = dark | {one.account_id: one for one in found.not_yet}
-    return [
-        Listed(id_, _registered(settings, store, id_), failing.get(id_), id_ in dark) for id_ in ids
-    ]
+    known = {account.id: account for account in _registered(settings, store, ids)}
+    return [Listed(id_, known.get(id_), failing.get(id_), id_ in dark) for id_ in ids]
 
 
-def _registered(settings: Settings, store: Store, who: str) -> views.Account | None:
-    try:
-        return views.Account(**shown(Accounts(store, settings).find(who)))
-    except NotFound:
-        return None
+def _registered(settings: Settings, store: Store, ids: list[str]) -> list[views.Account]:
+    return [views.Account(**shown(one)) for one in Accounts(store, settings).with_ids(ids)]

@@ -10,8 +10,10 @@ from tellwhy._internal import printable
 from tellwhy_services.errors import InputError
 
 MAX_PASTE_LENGTH = 20_000
-# Fewer digits than this are somewhere in one of any few thousand ids.
+# Fewer digits than this match by chance, even in a small store.
 MIN_TELLING_LENGTH = 6
+# Our lists print this much of an id.
+PRINTED_LENGTH = 8
 _MIN_PART_LENGTH = 4
 _MAX_TERMS = 40
 _MAX_PARTS = 4
@@ -52,6 +54,10 @@ class IdPart(NamedTuple):
 
     begins: str
     ends: str
+
+    @property
+    def digits(self) -> int:
+        return len("".join(self).replace("-", ""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +118,7 @@ def _parts_of_uuids(text: str, alone: bool) -> Iterator[IdPart]:
             continue
         if found["last"]:
             yield IdPart(first, found["last"])
-        elif alone or found["label"] or (mixed and len(first) >= MIN_TELLING_LENGTH):
+        elif alone or found["label"] or (mixed and len(first) >= PRINTED_LENGTH):
             yield IdPart("", first) if found["ends"] or found["gap"] else IdPart(first, "")
 
 

@@ -10,6 +10,7 @@ from sqlalchemy import Column, Connection, and_, func, or_, select
 from tellwhy_services.queries.names import accounts_named
 from tellwhy_services.queries.pastes import (
     MIN_TELLING_LENGTH,
+    PRINTED_LENGTH,
     IdPart,
     SearchTerms,
     only_words,
@@ -33,8 +34,7 @@ MAX_MATCHES = 20_000
 # No index helps to find the middle of a foreign id, or a sentence, so only the latest are read.
 _RECENT_REQUESTS = 50_000
 _RECENT_FAILURES = 20_000
-# Our lists print this much of an id.
-_PRINTED_LENGTH = 8
+_TIMEOUT_QUERY = "timeout"
 _MIN_SENTENCE_LENGTH = 16
 _MAX_NAME_LENGTH = 200
 _MAX_ACCOUNTS = 10
@@ -96,7 +96,7 @@ def _matches(db: Connection, terms: SearchTerms, found: _Found | None, offset: i
         query=terms.whole if named else found.query if found else None,
         accounts=named[:_MAX_ACCOUNTS],
         total_accounts=len(named),
-        client_timeout=terms.tells_of_a_timeout and (not found or found.query == "timeout"),
+        client_timeout=terms.tells_of_a_timeout and (not found or found.query == _TIMEOUT_QUERY),
     )
 
 
@@ -113,18 +113,36 @@ def _searches(db: Connection, terms: SearchTerms) -> Iterator[_Found]:
         yield _by_id(db, words)._replace(certainty=certainty)
     for trace_id in terms.trace_ids:
         yield _by_trace(db, trace_id)
-    for part in terms.parts:
-        yield _by_part(db, part)
-        if not part.ends:
-            yield _by_trace(db, part.begins.lower())
+    long = [part for part in terms.parts if part.digits >= PRINTED_LENGTH]
+    short = [part for part in terms.parts if part not in long]
+    for part in long:
+        yield from _by_ends(db, part)
+    # Whoever has a whole id wants that request, and not others that read the same.
+    has_whole_id = set(map(str.lower, terms.named)) & set(terms.uuids)
+    if not has_whole_id and (told := _by_sentence(db, terms.whole)).ids:
+        # A few digits beside a sentence may be a ticket's number. They can only narrow it down.
+        yield from (_both(told, _by_part(db, part)) for part in short)
+        yield told
+    for part in short:
+        yield from _by_ends(db, part)
     for part in terms.parts:
         yield from _by_middle(db, part, foreign=" " not in terms.whole)
-    # Whoever has a whole id wants that request, and not others that read the same.
-    if not set(map(str.lower, terms.named)) & set(terms.uuids):
-        yield _by_sentence(db, terms.whole)
-        if terms.tells_of_a_timeout:
-            matched = "These are the latest requests whose callers hung up."
-            yield _Found(_latest(db, CANCELLED), matched, "timeout", Certainty.CHANCE)
+    if terms.tells_of_a_timeout and not has_whole_id:
+        matched = "These are the latest requests whose callers hung up."
+        yield _Found(_latest(db, CANCELLED), matched, _TIMEOUT_QUERY, Certainty.CHANCE)
+
+
+def _both(told: _Found, part: _Found) -> _Found:
+    with_sentence = set(told.ids)
+    ids = [id_ for id_ in part.ids if id_ in with_sentence]
+    matched, query = f"{told.matched} {part.matched}", f"{told.query} (req {part.query})"
+    return _Found(ids, matched, query, Certainty.LIKELY)
+
+
+def _by_ends(db: Connection, part: IdPart) -> Iterator[_Found]:
+    yield _by_part(db, part)
+    if not part.ends:
+        yield _by_trace(db, part.begins.lower())
 
 
 def _by_id(db: Connection, ids: list[str]) -> _Found:
@@ -216,15 +234,14 @@ def _by_sentence(db: Connection, pasted: str) -> _Found:
     texts = {id_: shared((sentence or "").partition(" (req ")[0]) for id_, sentence in rows}
     best = max(texts.values(), key=len, default="")
     ids = [id_ for id_, text in texts.items() if best and text == best]
-    matched = f"Your text has no id that is stored, but the customer was told: “{best}”"
+    matched = f"The customer was told: “{best}”"
     return _Found(ids, matched, best, Certainty.LIKELY)
 
 
 def _certainty(part: IdPart) -> Certainty:
-    digits = "".join(part).replace("-", "")
-    if len(part.begins) >= _PRINTED_LENGTH:
+    if len(part.begins) >= PRINTED_LENGTH:
         return Certainty.CERTAIN
-    return Certainty.LIKELY if len(digits) >= MIN_TELLING_LENGTH else Certainty.CHANCE
+    return Certainty.LIKELY if part.digits >= MIN_TELLING_LENGTH else Certainty.CHANCE
 
 
 def _story(db: Connection, id_: str) -> Story | None:

@@ -3,8 +3,11 @@ from functools import partial
 
 import jsonschema
 import pytest
+from starlette.testclient import TestClient
 
 from tellwhy_services.demo.day import fill
+from tellwhy_services.errors import InputError, SetupError, StoreUnavailable
+from tellwhy_services.inspector.app import create_app
 from tellwhy_services.store import schema
 from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.encryption import decrypt
@@ -179,6 +182,22 @@ def test_a_billing_system_manages_an_account(client, settings, store):
     assert client.post("/api/accounts", headers=ADMIN, json={"name": "Ann"}).status_code == 409
     assert client.post(f"{path}/rotate", headers=ADMIN).json()["key"] != created.json()["key"]
     assert [client.delete(path, headers=ADMIN).status_code for _ in range(2)] == [200, 404]
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(SetupError, 500), (StoreUnavailable, 503), (InputError, 400)]
+)
+def test_each_error_has_its_status_in_the_api_and_on_a_page(
+    settings, sqlite_store, monkeypatch, error, status
+):
+    def refuse():
+        raise error("Mend `this`.")
+
+    client = TestClient(create_app(settings, sqlite_store), base_url="http://localhost")
+    monkeypatch.setattr(sqlite_store, "read", refuse)
+    answer, page = client.get("/api/overview"), client.get("/")
+    assert (answer.status_code, answer.json()["detail"]) == (status, "Mend `this`.")
+    assert (page.status_code, "Mend <code>this</code>." in page.text) == (status, True)
 
 
 @pytest.mark.parametrize(

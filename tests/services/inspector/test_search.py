@@ -55,6 +55,8 @@ def test_each_way_of_quoting_a_request_finds_it_and_only_a_sure_one_opens_it(cli
         f"Error code: 402 - {json.dumps({'error': {'message': SENTENCE}})}": SENTENCE,
         f"Hi,\n> {SENTENCE[:31]}\n> {SENTENCE[31:]}\nOrder 401000, key {KEY}": SENTENCE,
         f"It says {MESSAGE.upper()} Help!".replace("'", "\u2019"): MESSAGE,
+        f"Ticket id 4010, colour #c2d70a: {MESSAGE}": MESSAGE,
+        f"{SENTENCE} (req 5599f": f"{SENTENCE}” The request id begins with 5599f",
         "allowance for this billing": "allowance for this billing",
     }
     for pasted in sure:

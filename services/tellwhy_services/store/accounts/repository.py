@@ -132,10 +132,11 @@ class Accounts:
         with self._store.read() as db:
             return list(map(_account, db.execute(_EXISTING.order_by("created_at", "revision"))))
 
-    def by_name(self, after: str, limit: int) -> list[Account]:
-        query = _ACCOUNTS.where(accounts.c.name > printable(after)).order_by("name")
+    def with_ids(self, ids: Sequence[str]) -> list[Account]:
+        """Those that exist, in any order."""
         with self._store.read() as db:
-            return list(map(_account, db.execute(query.limit(limit))))
+            query = _EXISTING.where(is_among(db, accounts.c.id, ids))
+            return list(map(_account, db.execute(query)))
 
     def changed_after(self, revision: int) -> list[Account]:
         """In the order of their last changes, removed ones included."""
