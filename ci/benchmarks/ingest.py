@@ -18,6 +18,7 @@ from pathlib import Path
 from ingest_data import BATCH_SPANS, otlp_batches
 from processes import (
     TELLWHY,
+    cpu_s,
     first_success,
     free_port,
     http,
@@ -36,10 +37,10 @@ _PHOENIX = {
 
 
 @contextmanager
-def inspector(folder: Path) -> Iterator[tuple[subprocess.Popen, str]]:
+def inspector(folder: Path, program: str = TELLWHY) -> Iterator[tuple[subprocess.Popen, str]]:
     address = f"127.0.0.1:{free_port()}"
     (folder / "tellwhy.toml").write_text(f'data_dir = "."\ninspector.listen = "{address}"')
-    with running([TELLWHY, "serve", "--only", "inspector"], folder) as process:
+    with running([program, "serve", "--only", "inspector"], folder) as process:
         first_success(process, "GET", f"http://{address}/healthz")
         yield process, f"http://{address}"
 
@@ -53,30 +54,35 @@ def phoenix(program: str, folder: Path) -> Iterator[tuple[subprocess.Popen, str]
         yield process, f"http://127.0.0.1:{port}"
 
 
-def spans_a_second(url: str, database: Path, batch_count: int) -> float:
+def measure(
+    name: str, process: subprocess.Popen, url: str, database: Path, batch_count: int
+) -> None:
     batches, total = otlp_batches(batch_count), batch_count * BATCH_SPANS
-    started = time.perf_counter()
+    started, cpu_before = time.perf_counter(), cpu_s(process)
     for batch in batches:
         headers = {"content-type": "application/x-protobuf"}
         http.post(f"{url}/v1/traces", content=batch, headers=headers).raise_for_status()
     with closing(sqlite3.connect(database, timeout=60)) as db:
         while db.execute("SELECT count(*) FROM spans").fetchone()[0] < total:
             time.sleep(0.1)
-    return total / (time.perf_counter() - started)
+    rate, cpu = total / (time.perf_counter() - started), (cpu_s(process) - cpu_before) / total
+    print_row(name, f"{rate:,.0f}", f"{cpu * 1e6:,.0f}", round(memory_mb(process)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--phoenix", help="the `phoenix` program of its own environment")
-    program = parser.parse_args().phoenix
-    print_head("", "Spans a second", "Memory MB")
-    with tempfile.TemporaryDirectory() as name, inspector(Path(name)) as (process, url):
-        rate = spans_a_second(url, Path(name, SQLITE_FILE), 200)
-        print_row("tellwhy", f"{rate:,.0f}", round(memory_mb(process)))
-    if program:
-        with tempfile.TemporaryDirectory() as name, phoenix(program, Path(name)) as (process, url):
-            rate = spans_a_second(url, Path(name, "phoenix.db"), 10)
-            print_row("Phoenix", f"{rate:,.0f}", round(memory_mb(process)))
+    parser.add_argument("--baseline", help="the `tellwhy` program of another version")
+    parser.add_argument("--batches", type=int, default=200, help="how many tellwhy is sent")
+    options = parser.parse_args()
+    print_head("", "Spans a second", "CPU µs a span", "Memory MB")
+    for label, program in (("tellwhy", TELLWHY), ("Baseline", options.baseline)):
+        if program:
+            with tempfile.TemporaryDirectory() as name, inspector(Path(name), program) as server:
+                measure(label, *server, Path(name, SQLITE_FILE), options.batches)
+    if options.phoenix:
+        with tempfile.TemporaryDirectory() as name, phoenix(options.phoenix, Path(name)) as server:
+            measure("Phoenix", *server, Path(name, "phoenix.db"), 10)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ import time
 import uuid
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
-from tellwhy._asgi.record import RequestRecord
+from tellwhy._internal import RequestRecord
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.rows import span_row
@@ -18,6 +19,8 @@ from tellwhy_services.store.writes import insert_new
 
 BATCH_SPANS = 512
 _DAY_S = 86_400
+# Older requests would be history, which takes less work.
+_RECENT_S = 1200
 _ACCOUNTS = 1000
 _FAILING = 0.05
 _FAILURES = (
@@ -31,7 +34,7 @@ _RESOURCE = Resource.create({"service.name": "benchmark"})
 
 def otlp_batches(count: int) -> list[bytes]:
     """Protobuf requests as the stock exporter writes them."""
-    records = _records(count * BATCH_SPANS // 2, seed=1)
+    records = _records(count * BATCH_SPANS // 2, seed=1, over_s=_RECENT_S)
     return [
         encode_spans(
             [span for _ in range(BATCH_SPANS // 2) for span in _spans(next(records))]
@@ -60,12 +63,12 @@ def _write(store: Store, records: list[RequestRecord]) -> None:
         add_requests(db, records)
 
 
-def _records(count: int, seed: int) -> Iterator[RequestRecord]:
-    chance, start = random.Random(seed), time.time() - _DAY_S
+def _records(count: int, seed: int, over_s: float = _DAY_S) -> Iterator[RequestRecord]:
+    chance, start = random.Random(seed), time.time() - over_s
     for number in range(count):
         record = RequestRecord(
             id=str(uuid.UUID(int=chance.getrandbits(128), version=4)),
-            time=start + _DAY_S * number / count,
+            time=start + over_s * number / count,
             duration_s=chance.uniform(0.1, 3),
             trace_id=f"{chance.getrandbits(128):032x}",
             route="/v1/chat/completions",
@@ -78,9 +81,16 @@ def _records(count: int, seed: int) -> Iterator[RequestRecord]:
             output_tokens=chance.randrange(800),
         )
         if chance.random() < _FAILING:
-            record.code, record.status, record.cause, record.reason = chance.choice(_FAILURES)
-            record.sentence = f"This request failed. — Try again later. (req {record.id})"
-            record.detail = f"The upstream said no to {record.upstream_request_id}."
+            code, status, cause, reason = chance.choice(_FAILURES)
+            record = replace(
+                record,
+                code=code,
+                status=status,
+                cause=cause,
+                reason=reason,
+                sentence=f"This request failed. — Try again later. (req {record.id})",
+                detail=f"The upstream said no to {record.upstream_request_id}.",
+            )
         yield record
 
 

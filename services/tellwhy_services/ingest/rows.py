@@ -5,6 +5,7 @@ import json
 import math
 import re
 from dataclasses import fields
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -51,6 +52,7 @@ _CURRENT_HTTP_NAMES = {
     "net.peer.port": "server.port",
 }
 _FAILURE_MARKS = frozenset((ERROR_CODE, ERROR_KIND, ERROR_TYPE))
+_PLAIN_TYPES = frozenset((str, int, bool))
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _LEVEL_OF_TEXT = {level[:3]: level for level in _LEVELS} | {"FAT": "CRITICAL"}
 
@@ -67,6 +69,7 @@ class Source:
         self._received_at = received_at
         cleaned = _attributes(resource)
         self._service = _name(str(cleaned.pop("service.name", None) or "")) or None
+        self._span_name = cache(_name)
         self._details = _as_many_as_fit(cleaned, _MAX_RESOURCE_LENGTH) or None
 
     def span_row(self, span: Span) -> Row:
@@ -81,7 +84,7 @@ class Source:
             "own": False,
             "failed": _has_failed(span.status, attributes),
             "service": self._service,
-            "name": _name(span.name),
+            "name": self._span_name(span.name),
             "kind": span.kind,
             "time": self._seconds(start),
             "duration_s": max(span.end_ns - start, 0) / 1e9,
@@ -240,6 +243,11 @@ def _message(body: object) -> str:
 
 def _attributes(found: Attributes, event_name: str | None = None) -> Attributes:
     cleaned = scrub_attributes(found, event_name=event_name)
+    # The usual case, told without a call for each attribute.
+    if _PLAIN_TYPES.issuperset(map(type, cleaned.values())):
+        text = "\n".join([*cleaned, *[value for value in cleaned.values() if type(value) is str]])
+        if scrub_emails(text) == text:
+            return cleaned
     return {scrub_emails(name): _without_emails(value) for name, value in cleaned.items()}
 
 

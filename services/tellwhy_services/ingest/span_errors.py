@@ -94,8 +94,9 @@ def with_failure(
 def name_in(attributes: dict[str, Any], *keys: str) -> str | None:
     """The first of these that is set. Anyone may have sent it, so it can be of any type."""
     for key in keys:
-        if (value := attributes.get(key)) is None:
+        if key not in attributes:
             continue
+        value = attributes[key]
         # A captured header is a list.
         value = value[0] if type(value) is list and value else value
         if type(value) is int:
@@ -120,7 +121,10 @@ def number_in(attributes: dict[str, Any], *keys: str) -> int | None:
 
 def _diagnosed(record: RequestRecord, errors: list[_Error], rules: Sequence[Rule]) -> RequestRecord:
     """With what the service did not say. It then has a code."""
-    readings = [(error, *_diagnosis(error, rules, record.model)) for error in errors]
+    # Each span on an error's way out repeats it.
+    distinct = {error._replace(call=False) for error in errors}
+    diagnoses = {error: _diagnosis(error, rules, record.model) for error in distinct}
+    readings = [(error, *diagnoses[error._replace(call=False)]) for error in errors]
     # A status that came from the provider says more than the 502 that it was wrapped in.
     error, diagnosis, transport_code = min(
         readings, key=lambda one: (one[1].basis == "status", not one[0].call, not one[0].message)

@@ -73,4 +73,6 @@ def _current(store: Store) -> Store:
 def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
     # In WAL mode this survives a killed process. A power cut can cost the last commits.
     connection.execute("PRAGMA synchronous = NORMAL")
+    # One batch of spans changes as many pages as the default of 1,000, and each was copied twice.
+    connection.execute("PRAGMA wal_autocheckpoint = 8000")
     connection.execute(f"PRAGMA journal_size_limit = {64 << 20}")
