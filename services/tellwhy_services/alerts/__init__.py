@@ -59,11 +59,9 @@ def _changes(
         alert, event = advance(alerts.get(subject), activity, streak, settings.alerts, now)
         if alert != alerts.get(subject):
             kind, name = subject
-            wire = event and to_wire(
-                event,
-                account_id=name if kind == "account" else None,
-                request_id=streak.worst.request_id if alert and streak.worst else None,
-            )
+            account_id = name if kind == "account" else None
+            request_id = streak.worst.request_id if alert and streak.worst else None
+            wire = to_wire(event, account_id=account_id, request_id=request_id) if event else None
             yield subject, alert, wire
     for subject in (alerts.keys() & set(only or alerts)) - streaks.keys():
         # A removed account has not recovered. A connection may be in another replica's config.

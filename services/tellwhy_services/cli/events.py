@@ -10,7 +10,7 @@ import click
 from tellwhy._internal import declared_events, json_schema, one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
-from tellwhy_services.errors import SetupError, StoreUnavailable
+from tellwhy_services.errors import InputError, NotFound, StoreUnavailable
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import Store, open_store
 from tellwhy_services.store.events import (
@@ -75,11 +75,11 @@ def command(
 def schema(name: str | None, modules: tuple[str, ...], as_json: bool) -> None:
     """Print one event's JSON Schema, or an object that holds each event's under its name."""
     sys.path.insert(0, "")
-    for module in ("tellwhy_services.delivery.by_hand", *modules):
+    for module in ("tellwhy_services.delivery.operations", *modules):
         try:
             import_module(module)
         except (ImportError, TypeError, ValueError, SyntaxError) as error:
-            raise SetupError(
+            raise InputError(
                 f"--import {module}: {error}. Name a module as Python would, like myapp.events."
             ) from None
     declared = declared_events()
@@ -88,7 +88,7 @@ def schema(name: str | None, modules: tuple[str, ...], as_json: bool) -> None:
     elif name in declared:
         output.print_json(json_schema(declared[name]))
     else:
-        raise SetupError(
+        raise NotFound(
             f'No event is named "{name}". These are: {", ".join(declared)}. '
             "For your own, add --import MODULE."
         )
@@ -97,7 +97,7 @@ def schema(name: str | None, modules: tuple[str, ...], as_json: bool) -> None:
 def _first_cursor(store: Store, selection: Selection, after: str | None, limit: int | None) -> int:
     cursor = 0 if after is None else cursor_of(store, after.strip())
     if cursor is None:
-        raise SetupError(
+        raise NotFound(
             "--after: no stored event has that id. If retention has removed it, use --since."
         )
     return cursor if limit is None else max(cursor, cursor_before_last(store, limit, selection))

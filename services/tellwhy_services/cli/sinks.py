@@ -6,16 +6,16 @@ from rich.progress import Progress
 
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
-from tellwhy_services.delivery import by_hand
-from tellwhy_services.delivery.opening import open_sink
-from tellwhy_services.delivery.places import make_due
-from tellwhy_services.delivery.sink import SinkFault
-from tellwhy_services.delivery.status import SinkStatus, sink_status
-from tellwhy_services.errors import SetupError
+from tellwhy_services.delivery import operations
+from tellwhy_services.delivery.sinks import SinkError, open_sink
+from tellwhy_services.errors import InputError, NotFound, SetupError
+from tellwhy_services.queries import formatting, views
+from tellwhy_services.queries.sinks import list_sinks, sink_status
 from tellwhy_services.settings import Settings, load_settings
 from tellwhy_services.settings.analytics import SinkSection
 from tellwhy_services.store import open_store
 from tellwhy_services.store.events import Selection, backlog
+from tellwhy_services.store.sinks import make_due
 from tellwhy_services.times import from_iso, in_words, parse_duration
 
 _NO_SINKS = "The config has no sinks. Add an [[analytics.sinks]] table."
@@ -49,9 +49,9 @@ def command(context: click.Context, as_json: bool) -> None:
         return
     settings = load_settings(config_path())
     with open_store(settings) as store:
-        found = [sink_status(store, section) for section in settings.analytics.sinks]
+        found = list_sinks(settings, store)
     if as_json:
-        output.print_json([status.as_json() for status in found])
+        output.print_json(views.as_json(found))
         return
     for status in found:
         _print_status(status)
@@ -70,7 +70,7 @@ def test(name: str | None, as_json: bool) -> None:
         raise SetupError(_NO_SINKS)
     with ExitStack() as stack:
         sinks = [(each, stack.enter_context(open_sink(settings, each))) for each in sections]
-        outcomes = [by_hand.send_test_event(section, sink) for section, sink in sinks]
+        outcomes = [operations.send_test_event(section, sink) for section, sink in sinks]
     if as_json:
         output.print_json([outcome._asdict() for outcome in outcomes])
     else:
@@ -88,11 +88,11 @@ def test(name: str | None, as_json: bool) -> None:
 def replay(name: str, since: float, until: float | None, as_json: bool) -> None:
     """Send the stored events of a time range to a sink again, under the same ids."""
     if until is not None and until <= since:
-        raise SetupError("--until must be later than --since, as in --since 2h --until 1h.")
+        raise InputError("--until must be later than --since, as in --since 2h --until 1h.")
     settings = load_settings(config_path())
     section = _named(settings, name)
     selection = Selection(section.wanted_events, since=since, until=until or time.time())
-    console, sent, fault = output.console(stderr=True), 0, None
+    console, sent, failure = output.console(stderr=True), 0, None
     with (
         open_store(settings) as store,
         open_sink(settings, section) as sink,
@@ -100,12 +100,14 @@ def replay(name: str, since: float, until: float | None, as_json: bool) -> None:
     ):
         task = progress.add_task("Sending", total=(total := backlog(store, 0, selection).size))
         try:
-            for events in by_hand.replay(store, sink, selection):
+            for events in operations.replay(store, sink, selection):
                 progress.update(task, completed=(sent := sent + len(events)))
-        except SinkFault as error:
-            fault = error
-    detail = f"Events sent again: {sent} of {total}. {fault.problem if fault else ''}".strip()
-    outcome = by_hand.Outcome(section.id, not fault, detail, fault.advice if fault else None)
+        except SinkError as error:
+            failure = error
+    detail = f"Events sent again: {sent} of {total}. {failure.problem if failure else ''}".strip()
+    outcome = operations.SinkResult(
+        section.id, not failure, detail, failure.advice if failure else None
+    )
     if as_json:
         output.print_json(outcome._asdict() | {"sent": sent, "total": total})
     else:
@@ -125,7 +127,7 @@ def resume(name: str, as_json: bool) -> None:
         make_due(store, section.id)
         status = sink_status(store, section)
     if as_json:
-        output.print_json(status.as_json())
+        output.print_json(views.as_json(status))
     else:
         click.echo(f"{section.id} is due. A running `tellwhy serve` tries it within a second.")
 
@@ -139,7 +141,7 @@ def skip(name: str, as_json: bool) -> None:
     settings = load_settings(config_path())
     section = _named(settings, name)
     with open_store(settings) as store:
-        event = by_hand.skip_stuck_event(store, section)
+        event = operations.skip_stuck_event(store, section)
     if as_json:
         output.print_json({"name": section.id, "skipped": event})
     else:
@@ -156,33 +158,34 @@ def _named(settings: Settings, name: str) -> SinkSection:
     if not sections:
         raise SetupError(_NO_SINKS)
     names = ", ".join(section.id for section in found or sections)
-    raise SetupError(f'"{name}" names {"several sinks" if found else "no sink"}. Choose: {names}.')
+    if found:
+        raise InputError(f'"{name}" names several sinks. Choose: {names}.')
+    raise NotFound(f'"{name}" names no sink. Choose: {names}.')
 
 
-def _print_outcome(outcome: by_hand.Outcome) -> None:
+def _print_outcome(outcome: operations.SinkResult) -> None:
     detail = output.text(outcome.detail, output.GOOD if outcome.ok else output.BAD)
     output.console().print(output.text(outcome.name, "bold"), detail)
     if outcome.advice:
         output.print_fields([("  What to do", outcome.advice)])
 
 
-def _print_status(status: SinkStatus) -> None:
-    def ago(moment: float | None) -> str | None:
-        return f"{in_words(time.time() - moment)} ago" if moment else None
+def _print_status(sink: views.Sink) -> None:
+    now = time.time()
 
-    place, waiting, next_at = status.place, status.backlog, status.next_attempt_at
-    state = output.text(status.state.replace("_", " "), _STYLES.get(status.state, output.BAD))
-    output.console().print(output.text(status.section.id, "bold"), state)
-    oldest = f", the oldest from {ago(waiting.oldest_at)}" if waiting.size else ""
+    def ago(moment: float | None) -> str | None:
+        return formatting.ago(moment, now) if moment else None
+
+    state = output.text(sink.state.replace("_", " "), _STYLES.get(sink.state, output.BAD))
+    output.console().print(output.text(sink.name, "bold"), state)
+    oldest = f", the oldest from {ago(sink.oldest_waiting_at)}" if sink.backlog else ""
+    next_at = sink.next_attempt_at
     output.print_fields(
         [
-            ("  Sends to", status.destination),
-            ("  Backlog", f"{waiting.size}{oldest}"),
-            ("  Last delivery", ago(place.last_delivered_at) or "never"),
-            (
-                "  Last error",
-                place.last_error and f"{ago(place.last_error_at)}: {place.last_error}",
-            ),
-            ("  Next attempt", next_at and f"in {in_words(next_at - time.time())}"),
+            ("  Sends to", sink.destination),
+            ("  Backlog", f"{sink.backlog}{oldest}"),
+            ("  Last delivery", ago(sink.last_delivered_at) or "never"),
+            ("  Last error", sink.last_error and f"{ago(sink.last_error_at)}: {sink.last_error}"),
+            ("  Next attempt", next_at and f"in {in_words(next_at - now)}"),
         ]
     )

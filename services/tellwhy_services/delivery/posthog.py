@@ -7,15 +7,14 @@ from datetime import datetime
 from posthog import Posthog
 from posthog.capture_send import CaptureError
 
-from tellwhy_services.delivery import faults
-from tellwhy_services.delivery.endpoint import Endpoint
-from tellwhy_services.delivery.sink import TIMEOUT_S, Sink, SinkFault
+from tellwhy_services.delivery.http import SKIP, Endpoint, no_answer, refusal
+from tellwhy_services.delivery.sinks import TIMEOUT_S, Sink, SinkError
 from tellwhy_services.store.events import WireEvent
 
 # For events that belong to no account, such as a connection's.
 _NO_ACCOUNT = "tellwhy"
 # The client drops an event of about 900 KB, and tells only its log.
-_LARGEST_EVENT = 800_000
+_MAX_EVENT_BYTES = 800_000
 
 
 class PostHogSink(Sink):
@@ -40,14 +39,14 @@ class PostHogSink(Sink):
         queued = next((n for n, event in enumerate(events) if not self._queue(event)), len(events))
         self._client.flush(timeout_seconds=None)
         if self._errors:
-            fault = _fault(self._errors[0])
-            fault.delivered = _accepted(self._errors, events[:queued])
-            raise fault
+            failure = _sink_error(self._errors[0])
+            failure.delivered = _accepted(self._errors, events[:queued])
+            raise failure
         if queued < len(events):
             problem = f"PostHog's client does not take the event {events[queued]['id']}"
-            fault = SinkFault(problem, f"It may be too large. {faults.SKIP}")
-            fault.delivered = queued
-            raise fault
+            failure = SinkError(problem, f"It may be too large. {SKIP}")
+            failure.delivered = queued
+            raise failure
 
     def probe(self) -> str:
         endpoint = Endpoint(self._host)
@@ -60,7 +59,7 @@ class PostHogSink(Sink):
         self._client.shutdown()
 
     def _queue(self, event: WireEvent) -> bool:
-        if len(json.dumps(event)) > _LARGEST_EVENT:
+        if len(json.dumps(event)) > _MAX_EVENT_BYTES:
             return False
         # PostHog obeys names that start with $, such as $set.
         own = {name: value for name, value in event["properties"].items() if name[:1] != "$"}
@@ -74,13 +73,13 @@ class PostHogSink(Sink):
         return queued_id is not None
 
 
-def _fault(error: Exception) -> SinkFault:
+def _sink_error(error: Exception) -> SinkError:
     if not isinstance(error, CaptureError) or not error.status:
-        return faults.no_answer(error.__cause__ or error)
+        return no_answer(error.__cause__ or error)
     if verdicts := error.verdict_summary():
-        advice = f"Check the project's billing limits and ingestion warnings. {faults.SKIP}"
-        return SinkFault(f"PostHog did not keep every event: {verdicts}", advice)
-    return faults.refusal(int(error.status), str(error.message), error.retry_after)
+        advice = f"Check the project's billing limits and ingestion warnings. {SKIP}"
+        return SinkError(f"PostHog did not keep every event: {verdicts}", advice)
+    return refusal(int(error.status), str(error.message), error.retry_after)
 
 
 def _accepted(errors: Sequence[Exception], events: Sequence[WireEvent]) -> int:

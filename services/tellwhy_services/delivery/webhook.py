@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 
 from tellwhy import register_secret
-from tellwhy_services.delivery.endpoint import Answer, Call, Endpoint
-from tellwhy_services.delivery.sink import Sink
+from tellwhy_services.delivery.http import Endpoint, SinkRequest, SinkResponse
+from tellwhy_services.delivery.sinks import Sink
 from tellwhy_services.errors import SetupError
 from tellwhy_services.keys import value_from_env
 from tellwhy_services.store.events import WireEvent
@@ -41,11 +41,11 @@ class WebhookSink(Sink):
     def send(self, events: Sequence[WireEvent]) -> None:
         outcomes = self._endpoint.call_together([self._signed(event) for event in events])
         for index, outcome in enumerate(outcomes):
-            if isinstance(outcome, Answer) and 200 <= outcome.status < 300:
+            if isinstance(outcome, SinkResponse) and 200 <= outcome.status < 300:
                 continue
-            fault = outcome.refusal() if isinstance(outcome, Answer) else outcome
-            fault.delivered = index
-            raise fault
+            failure = outcome.refusal() if isinstance(outcome, SinkResponse) else outcome
+            failure.delivered = index
+            raise failure
 
     def probe(self) -> str:
         return self._endpoint.probe()
@@ -53,7 +53,7 @@ class WebhookSink(Sink):
     def close(self) -> None:
         self._endpoint.close()
 
-    def _signed(self, event: WireEvent) -> Call:
+    def _signed(self, event: WireEvent) -> SinkRequest:
         body = json.dumps(event, separators=(",", ":")).encode()
         now = str(int(time.time()))
         signed = f"{event['id']}.{now}.".encode() + body
@@ -63,4 +63,4 @@ class WebhookSink(Sink):
             "webhook-timestamp": now,
             "webhook-signature": " ".join(f"v1,{digest.decode()}" for digest in digests),
         }
-        return Call(body, headers)
+        return SinkRequest(body, headers)

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Iterator
 
 from tellwhy import describe_failure
-from tellwhy_services.delivery.opening import open_sink
-from tellwhy_services.delivery.sink import SinkFault
+from tellwhy_services.delivery.sinks import SinkError, open_sink
 from tellwhy_services.doctor.check import Check, State
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.gateway.callers import unusable_keys
@@ -97,5 +96,5 @@ def check_sinks(settings: Settings) -> Iterator[Check]:
                 yield Check(name, State.OK, sink.probe())
         except TellwhyError as error:
             yield Check(name, State.FAULT, str(error))
-        except SinkFault as fault:
+        except SinkError as fault:
             yield Check(name, State.FAULT, fault.problem, fault.advice)

@@ -1,4 +1,4 @@
-"""Each sink's place in the stream, and the lease that lets one process at a time move it."""
+"""Each sink's cursor in the stream, and the lease that lets one process at a time move it."""
 
 import time
 import uuid
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Double, cast, func, literal, or_, select, update
 
-from tellwhy_services.store import Store
+from tellwhy_services.store.database import Store
 from tellwhy_services.store.schema import sinks
 from tellwhy_services.store.writes import insert_new
 
@@ -14,7 +14,7 @@ from tellwhy_services.store.writes import insert_new
 LEASE_S = 8.0
 
 
-class Place(NamedTuple):
+class SinkCursor(NamedTuple):
     """A row of `sinks`. With failed `attempts` and no `next_attempt_at`, the sink is stopped."""
 
     name: str
@@ -35,17 +35,17 @@ class Place(NamedTuple):
         return not self.stopped and (self.next_attempt_at or 0) <= now
 
 
-def read_place(store: Store, name: str) -> Place:
+def read_cursor(store: Store, name: str) -> SinkCursor:
     """A new sink stands before the oldest stored event."""
     with store.read() as db:
         row = db.execute(select(sinks).where(sinks.c.name == name)).mappings().first()
-    return Place(**row) if row else Place(name)
+    return SinkCursor(**row) if row else SinkCursor(name)
 
 
 def make_due(store: Store, name: str) -> None:
     """End a backoff or a stop."""
     with store.write() as db:
-        insert_new(db, sinks, [Place(name)._asdict()])
+        insert_new(db, sinks, [SinkCursor(name)._asdict()])
         db.execute(update(sinks).where(sinks.c.name == name).values(next_attempt_at=0))
 
 
@@ -63,8 +63,8 @@ class Lease:
     def held(self) -> bool:
         return time.monotonic() < self._safe_until
 
-    def take(self) -> Place | None:
-        """The sink's place, or None if another process is serving it."""
+    def take(self) -> SinkCursor | None:
+        """The sink's cursor, or None if another process is serving it."""
         asked_at = time.monotonic()
         with self._store.write() as db:
             now = _database_time(db)
@@ -74,12 +74,12 @@ class Lease:
                 # One that reaches too far was taken before the clock was set back.
                 ~sinks.c.lease_until.between(now, now + 2 * self.duration_s),
             )
-            insert_new(db, sinks, [Place(self._name)._asdict()])
+            insert_new(db, sinks, [SinkCursor(self._name)._asdict()])
             taking = update(sinks).where(sinks.c.name == self._name, free).returning(sinks)
             values = {"lease_owner": self._owner, "lease_until": now + self.duration_s}
             row = db.execute(taking.values(values)).mappings().first()
         self._safe_until = asked_at + self.duration_s if row else 0
-        return Place(**row) if row else None
+        return SinkCursor(**row) if row else None
 
     def renew(self, **progress: object) -> None:
         """Does nothing once another process has taken over."""

@@ -1,30 +1,36 @@
-"""Takes one sink's events from the store to the sink, at least once."""
+"""Takes each sink's events from the store to the sink, at least once."""
 
 import random
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tellwhy_services.background import Outage, repeat
-from tellwhy_services.delivery.places import Lease, Place, make_due, read_place
-from tellwhy_services.delivery.sink import Sink, SinkFault, send
+from tellwhy_services.delivery.sinks import Sink, SinkError, open_sink, send
+from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.settings import Settings
 from tellwhy_services.settings.analytics import SinkSection
 from tellwhy_services.store import Store
 from tellwhy_services.store.events import PAGE_SIZE, Selection, WireEvent, read_page, read_pages
+from tellwhy_services.store.sinks import Lease, SinkCursor, make_due, read_cursor
 
 _POLL_S = 0.25
-_LONGEST_BACKOFF_S = 300
-_LONGEST_RETRY_AFTER_S = 3600
+_MAX_BACKOFF_S = 300
+_MAX_RETRY_AFTER_S = 3600
+# A send that takes longer is given up at a stop. Its events stay in the store.
+_GRACE_S = 2
 
 
 def backoff_s(attempts: int, retry_after: float | None = None) -> float:
     """The wait after so many failures in a row."""
-    own = min(2.0 ** min(attempts - 1, 20), _LONGEST_BACKOFF_S) * random.uniform(0.75, 1)
-    return max(own, min(retry_after or 0, _LONGEST_RETRY_AFTER_S))
+    own = min(2.0 ** min(attempts - 1, 20), _MAX_BACKOFF_S) * random.uniform(0.75, 1)
+    return max(own, min(retry_after or 0, _MAX_RETRY_AFTER_S))
 
 
 @dataclass
-class _Round:
+class _Progress:
     """What happened while the lease was held: new values for the sink's row."""
 
     attempts: int
@@ -38,25 +44,27 @@ class _Round:
         self.attempts = 0
         self.note(cursor=cursor, attempts=0, last_delivered_at=time.time(), next_attempt_at=None)
 
-    def failed(self, fault: SinkFault) -> None:
+    def failed(self, failure: SinkError) -> None:
         now = time.time()
         self.attempts += 1
         self.note(
             attempts=self.attempts,
-            last_error=str(fault),
+            last_error=str(failure),
             last_error_at=now,
-            next_attempt_at=None if fault.gone else now + backoff_s(self.attempts, fault.wait_s),
+            next_attempt_at=None
+            if failure.gone
+            else now + backoff_s(self.attempts, failure.wait_s),
         )
 
 
-class Courier:
+class DeliveryWorker:
     def __init__(self, store: Store, section: SinkSection, sink: Sink, lease: Lease) -> None:
         self._store = store
         self._name = section.id
         self._selection = Selection(section.wanted_events)
         self._sink = sink
         self._lease = lease
-        self._round: _Round | None = None
+        self._progress: _Progress | None = None
         # Keeps a late save from undoing a later one.
         self._saving = threading.Lock()
         self._started = False
@@ -69,7 +77,7 @@ class Courier:
     def keep_lease(self, stop: threading.Event) -> None:
         """Runs beside `run`, because one send can take longer than a lease lasts."""
         interval_s = self._lease.duration_s / 8
-        repeat(f"Keeping the place of {self._name}", self._save, interval_s, stop)
+        repeat(f"Keeping the lease of {self._name}", self._save, interval_s, stop)
 
     def step(self, stop: threading.Event) -> None:
         """Deliver what is waiting, if it is due and no other process is at it."""
@@ -77,36 +85,38 @@ class Courier:
             # A start often follows a repair, so what was decided before it does not hold.
             make_due(self._store, self._name)
             self._started = True
-        if not self._has_work(read_place(self._store, self._name)):
+        if not self._has_work(read_cursor(self._store, self._name)):
             return
-        if not (place := self._lease.take()):
+        if not (position := self._lease.take()):
             return
-        self._round = progress = _Round(place.attempts)
+        self._progress = progress = _Progress(position.attempts)
         try:
-            if place.is_due(time.time()):
-                self._deliver(place.cursor, progress, stop)
-        except SinkFault as fault:
-            progress.failed(fault)
-            self._outage.began(fault)
+            if position.is_due(time.time()):
+                self._deliver(position.cursor, progress, stop)
+        except SinkError as failure:
+            progress.failed(failure)
+            self._outage.began(failure)
         finally:
             self.hand_over()
 
     def hand_over(self) -> None:
         """Save the progress and give up the lease, even if a send still hangs."""
         with self._saving:
-            if progress := self._round:
-                self._round = None
+            if progress := self._progress:
+                self._progress = None
                 self._lease.release(**progress.changes)
 
     def _save(self) -> None:
         with self._saving:
-            if self._round:
-                self._lease.renew(**self._round.changes)
+            if self._progress:
+                self._lease.renew(**self._progress.changes)
 
-    def _has_work(self, place: Place) -> bool:
-        return place.is_due(time.time()) and read_page(self._store, place.cursor, limit=0).more
+    def _has_work(self, position: SinkCursor) -> bool:
+        return (
+            position.is_due(time.time()) and read_page(self._store, position.cursor, limit=0).more
+        )
 
-    def _deliver(self, cursor: int, progress: _Round, stop: threading.Event) -> None:
+    def _deliver(self, cursor: int, progress: _Progress, stop: threading.Event) -> None:
         page_size = max(self._sink.batch_size, PAGE_SIZE)
         for page in read_pages(self._store, cursor, self._selection, page_size):
             for start in range(0, len(page.events), self._sink.batch_size):
@@ -119,12 +129,36 @@ class Courier:
                     return
             progress.note(cursor=page.cursor)
 
-    def _send(self, events: list[WireEvent], numbers: list[int], progress: _Round) -> None:
+    def _send(self, events: list[WireEvent], numbers: list[int], progress: _Progress) -> None:
         try:
             send(self._sink, events)
-        except SinkFault as fault:
-            if fault.delivered:
-                progress.delivered(numbers[fault.delivered - 1])
+        except SinkError as failure:
+            if failure.delivered:
+                progress.delivered(numbers[failure.delivered - 1])
             raise
         progress.delivered(numbers[-1])
         self._outage.ended()
+
+
+def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
+    """Serves each sink in threads of its own. A mistake in the set-up raises `SetupError` here."""
+    workers = [
+        DeliveryWorker(store, section, open_sink(settings, section), Lease(store, section.id))
+        for section in settings.analytics.sinks
+    ]
+
+    def run(stop: threading.Event) -> None:
+        tasks = [task for worker in workers for task in (worker.run, worker.keep_lease)]
+        threads = [threading.Thread(target=task, args=(stop,), daemon=True) for task in tasks]
+        for thread in threads:
+            thread.start()
+        stop.wait()
+        deadline = time.monotonic() + _GRACE_S
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+        # Without the store, the leases run out by themselves.
+        with suppress(StoreUnavailable):
+            for worker in workers:
+                worker.hand_over()
+
+    return run
