@@ -50,6 +50,9 @@ class Splice:
         _splices.pop(self.source, None)
 
     async def read(self) -> bytes:
+        # Emptying the buffer can feed it again, and those bytes come after the ones just read.
+        if buffered := self.source.read_nowait():
+            return buffered
         self.is_waiting = True
         try:
             return await self.source.readany()

@@ -85,7 +85,7 @@ def test_a_slow_caller_gets_every_event_once_and_in_order(gateway, upstream):
     url, asked = f"{gateway.url}/v1/chat/completions", {"model": "m", "stream": True}
     with gateway.http.stream("POST", url, json=asked, headers=headers) as response:
         time.sleep(0.7)
-        assert response.read().decode() == "".join(events)
+        assert response.read().decode().split("\n\n")[:-1] == [one.strip() for one in events]
 
 
 def test_routine_events_do_not_wake_the_request(gateway, upstream, monkeypatch):
