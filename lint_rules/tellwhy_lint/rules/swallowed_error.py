@@ -7,6 +7,7 @@ from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import codes_of
 from tellwhy_lint.facts.errors import handlers
+from tellwhy_lint.facts.flow import parts_of
 from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
@@ -14,10 +15,10 @@ from tellwhy_lint.facts.telemetry import emissions
 from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.syntax.control_flow import ancestors, within
+from tellwhy_lint.syntax.control_flow import ancestors, contains, within
 from tellwhy_lint.syntax.parsing import start_of
 from tellwhy_lint.syntax.reader import children
-from tellwhy_lint.syntax.values import Call, Catch, Member, Value
+from tellwhy_lint.syntax.values import Call, Catch, Choice, Items, Member, Name, Record, Text, Value
 
 _RECORDING = vocabulary("""
     log logger logging print echo warn warning stderr traceback exc exception error errors fail
@@ -30,7 +31,7 @@ _PARSING = vocabulary("""
     decode_uri_component decode_uri urlparse literal_eval fromisoformat strptime ip_address
     ip_network stringify dumps stat stat_sync lstat lstat_sync access access_sync realpath_sync
     require import import_module model_validate model_validate_json validate_python validate_json
-    safe_load urlsafe_b_64_decode
+    read_file_sync readdir_sync readlink_sync safe_load urlsafe_b_64_decode
 """)
 # Calls that can stand beside those, because they do nothing but look at a value or collect it.
 _PURE = vocabulary("""
@@ -46,7 +47,7 @@ _PREDICATES = vocabulary("""
 """)
 _CLEANUP = vocabulary("""
     close aclose end rm unlink remove kill terminate cancel abort destroy release quit disconnect
-    rollback cleanup stop
+    rollback cleanup stop del delete
 """)
 _TELLING = re.compile(
     rb"""(?i)(?:bad_?request|unauthori[sz]ed|forbidden|not_?found)\w{0,20}\(
@@ -78,11 +79,9 @@ def check(source: Source) -> Iterator[Violation]:
     for handler in source.facts(handlers):
         if _catches_all(source, handler.error.types) and not within(traces, handler.body):
             if not _uses_the_error(source, handler) and not _records(source, handler):
-                is_meant = (
-                    _gives_a_reason(source, handler.node)
-                    or _is_a_probe(source, handler)
-                    or _cleans_up(source, handler)
-                    or _tells_the_user(source, handler)
+                excuses = (_falls_back, _is_a_probe, _cleans_up, _tells_the_user)
+                is_meant = _gives_a_reason(source, handler.node) or any(
+                    each(source, handler) for each in excuses
                 )
                 yield Violation(handler.node, EXEMPT if is_meant else _MESSAGE)
     for call in source.calls("catch".__eq__):
@@ -106,41 +105,68 @@ def _gives_a_reason(source: Source, handler: Node) -> bool:
     return False
 
 
+def _falls_back(source: Source, handler: Catch) -> bool:
+    """Whether it ends with another way to get the value. A plain `None` or `[]` is no such way."""
+    is_block = handler.body.type in ("block", "statement_block")
+    last = (children(handler.body) or [handler.body])[-1] if is_block else handler.body
+    if last.type == "expression_statement" and "assignment" in children(last)[0].type:
+        last = children(last)[0].child_by_field_name("right") or last
+    elif last.type == "return_statement":
+        last = next(iter(children(last)), last)
+    elif is_block:
+        return False
+    if any(contains(handler.body, each.node) for each in source.facts(responses)):
+        return False
+    value = source.reader.value(last)
+    parts = parts_of(value) if isinstance(value, Record | Items) else [value]
+    return any(isinstance(each, Name | Member | Call | Text | Choice) for each in parts)
+
+
 def _is_a_probe(source: Source, handler: Catch) -> bool:
-    """Whether the failure is the answer: `try` only parses or asks, and there is a fallback."""
-    tried = handler.node.parent
-    if tried is None:
-        return False
+    """Whether the failure is the answer: the code only parses or asks, and carries on without."""
     statements = [source.reader.text(each).rstrip(";") for each in children(handler.body)]
-    if tried.type == "arguments":  # `response.json().catch(() => null)`
-        match source.reader.value(tried.parent):
-            case Call(Member(Call() as promise)):
-                return (
-                    snake(name_of(promise)) in _PARSING
-                    or source.reader.text(handler.body) == "false"
-                )
-        return False
+    if (promise := _promise_of(source, handler)) is not None:
+        # A promise that is kept in a variable is awaited, and its error seen, somewhere else.
+        is_kept = isinstance(promise, Name | Member)
+        says_no = source.reader.text(handler.body) == "false"
+        return is_kept or says_no or snake(name_of(promise)) in _PARSING
     if statements in ([], ["pass"], ["..."]):
         return False
-    body = tried.child_by_field_name("body") or tried
-    if statements in (["return False"], ["return false"]):
-        if mentions(source.scopes.around(body).name, _PREDICATES):
-            return True
-    names = {snake(source.reader.callee_name(call)) for call in within(source.nodes["call"], body)}
-    is_import = not names and bool(within(source.nodes["import"], body))
-    return is_import or (not names.isdisjoint(_PARSING) and names <= _PARSING | _PURE)
+    tried = _tried(handler)
+    is_predicate = mentions(source.scopes.around(tried).name, _PREDICATES)
+    if is_predicate and statements in (["return False"], ["return false"]):
+        return True
+    if statements == ["continue"] and within(source.nodes["return"], tried):
+        return True  # It tries one candidate after another.
+    names = {snake(source.reader.callee_name(call)) for call in within(source.nodes["call"], tried)}
+    if not names:
+        return bool(within(source.nodes["import"], tried))
+    # JavaScript cannot catch one kind of error, so this is its only way to try a parse.
+    is_synchronous = not source.is_python and "await " not in source.reader.text(tried)
+    return not names.isdisjoint(_PARSING) and (is_synchronous or names <= _PARSING | _PURE)
 
 
 def _cleans_up(source: Source, handler: Catch) -> bool:
     """A clean-up in a `finally` or another handler must not hide the error that it follows."""
-    tried = handler.node.parent
-    if tried is None or not any(each.type in _AFTER_FAILURE for each in ancestors(tried)):
+    if not any(each.type in _AFTER_FAILURE for each in ancestors(handler.node)):
         return False
-    match source.reader.value(tried.parent) if tried.type == "arguments" else None:
-        case Call(Member(Call() as promise)):
-            return mentions(name_of(promise), _CLEANUP)
-    calls = within(source.nodes["call"], tried.child_by_field_name("body") or tried)
+    if (promise := _promise_of(source, handler)) is not None:
+        return mentions(name_of(promise), _CLEANUP)
+    calls = within(source.nodes["call"], _tried(handler))
     return bool(calls) and all(mentions(source.reader.callee_name(c), _CLEANUP) for c in calls)
+
+
+def _tried(handler: Catch) -> Node:
+    return (handler.node.parent or handler.node).child_by_field_name("body") or handler.node
+
+
+def _promise_of(source: Source, handler: Catch) -> Value | None:
+    """What stands before `.catch`, if the handler is a callback."""
+    holder = handler.node.parent
+    match source.reader.value(holder.parent) if holder and holder.type == "arguments" else None:
+        case Call(Member(promise)):
+            return promise
+    return None
 
 
 def _tells_the_user(source: Source, handler: Catch) -> bool:

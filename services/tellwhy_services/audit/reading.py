@@ -10,7 +10,6 @@ from tellwhy._internal import find_secrets
 from tellwhy_services.audit.entries import Entry, of_log, of_request, of_span, of_text
 from tellwhy_services.errors import InputError
 from tellwhy_services.ingest import otlp
-from tellwhy_services.ingest.files import documents
 from tellwhy_services.ingest.otlp import MAX_BYTES, read_json
 
 Warn = Callable[[int, str], object]
@@ -31,6 +30,9 @@ def read_file(stream: IO[bytes], start: bytes, warn: Warn) -> Iterator[tuple[int
     if start.startswith((b"\xff\xfe", b"\xfe\xff")) or start[:64].count(0) > 16:
         raise InputError("it is not UTF-8 text. If it is UTF-16, convert it first")
     if (opening := _OTLP.match(start)) and b"\n" in opening[1]:
+        # This loads the store's libraries, which no other kind of file needs.
+        from tellwhy_services.ingest.files import documents
+
         for number, data in documents(stream):
             yield from ((number, entry) for entry in _from_otlp(data, number, warn))
         return
