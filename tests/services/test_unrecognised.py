@@ -7,8 +7,10 @@ import tomllib
 import pytest
 
 from tellwhy import diagnose
+from tellwhy.testing import Reply
 from tellwhy_services.queries.unrecognised import list_changes, list_unrecognised
 from tellwhy_services.settings.rules import DiagnosisSection
+from tests.support.processes import eventually
 from tests.support.records import record_request
 
 EXPIRED = "Avain {} on vanhentunut, pyydä uusi"
@@ -92,3 +94,13 @@ def test_a_pasted_rule_shows_in_the_replay_and_empties_the_list(cli, sqlite_stor
     assert (change["reason"], change["new_reason"]) == ("bad_request", "bad_key")
     assert (change["count"], change["accounts"]) == (1, ["ann"])
     assert cli.json("unrecognised") == []
+
+
+def test_a_gateways_guess_is_listed_with_its_account(serve, cli, upstream):
+    served = serve()
+    account, key = served.add_account()
+    upstream.script(Reply.error(400, EXPIRED.format("k1")), Reply.capped_key())
+    assert [served.chat(key).status_code for _ in range(2)] == [400, 503]
+    [found] = eventually(lambda: cli.json("unrecognised"))
+    assert (found["status"], found["count"], found["accounts"]) == (400, 1, [account.id])
+    assert found["detail"] == f"status 400: {EXPIRED.format('k1')}"
