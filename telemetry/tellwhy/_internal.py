@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from tellwhy._protocols.protocol import Protocol as Protocol
     from tellwhy._protocols.protocol import References as References
     from tellwhy._protocols.protocol import Route as Route
+    from tellwhy._protocols.protocol import is_id as is_id
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
     from tellwhy._runtime.events import AccountDark as AccountDark
     from tellwhy._runtime.events import AccountRecovered as AccountRecovered
@@ -112,7 +113,7 @@ _NAMES_IN = {
     ],
     "_errors.verdict": ["Key", "Plan", "dollars", "entry_for", "failure_for", "refusal"],
     "_protocols": ["PROTOCOLS", "find_route"],
-    "_protocols.protocol": ["Completion", "Protocol", "References", "Route"],
+    "_protocols.protocol": ["Completion", "Protocol", "References", "Route", "is_id"],
     "_runtime.events": [
         "AccountDark",
         "AccountRecovered",

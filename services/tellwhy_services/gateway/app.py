@@ -60,7 +60,7 @@ _PASSED_THROUGH = {
     method: Route(_OTHER, method, "/v1/*") for method in ("GET", "POST", "PUT", "PATCH", "DELETE")
 }
 # No dots, escapes or empty parts by which the upstream could reach another path than we saw.
-_PLAIN_PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))[^/\\%;?#\x00-\x20]{1,512}){1,12}/?")
+_PLAIN_PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))[^/\\%;?#\x00-\x20]{1,2048}){1,12}/?")
 # What LiteLLM and its like serve under /v1/ for the operator, and not for customers.
 _ADMIN_PATH = re.compile(
     r"/v1/(?:admin|keys?|users?|teams?|customers?|organizations?|budgets?|spend|config|credentials"
@@ -162,6 +162,8 @@ class Gateway:
                 context.account_id = owner.id
             context.stored = self._stored_refusals.wait_for(context.account_id or "") is None
             raise
+        if not context.account_id:
+            context.stored = self._stored_refusals.wait_for("") is None
         try:
             with Downstream(scope, receive, send, self._bytes, holder) as downstream:
                 request = await self._read(scope, headers, route, named_id, downstream)
@@ -184,8 +186,6 @@ class Gateway:
             raise refusal(GatewayReason.SHUTDOWN, detail) from None
         finally:
             self._requests.give_back(holder, 1)
-            if not context.account_id:
-                context.stored = self._stored_refusals.wait_for("") is None
 
     def _route(self, scope: Scope, key: bytes) -> tuple[Route, str | None]:
         path = scope["path"]

@@ -204,16 +204,20 @@ class Call:
         elif reader.is_stream:
             await self._start_stream(response, reader)
             await self._end_stream(reader, whole)
-        elif job.context.status:
+        else:
+            await self._on_answer(reader.completion, True)
+            return await self._begin_plain(response, whole)
+        return None
+
+    async def _begin_plain(self, response: aiohttp.ClientResponse, body: bytes) -> Diagnosis | None:
+        if self._job.context.status:
             detail = "a stream was asked for, and a plain answer came after it had begun"
             reason = Reason.UNUSABLE_RESPONSE
             return Diagnosis(Cause.OUTAGE, reason, Scope.REQUEST, None, detail, "gateway")
-        else:
-            await self._on_answer(reader.completion, True)
-            headers = self._headers(response)
-            if not any(name == b"content-type" for name, _ in headers):
-                headers.append((b"content-type", b"application/json"))
-            self.unsent = await job.downstream.begin_plain(response.status, headers, whole)
+        headers = self._headers(response)
+        if not any(name == b"content-type" for name, _ in headers):
+            headers.append((b"content-type", b"application/json"))
+        self.unsent = await self._job.downstream.begin_plain(response.status, headers, body)
         return None
 
     async def _relay_stream(

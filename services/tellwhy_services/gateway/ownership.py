@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable
 
 from tellwhy import Reason
-from tellwhy._internal import GatewayReason, References, count_drop, refusal
+from tellwhy._internal import GatewayReason, References, count_drop, is_id, refusal
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import Store
@@ -15,7 +15,6 @@ _MAX_WAIT_S = 2
 _RETRY_AFTER_S = 1
 _MAX_UNSAVED = 100_000
 _MAX_REFERENCES = 10_000
-_MAX_ID_LENGTH = 512
 
 
 class Ownership:
@@ -32,7 +31,7 @@ class Ownership:
         if len(ids) > _MAX_REFERENCES:
             detail = f"the request names over {_MAX_REFERENCES} stored items"
             raise refusal(Reason.INVALID_PARAMETER, detail, parameter="input")
-        possible = {one for one in ids if len(one) <= _MAX_ID_LENGTH and one.isprintable()}
+        possible = set(filter(is_id, ids))
         owners = {one: self._unsaved[one] for one in possible if one in self._unsaved}
         if unknown := possible - owners.keys():
             try:

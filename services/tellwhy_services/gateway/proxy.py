@@ -176,6 +176,7 @@ class Proxy:
         if not job.context.account_id:
             set_account(forwarded_account_id(caller.key_hash), own_key=True)
             self._accounts.add_forwarded(caller.key_hash)
+            job.context.stored = True
 
     def _fail(
         self,
@@ -193,8 +194,7 @@ class Proxy:
             call.end(failure)
             return failure
         diagnosis, key = _whose_key(job, upstream, failed.diagnosis)
-        is_budget = diagnosis.cause is Cause.QUOTA and diagnosis.basis != "status"
-        if is_budget or (diagnosis.relayed and upstream.section.router):
+        if diagnosis.cause is Cause.QUOTA or (diagnosis.relayed and upstream.section.router):
             self._accept(job, caller)
         if "{id}" in demand.route.path and call.status == 404:
             failed = replace(failed, reason=GatewayReason.UNKNOWN_RESPONSE)

@@ -101,6 +101,9 @@ class Upstream:
         headers = CIMultiDict(_headers_up(request, forwarded))
         if request.route.names_model:
             headers["content-type"] = "application/json"
+        if request.route.protocol.name == "models" and self.section.auth == "x-api-key":
+            # Anthropic lists nothing without a version, and OpenAI's clients send none.
+            headers.setdefault("anthropic-version", "2023-06-01")
         headers.update(self._headers)
         headers.update(trace_headers or {})
         if not forwarded:

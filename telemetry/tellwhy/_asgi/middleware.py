@@ -195,6 +195,9 @@ class _Exchange:
             return
         self._crash = crash
         await self._responder.fail(failure or failure_of_crash(error))
+        if error is failure:
+            # The request keeps its failure, and these would keep every frame and body with it.
+            error.__traceback__ = error.__context__ = None
 
     def _finish(self) -> None:
         if self._is_finished:

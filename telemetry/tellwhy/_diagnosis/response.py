@@ -15,7 +15,7 @@ from tellwhy._diagnosis.rule import Rule
 from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
 from tellwhy._protocols import PROTOCOLS
-from tellwhy._protocols.protocol import UNDECODABLE, Completion, Document, Protocol, Route
+from tellwhy._protocols.protocol import UNDECODABLE, Completion, Document, Protocol, Route, name_in
 from tellwhy._protocols.sse import (
     BLANK_LINE,
     MAX_EVENT_BYTES,
@@ -192,7 +192,7 @@ class ResponseReader:
                     return None
                 break
             if error := protocol.error_in(document):
-                return self._fail(body if error is document else json.dumps(error).encode())
+                return self._fail(body if error is document else _as_json(error))
             protocol.read(document, completion := Completion())
             if completion.is_answer or self._is_query():
                 self.protocol, self.completion = protocol, completion
@@ -267,7 +267,7 @@ class ResponseReader:
     def _read_document(self, document: Document, data: bytes) -> None:
         protocol = self.protocol = self.protocol or _protocol_of_event(document)
         if error := (protocol or _OTHER).error_in(document):
-            return self._fail(data if error is document else json.dumps(error).encode(), data)
+            return self._fail(data if error is document else _as_json(error), data)
         completion = self.completion
         if self._is_keep_alive(document) or completion.ended:
             return None
@@ -337,6 +337,13 @@ def parse_json(text: bytes, fields: Any = Any) -> Any:
             return _NOT_JSON
 
 
+def _as_json(error: Document) -> bytes:
+    try:
+        return json.dumps(error).encode()
+    except RecursionError:
+        return b""
+
+
 @cache
 def _decoder(fields: Any) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(fields).decode
@@ -350,7 +357,7 @@ def _protocols_of(body: bytes) -> list[Protocol]:
 
 
 def _protocol_of_event(document: Document) -> Protocol | None:
-    kind = str(document.get("type"))[:100]
+    kind = name_in(document, "type") or ""
     for protocol in PROTOCOLS.values():
         if kind.startswith(protocol.event_prefixes):
             return protocol

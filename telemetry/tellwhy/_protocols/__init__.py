@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from importlib import import_module
 
-from tellwhy._protocols.protocol import Protocol, Route
+from tellwhy._protocols.protocol import MAX_ID_LENGTH, Protocol, Route
 
 _MODULES = (import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
 PROTOCOLS: dict[str, Protocol] = {
@@ -16,7 +16,7 @@ _ROUTES = [route for protocol in PROTOCOLS.values() for route in protocol.routes
 _FIXED = {(route.method, route.path): route for route in _ROUTES if "{id}" not in route.path}
 # A model's id may hold slashes, so a pattern that ends with the id is tried last.
 _WITH_ID = [
-    (re.compile(re.escape(route.path).replace(r"\{id\}", "(.{1,512})")), route)
+    (re.compile(re.escape(route.path).replace(r"\{id\}", f"(.{{1,{MAX_ID_LENGTH}}})")), route)
     for route in sorted(_ROUTES, key=lambda route: route.path.endswith("{id}"))
     if "{id}" in route.path
 ]

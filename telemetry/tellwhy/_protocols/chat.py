@@ -69,7 +69,8 @@ class Chat(Protocol):
             completion.note_finish(reason)
             completion.finished |= bool(reason)
             output = [choice.get("message"), choice.get("delta"), choice.get("text")]
-            if str(reason).lower() not in _NORMAL_FINISHES or has_value(output, _NOT_OUTPUT):
+            says_why = isinstance(reason, str) and reason.lower() not in _NORMAL_FINISHES
+            if says_why or has_value(output, _NOT_OUTPUT):
                 completion.is_answer = True
         # A model may choose to say nothing, but that choice costs a token.
         if usage and completion.output_tokens and (choices or completion.finished):

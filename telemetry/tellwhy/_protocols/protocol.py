@@ -14,8 +14,10 @@ Document = dict[str, Any]
 # What a JSON decoder raises for text that is not the JSON that was asked for.
 UNDECODABLE = (ValueError, RecursionError)
 
+# LiteLLM seals a response's owner and origin into its id.
+MAX_ID_LENGTH = 2048
 _MAX_FINISH_REASONS = 128
-_MAX_NAME_LENGTH = 512
+_MAX_REASON_LENGTH = 100
 _MAX_TOKENS = 1 << 40
 
 
@@ -59,7 +61,7 @@ class Completion:
 
     def note_finish(self, reason: object) -> None:
         if isinstance(reason, str) and reason and len(self.finish_reasons) < _MAX_FINISH_REASONS:
-            self.finish_reasons.append(reason[:_MAX_NAME_LENGTH])
+            self.finish_reasons.append(reason[:_MAX_REASON_LENGTH])
 
     def note_tokens(self, input_tokens: object, output_tokens: object) -> None:
         if (count := token_count(input_tokens)) is not None:
@@ -220,8 +222,11 @@ def has_value(value: object, ignoring: Sequence[str] = ()) -> bool:
 
 def name_in(document: Mapping[str, Any], key: str) -> str | None:
     value = document.get(key)
-    is_name = isinstance(value, str) and len(value) <= _MAX_NAME_LENGTH and value.isprintable()
-    return value or None if is_name else None
+    return value if isinstance(value, str) and is_id(value) else None
+
+
+def is_id(text: str) -> bool:
+    return 0 < len(text) <= MAX_ID_LENGTH and text.isascii() and text.isprintable()
 
 
 def token_count(value: object) -> int | None:
