@@ -12,8 +12,9 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import emissions
 from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import ancestors, can_follow, within
+from tellwhy_lint.syntax.control_flow import ancestors, block_of, can_follow, contains, within
 from tellwhy_lint.syntax.parsing import start_of
+from tellwhy_lint.syntax.reader import children
 from tellwhy_lint.syntax.values import Call
 
 _MESSAGE = "This handler logs at error level and raises again."
@@ -34,8 +35,34 @@ def check(source: Source) -> Iterator[Violation]:
         raises = _raises(source, handler.body) if own_logs else []
         after = [raised for raised in raises if any(can_follow(log, raised) for log in own_logs)]
         if after:
-            is_last = all(_is_a_response(source, raised) for raised in after)
+            is_last = _can_carry_on(handler.body, own_logs) or all(
+                _is_a_response(source, raised) for raised in after
+            )
             yield Violation(handler.node, EXEMPT if is_last else _MESSAGE)
+
+
+def _can_carry_on(body: Node, logs: list[Node]) -> bool:
+    """After `log(...); if strict: raise`, the line is all that tells of the lenient case."""
+    for log in logs:
+        blocks = [block_of(log), *(each for each in ancestors(log) if contains(body, each))]
+        for statement in (each for block in blocks for each in children(block)):
+            if statement.start_byte > log.start_byte and _always_raises(statement):
+                return False
+    return True
+
+
+def _always_raises(statement: Node) -> bool:
+    if statement.type == "if_statement":
+        arms = [
+            statement.child_by_field_name("consequence"),
+            *statement.children_by_field_name("alternative"),
+        ]
+        has_else = arms[-1] is not None and arms[-1].type == "else_clause"
+        return has_else and all(arm is not None and _always_raises(arm) for arm in arms)
+    if statement.type in ("block", "statement_block", "else_clause", "elif_clause"):
+        return any(map(_always_raises, children(statement)[-1:]))
+    is_rejection = statement.type == "return_statement" and b"reject(" in (statement.text or b"")
+    return is_rejection or statement.type in ("raise_statement", "throw_statement")
 
 
 def _is_a_response(source: Source, raised: Node) -> bool:

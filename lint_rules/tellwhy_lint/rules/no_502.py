@@ -4,15 +4,23 @@ from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import code_in, code_of
 from tellwhy_lint.facts.exports import class_statuses
+from tellwhy_lint.facts.names import snake
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.rules.rule import ConstantUse, Rule
+from tellwhy_lint.findings import EXEMPT
+from tellwhy_lint.rules.rule import ConstantUse, Rule, Violation
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.values import Definition, Imported
 
+_TESTING = ("retry_if", "retry_on", "retry_unless")
 
-def check(source: Source) -> Iterator[ConstantUse]:
+
+def check(source: Source) -> Iterator[Violation | ConstantUse]:
     for response in source.facts(responses):
+        # `retry_if_exception_type(BadGateway)` tests for one.
+        if snake(source.name(source.reader.value(response.node))).startswith(_TESTING):
+            yield Violation(response.node, EXEMPT)
+            continue
         origins = [found for status in response.statuses for found in source.flow.origins(status)]
         for origin in origins:
             if code := code_of(origin):

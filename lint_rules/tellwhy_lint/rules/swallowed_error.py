@@ -11,7 +11,7 @@ from tellwhy_lint.facts.flow import parts_of
 from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.telemetry import emissions
+from tellwhy_lint.facts.telemetry import Channel, emissions
 from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
@@ -33,13 +33,14 @@ _PARSING = vocabulary("""
     require import import_module model_validate model_validate_json validate_python validate_json
     read_file_sync readdir_sync readlink_sync safe_load urlsafe_b_64_decode
 """)
+_PARSING_WORDS = vocabulary("parse validate decode")
 # Calls that can stand beside those, because they do nothing but look at a value or collect it.
 _PURE = vocabulary("""
     str string number bool boolean len list dict set isinstance getattr hasattr is_array get has
     strip trim lower upper to_lower_case to_upper_case split join replace slice substring
     startswith endswith starts_with ends_with includes index_of match test group to_string from
     encode all any map filter items keys values entries append push clone is_file is_directory
-    search char_code_at text_decoder
+    exists read_file search char_code_at text_decoder
 """)
 _PREDICATES = vocabulary("""
     is has can should supports exists valid validate verify check test alive available reachable
@@ -54,7 +55,7 @@ _TELLING = re.compile(
         |\.(?:textContent|innerText|innerHTML)\ =\ ["'`][^"'`]""",
     re.VERBOSE,
 )
-_AFTER_FAILURE = ("finally_clause", "except_clause", "catch_clause")
+_HANDLERS = ("except_clause", "catch_clause")
 _COMMENT_MARK = re.compile(rb"#|//|/\*")
 # `noqa: BLE001`, `type: ignore[misc]` and any other label with a rule's code after it.
 _DIRECTIVE = re.compile(
@@ -79,7 +80,7 @@ def check(source: Source) -> Iterator[Violation]:
     for handler in source.facts(handlers):
         if _catches_all(source, handler.error.types) and not within(traces, handler.body):
             if not _uses_the_error(source, handler) and not _records(source, handler):
-                excuses = (_falls_back, _is_a_probe, _cleans_up, _tells_the_user)
+                excuses = (_falls_back, _is_a_probe, _is_secondary, _tells_the_user)
                 is_meant = _gives_a_reason(source, handler.node) or any(
                     each(source, handler) for each in excuses
                 )
@@ -89,7 +90,9 @@ def check(source: Source) -> Iterator[Violation]:
             yield Violation(call.node, _MESSAGE)
     for call in source.calls("suppress".__eq__):
         if call.args and _catches_all(source, call.args):
-            yield Violation(call.node, EXEMPT if _gives_a_reason(source, call.node) else _MESSAGE)
+            is_secondary = any(each.type in _HANDLERS for each in ancestors(call.node))
+            is_meant = is_secondary or _gives_a_reason(source, call.node)
+            yield Violation(call.node, EXEMPT if is_meant else _MESSAGE)
 
 
 def _gives_a_reason(source: Source, handler: Node) -> bool:
@@ -109,6 +112,8 @@ def _falls_back(source: Source, handler: Catch) -> bool:
     """Whether it ends with another way to get the value. A plain `None` or `[]` is no such way."""
     is_block = handler.body.type in ("block", "statement_block")
     last = (children(handler.body) or [handler.body])[-1] if is_block else handler.body
+    if last.type == "try_statement":
+        return True
     if last.type == "expression_statement" and "assignment" in children(last)[0].type:
         last = children(last)[0].child_by_field_name("right") or last
     elif last.type == "return_statement":
@@ -130,30 +135,39 @@ def _is_a_probe(source: Source, handler: Catch) -> bool:
         is_kept = isinstance(promise, Name | Member)
         says_no = source.reader.text(handler.body) == "false"
         return is_kept or says_no or snake(name_of(promise)) in _PARSING
-    if statements in ([], ["pass"], ["..."]):
-        return False
     tried = _tried(handler)
+    names = {snake(source.reader.callee_name(call)) for call in within(source.nodes["call"], tried)}
+    parsers = {name for name in names if name in _PARSING or mentions(name, _PARSING_WORDS)}
+    returns = bool(within(source.nodes["return"], tried))
+    if statements in ([], ["pass"], ["..."]):
+        # One attempt to parse among several: if it works it returns, and else the next one runs.
+        after = handler.node.parent and handler.node.parent.next_named_sibling
+        return bool(parsers and returns and after) and "return" not in source.reader.text(after)[:6]
     is_predicate = mentions(source.scopes.around(tried).name, _PREDICATES)
     if is_predicate and statements in (["return False"], ["return false"]):
         return True
-    if statements == ["continue"] and within(source.nodes["return"], tried):
+    if statements == ["continue"] and returns:
         return True  # It tries one candidate after another.
-    names = {snake(source.reader.callee_name(call)) for call in within(source.nodes["call"], tried)}
     if not names:
         return bool(within(source.nodes["import"], tried))
     # JavaScript cannot catch one kind of error, so this is its only way to try a parse.
     is_synchronous = not source.is_python and "await " not in source.reader.text(tried)
-    return not names.isdisjoint(_PARSING) and (is_synchronous or names <= _PARSING | _PURE)
+    return bool(parsers) and (is_synchronous or names <= parsers | _PURE)
 
 
-def _cleans_up(source: Source, handler: Catch) -> bool:
-    """A clean-up in a `finally` or another handler must not hide the error that it follows."""
-    if not any(each.type in _AFTER_FAILURE for each in ancestors(handler.node)):
-        return False
+def _is_secondary(source: Source, handler: Catch) -> bool:
+    """What fails in a log call, another handler or a clean-up must not hide the real error."""
+    around = {each.type for each in ancestors(handler.node)}
+    if not around.isdisjoint(_HANDLERS):
+        return True
     if (promise := _promise_of(source, handler)) is not None:
-        return mentions(name_of(promise), _CLEANUP)
-    calls = within(source.nodes["call"], _tried(handler))
-    return bool(calls) and all(mentions(source.reader.callee_name(c), _CLEANUP) for c in calls)
+        return "finally_clause" in around and mentions(name_of(promise), _CLEANUP)
+    statements = children(_tried(handler))
+    logs = {each.node.parent for each in source.facts(emissions) if each.channel is Channel.LOG}
+    if statements and logs.issuperset(statements):
+        return True
+    names = [source.reader.callee_name(c) for c in within(source.nodes["call"], _tried(handler))]
+    return "finally_clause" in around and bool(names) and all(mentions(n, _CLEANUP) for n in names)
 
 
 def _tried(handler: Catch) -> Node:
