@@ -25,6 +25,8 @@ from tellwhy_services.store.accounts import (
 from tellwhy_services.store.accounts.files import read_accounts
 
 _MAX_LISTED = 20
+# Laying a table out takes about a millisecond a row, so longer lists are parted by tabs.
+_MAX_TABLE_ROWS = 1000
 _LABELS = ("Id", "Name", "Status", "Rate limit", "Own key for", "Limit")
 
 
@@ -156,6 +158,9 @@ def list_(as_json: bool) -> None:
         found = accounts.all()
     if as_json:
         output.print_json([account.as_json() for account in found])
+    elif len(found) > _MAX_TABLE_ROWS:
+        rows = ([output.text(cell).plain for cell in _row(account)] for account in found)
+        click.echo("\n".join(map("\t".join, (_LABELS, *rows))))
     elif found:
         output.print_table(_LABELS, map(_row, found))
     else:

@@ -4,8 +4,10 @@ import math
 import re
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
+
+from msgspec.structs import replace
 
 from tellwhy._internal import scrub_value
 from tellwhy_services.errors import Conflict, InputError, TellwhyError
@@ -130,9 +132,11 @@ class ChangeSet:
         key_hash = hash_of(changes)
         duplicate = self._duplicate_with_key(key_hash, account, changes)
         before = account or duplicate
-        after = before or Account(new_id(), None, None, Status.ACTIVE, time.time(), minted=False)
+        after = before or Account("", None, None, Status.ACTIVE, time.time(), minted=False)
         if not account and "id" in changes:
             after = replace(after, id=_checked_id(changes["id"], changes.get("key")))
+        elif not before:
+            after = replace(after, id=new_id())
         if key_hash and key_hash != after.key_hash:
             after = _with_key(after, key_hash, minted)
         after = replace(after, **self._values(after, changes))
@@ -247,6 +251,7 @@ class ChangeSet:
                 self._by_hash[key_hash] = account
 
 
+@lru_cache(maxsize=1024)
 def read_rate_limit(text: str) -> Rate:
     try:
         return parse_rate(text)

@@ -2,9 +2,10 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+from msgspec import Struct
 
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.times import iso
@@ -24,8 +25,8 @@ class Status(StrEnum):
 SERVED = (Status.ACTIVE, Status.TRIALING)
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
+# A gateway holds them all, and so many must not lengthen its garbage collections.
+class Account(Struct, frozen=True, gc=False):
     """A removed account has no `name`. One that was imported without a key has no `key_hash`.
 
     `minted` says that we made its present key. `retired_key_hashes` are those of the last few keys
@@ -34,16 +35,19 @@ class Account:
 
     id: str
     name: str | None
-    key_hash: str | None = field(repr=False)
+    key_hash: str | None
     status: Status
     created_at: float
     limit_usd: float | None = None
     connection: str | None = None
-    sealed_upstream_key: str | None = field(default=None, repr=False)
+    sealed_upstream_key: str | None = None
     revision: int = 0
     rate_limit: Rate | None = None
     minted: bool = True
-    retired_key_hashes: tuple[str, ...] = field(default=(), repr=False)
+    retired_key_hashes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Account({self.id!r}, revision={self.revision})"
 
     def removed(self) -> "Account":
         return Account(self.id, None, None, Status.NONE, self.created_at)

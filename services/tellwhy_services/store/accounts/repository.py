@@ -3,17 +3,21 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
-from functools import lru_cache
 from typing import Any, Unpack
 
+from msgspec.structs import asdict, replace
 from sqlalchemy import ColumnElement, Connection, Row, and_, or_, select, update
 
 from tellwhy._internal import printable
 from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.settings import Settings
-from tellwhy_services.settings.gateway import parse_rate
-from tellwhy_services.store.accounts.changes import Changes, ChangeSet, Outcome, hash_of
+from tellwhy_services.store.accounts.changes import (
+    Changes,
+    ChangeSet,
+    Outcome,
+    hash_of,
+    read_rate_limit,
+)
 from tellwhy_services.store.accounts.model import (
     Account,
     Status,
@@ -32,10 +36,9 @@ from tellwhy_services.store.schema import accounts, requests, sequences, stored_
 from tellwhy_services.streaks import Activities
 
 _BATCH_ROWS = 2000
-_FIELDS = [attribute.name for attribute in fields(Account)]
+_FIELDS = Account.__struct_fields__
 _ACCOUNTS = select(*(accounts.c[name] for name in _FIELDS))
 _EXISTING = _ACCOUNTS.where(accounts.c.name.is_not(None))
-_parse_rate = lru_cache(maxsize=1024)(parse_rate)
 
 
 class Accounts:
@@ -241,7 +244,7 @@ def _hand_over(db: Connection, merged: Mapping[str, str]) -> None:
 
 
 def _row(account: Account) -> dict[str, Any]:
-    return {name: getattr(account, name) for name in _FIELDS} | {
+    return asdict(account) | {
         "rate_limit": account.rate_limit and str(account.rate_limit),
         "retired_key_hashes": " ".join(account.retired_key_hashes) or None,
     }
@@ -255,7 +258,7 @@ def _account(row: Row[*tuple[Any, ...]]) -> Account:
         key_hash,
         Status(status),
         *plain,
-        rate_limit=rate_limit and _parse_rate(rate_limit),
+        rate_limit=rate_limit and read_rate_limit(rate_limit),
         minted=minted,
         retired_key_hashes=tuple(retired.split()) if retired else (),
     )
