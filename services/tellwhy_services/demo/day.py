@@ -23,11 +23,11 @@ from tellwhy._internal import attributes as names
 from tellwhy.testing import Reply
 from tellwhy_services.demo.stage import MISROUTED_MODEL, MODEL
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, schema
+from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Accounts, Status
 from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.rows import SERVICE
-from tellwhy_services.store.writes import append_events, insert_new
+from tellwhy_services.store.writes import append_events, insert_own_spans
 from tellwhy_services.times import iso
 
 _HOUR = 3600
@@ -69,7 +69,7 @@ def fill(settings: Settings, store: Store, now: float) -> None:
         records += [_request(settings, known, at, now, chance) for at in _times(known, now, chance)]
     records.sort(key=lambda record: record.time)
     with store.write() as db:
-        insert_new(db, schema.spans, [span for record in records for span in _spans(record)])
+        insert_own_spans(db, [span for record in records for span in _spans(record)])
         append_events(db, [_event(one) for one in records if one.code == Code.ALLOWANCE_EXHAUSTED])
         add_requests(db, records)
 

@@ -2,14 +2,20 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from functools import cache
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import Connection, Select, Text, bindparam, func, select
 
-from tellwhy_services.store.database import is_among, take_turn, upsert_rows
+from tellwhy_services.store.database import is_in_json, take_turn
 from tellwhy_services.store.schema import activity, alerts
+from tellwhy_services.store.writes import replace_rows
 from tellwhy_services.streaks import Activities, Activity, Subject
 
+# As one row, because the driver gives up the GIL for each.
+_STATES = select(func.aggregate_strings(activity.c.state, ","))
+_CONNECTIONS = _STATES.where(activity.c.kind == "connection")
+_FAILING_ACCOUNTS = _STATES.where(activity.c.may_count, activity.c.kind == "account")
 _decode = msgspec.json.Decoder(list[Activity]).decode
 
 
@@ -17,18 +23,18 @@ def read_activities(db: Connection, subjects: Collection[Subject]) -> Activities
     wanted = set(subjects)
     if not wanted:
         return Activities()
-    kinds, names = map(set, zip(*wanted, strict=True))
-    stored = _read(db, activity.c.kind.in_(kinds) & is_among(db, activity.c.subject, names))
+    names = msgspec.json.encode(list({name for _, name in wanted})).decode()
+    stored = _decoded(db.scalar(_by_names(db.dialect.name), {"names": names}))
     return Activities((subject, one) for subject, one in stored.items() if subject in wanted)
 
 
 def read_connections(db: Connection) -> Activities:
-    return _read(db, activity.c.kind == "connection")
+    return _decoded(db.scalar(_CONNECTIONS))
 
 
 def read_failing_accounts(db: Connection) -> Activities:
     """Every account whose streak counts is among these."""
-    return _read(db, activity.c.may_count & (activity.c.kind == "account"))
+    return _decoded(db.scalar(_FAILING_ACCOUNTS))
 
 
 def merge_activities(db: Connection, news: Activities) -> None:
@@ -59,9 +65,15 @@ def forget_own_key(db: Connection, account_id: str) -> None:
     change_activity(db, ("account", account_id), Activity.unbind_from_key)
 
 
-def _read(db: Connection, condition: ColumnElement[bool]) -> Activities:
-    # As one row, because the driver gives up the GIL for each. See `upsert_rows`.
-    states = db.scalar(select(func.aggregate_strings(activity.c.state, ",")).where(condition))
+@cache
+def _by_names(dialect: str) -> Select[str]:
+    """Built once, because every batch of requests runs it."""
+    named = is_in_json(dialect, activity.c.subject, bindparam("names", type_=Text))
+    # The kind comes first in the index.
+    return _STATES.where(activity.c.kind.in_(["account", "connection"]), named)
+
+
+def _decoded(states: str | None) -> Activities:
     return Activities((one.subject, one) for one in _decode(f"[{states or ''}]"))
 
 
@@ -77,6 +89,4 @@ def _write(db: Connection, activities: Iterable[Activity]) -> None:
         }
         for one in activities
     ]
-    insert = upsert_rows(db, activity, rows)
-    changed = {name: insert.excluded[name] for name in ("may_count", "updated_at", "state")}
-    db.execute(insert.on_conflict_do_update(index_elements=["kind", "subject"], set_=changed))
+    replace_rows(db, activity, rows)

@@ -1,6 +1,6 @@
 """An open database, and the few things in which SQLite and PostgreSQL differ."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -18,16 +18,14 @@ from sqlalchemy import (
     cast,
     exc,
     func,
-    literal_column,
     select,
     text,
-    true,
 )
 from sqlalchemy.dialects import sqlite
 
 from tellwhy import describe_failure
 from tellwhy_services.errors import StoreUnavailable
-from tellwhy_services.store.schema import JsonText, json_text, sequences
+from tellwhy_services.store.schema import sequences
 
 # For a lock, or for a connection.
 MAX_WAIT_S = 5
@@ -122,32 +120,19 @@ def upsert(connection: Connection, table: Table) -> sqlite.Insert:
     return postgresql.insert(table)  # type: ignore[return-value]
 
 
-def upsert_rows(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> sqlite.Insert:
-    """`upsert` with these rows, which all have the same keys, in one parameter.
-
-    A driver gives up the GIL for each statement. Under load it waits so long to get it back that,
-    row by row, writing would fall behind the requests.
-    """
-    names = list(rows[0])
-    if nested := [name for name in names if isinstance(table.c[name].type, JsonText)]:
-        rows = [{**row, **{name: json_text(row[name]) for name in nested}} for row in rows]
-    given = bindparam("rows", msgspec.json.encode(rows).decode(), Text)
-    if db.dialect.name == "sqlite":
-        each = func.json_each(given).table_valued("value")
-        source = select(*(func.json_extract(each.c.value, f"$.{name}") for name in names))
-    else:
-        shape = literal_column(f"NULL::{table.name}", Text)
-        source = select(func.json_populate_recordset(shape, cast(given, JSON)).table_valued(*names))
-    # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
-    return upsert(db, table).from_select(names, source.where(true()))
-
-
 def is_among(
     db: Connection, column: ColumnElement[str], texts: Iterable[str]
 ) -> ColumnElement[bool]:
     """`IN` with one parameter, however many the texts are. A statement may have only so many."""
     given = bindparam(None, msgspec.json.encode(list(texts)).decode(), Text)
-    if db.dialect.name == "sqlite":
+    return is_in_json(db.dialect.name, column, given)
+
+
+def is_in_json(
+    dialect: str, column: ColumnElement[str], given: ColumnElement[str]
+) -> ColumnElement[bool]:
+    """`given` is a JSON array of texts."""
+    if dialect == "sqlite":
         return column.in_(select(func.json_each(given).table_valued("value")))
     listed = select(func.json_array_elements_text(cast(given, JSON))).scalar_subquery()
     return column == any_(func.array(listed))

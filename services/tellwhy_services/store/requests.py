@@ -14,10 +14,10 @@ from sqlalchemy import Connection, delete, select, update
 
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store.activity import change_activity
-from tellwhy_services.store.database import is_among, take_turn, upsert, upsert_rows
+from tellwhy_services.store.database import is_among, take_turn, upsert
 from tellwhy_services.store.schema import requests, writers
 from tellwhy_services.store.tally import Tally
-from tellwhy_services.store.writes import insert_new
+from tellwhy_services.store.writes import insert_new_ids
 from tellwhy_services.streaks import Activities, Activity, Subject, account_failure, is_success
 
 # A received record that is older than this is history. It moves no metric and raises no alert.
@@ -109,14 +109,7 @@ def _insert_new(db: Connection, by_id: dict[str, RequestRecord], now: float) -> 
     if not by_id:
         return []
     rows = [_row(record, now) for record in by_id.values()]
-    inserted: Collection[str]
-    if db.dialect.name == "sqlite":
-        # Its driver would give up the GIL for each returned row, and nobody else is writing.
-        inserted = by_id.keys() - read_requests(db, by_id).keys()
-        insert_new(db, requests, rows)
-    else:
-        insert = upsert_rows(db, requests, rows).on_conflict_do_nothing()
-        inserted = set(db.scalars(insert.returning(requests.c.id)))
+    inserted = insert_new_ids(db, requests, rows)
     return [record for record in by_id.values() if record.id in inserted]
 
 

@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from typing import Any
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection
 
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store.activity import merge_activities
-from tellwhy_services.store.database import take_turn, upsert_rows
+from tellwhy_services.store.database import take_turn
 from tellwhy_services.store.schema import request_counts, totals
+from tellwhy_services.store.writes import add_to_counts
 from tellwhy_services.streaks import Activities
 
 # The metrics of the `totals` table, and what their labels are.
@@ -57,8 +57,8 @@ class Tally:
     def write(self, db: Connection) -> None:
         if self:
             take_turn(db)
-            _add_to(db, totals, [(*key, value) for key, value in self.totals.items()])
-            _add_to(db, request_counts, [(*key, n) for key, n in self._counts.items() if n])
+            add_to_counts(db, totals, [(*key, value) for key, value in self.totals.items()])
+            add_to_counts(db, request_counts, [(*key, n) for key, n in self._counts.items() if n])
             if emptied := {minute for (minute, *_), n in self._counts.items() if n < 0}:
                 gone = request_counts.c.minute.in_(emptied) & (request_counts.c["count"] <= 0)
                 db.execute(request_counts.delete().where(gone))
@@ -71,11 +71,3 @@ def read_totals(db: Connection) -> defaultdict[str, dict[str, float]]:
     for metric, label, value in db.execute(totals.select()):
         found[metric][label] = value
     return found
-
-
-def _add_to(db: Connection, table: Table, rows: list[tuple[Any, ...]]) -> None:
-    if rows:
-        *keys, amount = names = table.columns.keys()
-        insert = upsert_rows(db, table, [dict(zip(names, row, strict=True)) for row in rows])
-        summed = {amount: table.c[amount] + insert.excluded[amount]}
-        db.execute(insert.on_conflict_do_update(index_elements=keys, set_=summed))

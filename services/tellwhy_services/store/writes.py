@@ -1,38 +1,66 @@
-"""Inserts that tolerate a repeat, so that a batch can always be tried again."""
+"""Many rows in one statement, written so that a batch can always be tried again.
 
-from collections.abc import Mapping, Sequence
+A driver gives up the GIL for each statement. Under load it waits so long to get it back that, row
+by row, writing would fall behind the requests. The SQL is text, which both databases read alike,
+because building it with SQLAlchemy cost more than running it.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, Table
+import msgspec
+from sqlalchemy import Connection, CursorResult, Table
 
-from tellwhy_services.store.database import take_numbers, take_turn, upsert_rows
+from tellwhy_services.store.database import take_numbers, take_turn
 from tellwhy_services.store.schema import JsonText, events, json_text, spans
 
 # SQLite allows a statement 32,766 parameters.
 _ROWS_PER_STATEMENT = 512
 
-
-def insert_new(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """The rows all have the same keys."""
-    if db.dialect.name == "sqlite":
-        for at in range(0, len(rows), _ROWS_PER_STATEMENT):
-            _insert_values(db, table, rows[at : at + _ROWS_PER_STATEMENT])
-    elif rows:
-        db.execute(upsert_rows(db, table, rows).on_conflict_do_nothing())
+# They all have the same keys.
+Rows = Sequence[Mapping[str, Any]]
 
 
-def insert_own_spans(db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+def insert_new(db: Connection, table: Table, rows: Rows) -> None:
+    _insert(db, table, rows, "DO NOTHING")
+
+
+def insert_new_ids(db: Connection, table: Table, rows: Rows) -> Collection[str]:
+    """`insert_new`, which also gives the `id` of each row that was new."""
+    if db.dialect.name != "sqlite":
+        return set(_insert_from_json(db, table, rows, "DO NOTHING RETURNING id").scalars())
+    # Its driver would give up the GIL for each returned row, and nobody else is writing.
+    ids = [row["id"] for row in rows]
+    asking = f"SELECT id FROM {table.name} WHERE id IN (SELECT value FROM json_each(?))"
+    stored = set(db.exec_driver_sql(asking, (msgspec.json.encode(ids).decode(),)).scalars())
+    insert_new(db, table, rows)
+    return set(ids) - stored
+
+
+def replace_rows(db: Connection, table: Table, rows: Rows) -> None:
+    """Each takes the place of the row with its primary key, if there is one."""
+    if rows:
+        _insert(db, table, rows, _overwriting(table.primary_key.columns.keys(), rows[0]))
+
+
+def add_to_counts(db: Connection, table: Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    """The table's last column is an amount, and the others are its key. A repeat adds again."""
+    *keys, amount = names = table.columns.keys()
+    summing = (
+        f"({','.join(keys)}) DO UPDATE SET {amount} = {table.name}.{amount} + excluded.{amount}"
+    )
+    named = [dict(zip(names, row, strict=True)) for row in rows]
+    _insert(db, table, named, summing, may_repeat=False)
+
+
+def insert_own_spans(db: Connection, rows: Rows) -> None:
     """A span from outside that came first, under the same ids, gives way."""
     if rows:
-        insert = upsert_rows(db, spans, rows)
-        ours = {name: insert.excluded[name] for name in (*rows[0], "received_at")}
-        identity = ["trace_id", "span_id"]
-        db.execute(
-            insert.on_conflict_do_update(index_elements=identity, set_=ours, where=~spans.c.own)
-        )
+        overwriting = _overwriting(["trace_id", "span_id"], [*rows[0], "received_at"])
+        _insert(db, spans, rows, f"{overwriting} WHERE NOT spans.own")
 
 
 def append_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> None:
@@ -48,19 +76,52 @@ def append_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> N
     insert_new(db, events, rows)
 
 
-def _insert_values(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """SQLite takes twice as long to pick the rows out of JSON, as `upsert_rows` has it do."""
+def _overwriting(keys: Sequence[str], names: Collection[str]) -> str:
+    changes = (f"{name} = excluded.{name}" for name in names if name not in keys)
+    return f"({','.join(keys)}) DO UPDATE SET {','.join(changes)}"
+
+
+def _insert(
+    db: Connection, table: Table, rows: Rows, on_conflict: str, *, may_repeat: bool = True
+) -> None:
+    if db.dialect.name == "sqlite":
+        for at in range(0, len(rows), _ROWS_PER_STATEMENT):
+            some = rows[at : at + _ROWS_PER_STATEMENT]
+            # The last row is repeated up to a round number, so that a few statements serve all.
+            count = 1 << (len(some) - 1).bit_length() if may_repeat else len(some)
+            _insert_values(db, table, some, count, on_conflict)
+    elif rows:
+        _insert_from_json(db, table, rows, on_conflict)
+
+
+def _insert_values(db: Connection, table: Table, rows: Rows, count: int, on_conflict: str) -> None:
+    """For SQLite, which would take twice as long to pick the rows out of JSON."""
     names = tuple(rows[0])
     values = list(chain.from_iterable(map(itemgetter(*names), rows)))
-    for index, name in enumerate(names):
-        if isinstance(table.c[name].type, JsonText):
-            values[index :: len(names)] = map(json_text, values[index :: len(names)])
-    # The last row is repeated up to a round number, so that a few prepared statements serve all.
-    count = 1 << (len(rows) - 1).bit_length()
+    for name in _nested(table, names):
+        column = slice(names.index(name), None, len(names))
+        values[column] = map(json_text, values[column])
     values += values[-len(names) :] * (count - len(rows))
     row = f"({','.join('?' * len(names))})"
     db.exec_driver_sql(
         f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join([row] * count)} "
-        "ON CONFLICT DO NOTHING",
+        f"ON CONFLICT {on_conflict}",
         tuple(values),
     )
+
+
+def _insert_from_json(
+    db: Connection, table: Table, rows: Rows, on_conflict: str
+) -> CursorResult[Any]:
+    names = ",".join(rows[0])
+    if nested := _nested(table, rows[0]):
+        rows = [{**row, **{name: json_text(row[name]) for name in nested}} for row in rows]
+    return db.exec_driver_sql(
+        f"INSERT INTO {table.name} ({names}) SELECT {names} "
+        f"FROM json_populate_recordset(NULL::{table.name}, %s::json) ON CONFLICT {on_conflict}",
+        (msgspec.json.encode(rows).decode(),),
+    )
+
+
+def _nested(table: Table, names: Collection[str]) -> list[str]:
+    return [name for name in names if isinstance(table.c[name].type, JsonText)]

@@ -30,9 +30,10 @@ from tellwhy_services.store.activity import (
     merge_activities,
     read_activities,
 )
-from tellwhy_services.store.database import Store, is_among, take_numbers, take_turn, upsert_rows
+from tellwhy_services.store.database import Store, is_among, take_numbers, take_turn
 from tellwhy_services.store.encryption import Cipher
 from tellwhy_services.store.schema import accounts, requests, sequences, stored_responses
+from tellwhy_services.store.writes import replace_rows
 from tellwhy_services.streaks import Activities
 
 _BATCH_ROWS = 2000
@@ -223,9 +224,7 @@ def _write(db: Connection, changed: Sequence[Account]) -> list[Account]:
     revisions = take_numbers(db, "accounts", len(changed))
     saved = [replace(one, revision=number) for one, number in zip(changed, revisions, strict=True)]
     for start in range(0, len(saved), _BATCH_ROWS):
-        insert = upsert_rows(db, accounts, list(map(_row, saved[start : start + _BATCH_ROWS])))
-        given = {name: insert.excluded[name] for name in _FIELDS}
-        db.execute(insert.on_conflict_do_update(index_elements=["id"], set_=given))
+        replace_rows(db, accounts, list(map(_row, saved[start : start + _BATCH_ROWS])))
     return saved
 
 
