@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
+from tellwhy_lint.facts.constants import code_of
 from tellwhy_lint.facts.errors import handlers
 from tellwhy_lint.facts.frameworks import STATUS_KEYS, is_http_error
 from tellwhy_lint.facts.names import chain_of, name_of, snake
@@ -70,7 +71,9 @@ def _is_a_response(source: Source, raised: Node) -> bool:
     error = source.reader.read_inner(raised)
     for made in source.flow.reach([error]):
         if isinstance(made, Call):
-            has_status = any(snake(key) in STATUS_KEYS for key, _ in made.keywords)
+            has_status = any(snake(key) in STATUS_KEYS for key, _ in made.keywords) or code_of(
+                made.callee
+            )
             if is_http_error(source, made) or source.name(made) == "Failure":
                 return True
             # In a route, this is the project's own HTTP error, or a function that makes one.

@@ -11,7 +11,7 @@ from tellwhy_lint.facts.flow import parts_of
 from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.facts.telemetry import Channel, emissions
+from tellwhy_lint.facts.telemetry import emissions
 from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
@@ -55,6 +55,7 @@ _TELLING = re.compile(
         |\.(?:textContent|innerText|innerHTML)\ =\ ["'`][^"'`]""",
     re.VERBOSE,
 )
+_LOOPS = ("for_statement", "while_statement")
 _HANDLERS = ("except_clause", "catch_clause")
 _COMMENT_MARK = re.compile(rb"#|//|/\*")
 # `noqa: BLE001`, `type: ignore[misc]` and any other label with a rule's code after it.
@@ -112,7 +113,7 @@ def _falls_back(source: Source, handler: Catch) -> bool:
     """Whether it ends with another way to get the value. A plain `None` or `[]` is no such way."""
     is_block = handler.body.type in ("block", "statement_block")
     last = (children(handler.body) or [handler.body])[-1] if is_block else handler.body
-    if last.type == "try_statement":
+    if within(source.nodes["catch"], handler.body) or _waits_to_retry(source, handler):
         return True
     if last.type == "expression_statement" and "assignment" in children(last)[0].type:
         last = children(last)[0].child_by_field_name("right") or last
@@ -125,6 +126,11 @@ def _falls_back(source: Source, handler: Catch) -> bool:
     value = source.reader.value(last)
     parts = parts_of(value) if isinstance(value, Record | Items) else [value]
     return any(isinstance(each, Name | Member | Call | Text | Choice) for each in parts)
+
+
+def _waits_to_retry(source: Source, handler: Catch) -> bool:
+    names = map(source.reader.callee_name, within(source.nodes["call"], handler.body))
+    return "sleep" in names and any(each.type in _LOOPS for each in ancestors(handler.node))
 
 
 def _is_a_probe(source: Source, handler: Catch) -> bool:
@@ -156,14 +162,14 @@ def _is_a_probe(source: Source, handler: Catch) -> bool:
 
 
 def _is_secondary(source: Source, handler: Catch) -> bool:
-    """What fails in a log call, another handler or a clean-up must not hide the real error."""
+    """What fails in telemetry, another handler or a clean-up must not hide the real error."""
     around = {each.type for each in ancestors(handler.node)}
-    if not around.isdisjoint(_HANDLERS):
+    if not around.isdisjoint(_HANDLERS) or source.scopes.around(handler.node).name == "__del__":
         return True
     if (promise := _promise_of(source, handler)) is not None:
         return "finally_clause" in around and mentions(name_of(promise), _CLEANUP)
     statements = children(_tried(handler))
-    logs = {each.node.parent for each in source.facts(emissions) if each.channel is Channel.LOG}
+    logs = {each.node.parent for each in source.facts(emissions)}
     if statements and logs.issuperset(statements):
         return True
     names = [source.reader.callee_name(c) for c in within(source.nodes["call"], _tried(handler))]

@@ -44,7 +44,7 @@ _PASSED_ON = vocabulary("body payload data content message msg detail details te
 _ERROR_WORDS = vocabulary("error errors err exception exc fail failure")
 # Errors whose text the program, or a parser, wrote about the caller's own input.
 _ABOUT_THE_INPUT = re.compile(
-    r"^ValueError$|Valid|Invalid|Zod|Decode|Pars|Syntax|(?<!File)NotFound|BadRequest|Conflict|Exists"
+    r"^ValueError$|Valid|Invalid|Zod|Decode|Pars|Syntax|(?<!File)NotFound|BadRequest|Conflict|Exists|Unsupported|Not(?:Configured|Allowed)"
 )
 _INSTANCE_TEST = re.compile(
     r"(?:isinstance)?\((?P<name>[\w$]+)(?:,| instanceof) (?P<class>[\w.]+)\)"
