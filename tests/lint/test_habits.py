@@ -183,6 +183,7 @@ def test_our_own_gate_fails_on_each_planted_fault(project):
         ("TW002", 'answer = JSONResponse({"error": "no"}, status_code=400)'),
         ("TW003", "from tellwhy_services.worker import Client"),
         ("TW010", "got = httpx2.get(url)\nif got.is_error:\n    raise OSError(got.status_code)"),
+        ("TW003", "from tellwhy_services.store import schema"),
         ("TW003", "from tellwhy._errors.reasons import REASONS"),
     ]:
         app.write_text(f"{clean}{planted}\n", encoding="utf-8")
