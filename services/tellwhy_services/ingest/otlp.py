@@ -32,19 +32,19 @@ class TooLarge(Undecodable):
     """The data is past a stated limit."""
 
 
-class SpanEvent(Struct):
+class SpanEvent(Struct, gc=False):
     name: str
     time_ns: int
     attributes: Attributes
 
 
-class Link(Struct):
+class Link(Struct, gc=False):
     trace_id: str
     span_id: str
     attributes: Attributes
 
 
-class Span(Struct):
+class Span(Struct, gc=False):
     """Ids are lower case, empty where absent, and not yet checked."""
 
     trace_id: str
@@ -62,7 +62,7 @@ class Span(Struct):
     resource: Attributes
 
 
-class Log(Struct):
+class Log(Struct, gc=False):
     trace_id: str
     span_id: str
     time_ns: int
@@ -207,8 +207,6 @@ def _log(log: Any, resource: Attributes, encoding: _Encoding) -> Log:
 
 
 def _protobuf_value(value: AnyValue) -> Any:
-    if text := value.string_value:
-        return text
     match value.WhichOneof("value"):
         case None:
             return None
@@ -221,7 +219,9 @@ def _protobuf_value(value: AnyValue) -> Any:
 
 
 def _protobuf_attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
-    return {pair.key: _protobuf_value(pair.value) for pair in pairs}
+    return {
+        pair.key: (value := pair.value).string_value or _protobuf_value(value) for pair in pairs
+    }
 
 
 def _count_messages(data: bytes, root: Any) -> int:

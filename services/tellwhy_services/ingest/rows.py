@@ -79,7 +79,7 @@ class Source:
         return {
             "trace_id": span.trace_id,
             "span_id": span.span_id,
-            "parent_id": _id_or_none(_SPAN_ID, span.parent_id),
+            "parent_id": span.parent_id if span.parent_id.strip("0") else None,
             "request_id": _request_id(attributes.get(REQUEST_ID)),
             "own": False,
             "failed": _has_failed(span.status, attributes),
@@ -190,7 +190,9 @@ def _check(span: Span) -> None:
         raise Invalid("a span id must be 8 bytes (16 hex digits in JSON), and not all zero")
     if span.parent_id.strip("0") and not _SPAN_ID.fullmatch(span.parent_id):
         raise Invalid("a parent span id must be empty or 8 bytes (16 hex digits in JSON)")
-    _check_time(max(span.start_ns, span.end_ns, *[event.time_ns for event in span.events]))
+    _check_time(max(span.start_ns, span.end_ns))
+    for event in span.events:
+        _check_time(event.time_ns)
 
 
 def _check_time(nanoseconds: int) -> None:

@@ -111,7 +111,8 @@ def name_in(attributes: dict[str, Any], *keys: str) -> str | None:
 
 def number_in(attributes: dict[str, Any], *keys: str) -> int | None:
     for key in keys:
-        value = attributes.get(key)
+        if (value := attributes.get(key)) is None:
+            continue
         if type(value) is str and len(value) < 12 and value.isdecimal():
             value = int(value)
         if type(value) in (int, float) and 0 <= value < 2**31:  # type: ignore[operator]

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,10 +32,11 @@ _FINDABLE_ID = re.compile(r"[!-~]+")
 class RequestSpans:
     """One request's `spans`, each after its parent. `attributes` are all of theirs together."""
 
-    __slots__ = ("attributes", "root", "spans")
+    __slots__ = ("attributes", "path", "root", "spans")
 
     def __init__(self, spans: list[Row]) -> None:
         self.root, self.spans = spans[0], spans
+        self.path = _path(self.root["attributes"])
         self.attributes: dict[str, Any] = {}
         # Where two spans differ, the outer one is right.
         for span in reversed(spans):
@@ -127,15 +129,15 @@ class RecordMaker:
     def __init__(self, section: IngestSection, rules: Sequence[Rule] = ()) -> None:
         self._id_keys = (names.REQUEST_ID, *section.request_id_attributes)
         self._account_keys = (names.ACCOUNT_ID, *section.account_attributes)
-        self._ignored = re.compile("|".join(map(translate, section.ignored_routes)) or "(?!)")
+        ignored = re.compile("|".join(map(translate, section.ignored_routes)) or "(?!)")
+        self._is_ignored = lru_cache(1024)(ignored.match)
         self._rules = rules
 
     def is_noise(self, request: RequestSpans) -> bool:
         """A health probe, a browser's preflight, or a scanner that tries an unknown path."""
-        attributes = request.root["attributes"]
-        path = _path(attributes)
+        attributes, path = request.root["attributes"], request.path
         if (
-            self._ignored.match(path or request.root["name"].rpartition(" ")[2])
+            self._is_ignored(path or request.root["name"].rpartition(" ")[2])
             or attributes.get("http.request.method") == "OPTIONS"
             or str(
                 attributes.get("user_agent.original") or attributes.get("http.user_agent")
@@ -159,18 +161,16 @@ class RecordMaker:
         ids = [found for key in self._id_keys if key in known and (found := _id_in(known, key))]
         request_id = ids[0] if ids else span_reference(root)
         answering = _answering(request)
-        statuses = (number_in(span["attributes"], _STATUS) for span in answering)
-        status = next((one for one in statuses if one and 100 <= one < 600), None)
+        status = _status(answering)
         upstream_id = name_in(known, names.UPSTREAM_REQUEST_ID, "gen_ai.response.id")
-        path = _path(root["attributes"])
         record = RequestRecord(
             id=request_id,
             time=root["time"],
             duration_s=root["duration_s"],
             trace_id=root["trace_id"],
             service=_service(root),
-            route=name_in(root["attributes"], "http.route") or path,
-            inference=_is_inference(request, path),
+            route=name_in(root["attributes"], "http.route") or request.path,
+            inference=_is_inference(request),
             account_id=name_in(known, *self._account_keys),
             connection=name_in(known, names.CONNECTION),
             own_key=is_true(known.get(names.OWN_KEY)),
@@ -190,11 +190,11 @@ class RecordMaker:
         return with_failure(record, failed, request.spans, self._rules) if failed else record
 
 
-def _is_inference(request: RequestSpans, path: str | None) -> bool:
+def _is_inference(request: RequestSpans) -> bool:
     """Whether a success shows that the account is served. Some routes work on a spent key too."""
     method = name_in(request.root["attributes"], "http.request.method") or "POST"
     # A service may have the API under a prefix, or without the version.
-    route, _ = find_route(method, "/v1/" + (path or "").rpartition("/v1/")[2].lstrip("/"))
+    route, _ = find_route(method, "/v1/" + (request.path or "").rpartition("/v1/")[2].lstrip("/"))
     if route:
         return route.operation is not None
     # A GET is somebody's dashboard, unless the service itself says that it is a customer's call.
@@ -216,6 +216,13 @@ def _answering(request: RequestSpans) -> list[Row]:
             if span["kind"] == "server":
                 answering.append(span)
     return answering
+
+
+def _status(answering: list[Row]) -> int | None:
+    for span in answering:
+        if 100 <= (status := number_in(span["attributes"], _STATUS) or 0) < 600:
+            return status
+    return None
 
 
 def _children(spans: Iterable[Row]) -> dict[str, list[Row]]:

@@ -34,6 +34,8 @@ def open_sqlite(path: Path) -> Store:
     engine = create_engine(
         URL.create("sqlite", database=str(path)),
         connect_args={"isolation_level": None, "timeout": MAX_WAIT_S},
+        # A connection's page cache is void once another has written, so one is used if it can be.
+        pool_use_lifo=True,
         hide_parameters=True,
     )
     event.listen(engine, "connect", _tune_sqlite)
@@ -75,4 +77,7 @@ def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA synchronous = NORMAL")
     # One batch of spans changes as many pages as the default of 1,000, and each was copied twice.
     connection.execute("PRAGMA wal_autocheckpoint = 8000")
+    connection.execute("PRAGMA cache_size = -16000")
+    # Otherwise a statement of many rows keeps its undo journal in a file.
+    connection.execute("PRAGMA temp_store = MEMORY")
     connection.execute(f"PRAGMA journal_size_limit = {64 << 20}")
