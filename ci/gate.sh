@@ -9,6 +9,12 @@ if ! { command -v chromium && command -v nginx && command -v openssl && command 
     chromium nginx openssl pgbouncer postgresql prometheus redis-server >/dev/null
 fi
 
+if ! command -v npm >/dev/null; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends nodejs npm >/dev/null
+fi
+(cd docs/examples/node && npm install --silent --no-audit --no-fund --ignore-scripts)
+
 recordings=$(mktemp -d)
 trap 'rm -rf "$recordings"' EXIT
 TELLWHY_TEST_NO_SKIPS=1 TELLWHY_TEST_RECORDINGS=$recordings make test
