@@ -18,23 +18,28 @@ from tellwhy_services.background import repeat
 from tellwhy_services.queries.dark import read_streaks
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
-from tellwhy_services.store.alerts import Alert, read_alerts, write_alert
+from tellwhy_services.store.alerts import Alert, read_alerts, write_alerts
 from tellwhy_services.store.database import take_turn
 from tellwhy_services.store.writes import append_events
 from tellwhy_services.streaks import Subject
 
 _INTERVAL_S = 2
+# With thousands dark, checks come less often, so that they leave the core to the requests.
+_REST_PER_CPU_S = 20
+_MAX_REST_S = 8
 # Other writers wait for each transaction.
-_MAX_CHANGES_AT_ONCE = 500
+_MAX_CHANGES_AT_ONCE = 200
 
 _Change = tuple[Subject, Alert | None, dict[str, Any] | None]
 
 
 def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
-    def step() -> None:
+    def step(stop: threading.Event) -> None:
+        started = time.thread_time()
         check(settings, store, time.time())
+        stop.wait(min((time.thread_time() - started) * _REST_PER_CPU_S, _MAX_REST_S))
 
-    return lambda stop: repeat("Watching for dark accounts", step, _INTERVAL_S, stop)
+    return lambda stop: repeat("Watching for dark accounts", lambda: step(stop), _INTERVAL_S, stop)
 
 
 def check(settings: Settings, store: Store, now: float) -> None:
@@ -45,15 +50,14 @@ def check(settings: Settings, store: Store, now: float) -> None:
             # Decided again, because another replica may have been first.
             take_turn(db)
             changes = list(_changes(db, settings, now, some))
-            for subject, alert, _ in changes:
-                write_alert(db, subject, alert)
+            write_alerts(db, {subject: alert for subject, alert, _ in changes})
             append_events(db, [event for *_, event in changes if event])
 
 
 def _changes(
     db: Connection, settings: Settings, now: float, only: list[Subject] | None = None
 ) -> Iterator[_Change]:
-    alerts = read_alerts(db)
+    alerts = read_alerts(db, only)
     streaks = read_streaks(db, settings, alerts, only)
     for subject, (activity, streak) in streaks.items():
         alert, event = advance(alerts.get(subject), activity, streak, settings.alerts, now)
@@ -63,7 +67,7 @@ def _changes(
             request_id = streak.worst.request_id if alert and streak.worst else None
             wire = to_wire(event, account_id=account_id, request_id=request_id) if event else None
             yield subject, alert, wire
-    for subject in (alerts.keys() & set(only or alerts)) - streaks.keys():
+    for subject in alerts.keys() - streaks.keys():
         # A removed account has not recovered. A connection may be in another replica's config.
         if subject[0] == "account":
             yield subject, None, None

@@ -100,16 +100,6 @@ def dark_accounts(
         )
 
 
-def failing_account(settings: Settings, store: Store, account_id: str) -> DarkAccount | None:
-    """Its streak if that counts, however short it is so far."""
-    subject: Subject = "account", account_id
-    with store.read() as db:
-        found = read_streaks(db, settings, read_alerts(db), [subject]).get(subject)
-        return (
-            _shown(db, [(account_id, found.streak)])[0] if found and found.streak.counts else None
-        )
-
-
 def served_again_at(db: Connection, account_id: str | None, failed_at: float) -> Moment | None:
     """The account's latest success, if one began after `failed_at` and no failure is left."""
     subject: Subject = "account", account_id or ""
