@@ -11,7 +11,7 @@ from tellwhy_services.store import schema
 from tellwhy_services.store.events import read_page
 from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.responses import Owner, read_owners, write_owners
-from tellwhy_services.store.retention.sweeper import Sweeper
+from tellwhy_services.store.retention import Sweeper
 from tellwhy_services.store.writes import append_events
 from tests.support.gateway import add_account
 from tests.support.records import record_request
