@@ -9,7 +9,7 @@ from tellwhy import Code
 from tellwhy._internal import printable, summarise
 from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.queries import formatting
-from tellwhy_services.queries.names import accounts_named
+from tellwhy_services.queries.names import accounts_named, fold
 from tellwhy_services.queries.paging import Cursor, newest_first
 from tellwhy_services.queries.views import FailurePage, Moment, Outcome, RequestSummary, Story
 from tellwhy_services.store import Store
@@ -48,7 +48,8 @@ def list_failures(
     store: Store, wanted: Filter, limit: int, cursor: Cursor | None = None
 ) -> FailurePage:
     """A filter that can match nothing, such as an unknown code, raises `InputError`."""
-    conditions = [_with_code(wanted.code), *_between(wanted.since, wanted.until)]
+    among = _with_code(wanted.code)
+    conditions = [among, *_between(wanted.since, wanted.until)]
     with store.read() as db:
         # First, so that a failure that is written meanwhile does not seem to be missing.
         counted = _counted(db, wanted)
@@ -56,7 +57,7 @@ def list_failures(
             conditions.append(_of_account(db, wanted.account))
         for name in ("cause", "reason", "connection", "model", "service"):
             if value := getattr(wanted, name):
-                conditions.append(_named(db, requests.c[name], value, conditions[0]))
+                conditions.append(_named(db, requests.c[name], value, among))
         page = page_of_requests(db, conditions, limit, cursor or Cursor())
         page.not_stored = max(counted - page.total, 0)
     return page
@@ -146,9 +147,14 @@ def _between(since: float | None, until: float | None) -> list[Condition]:
 def _named(db: Connection, column: Column[str], given: str, among: Condition) -> Condition:
     if (name := printable(given.strip())) == NONE:
         return column.is_(None)
-    if db.scalar(select(requests.c.seq).where(among, column == name).limit(1)):
-        return column == name
-    return column.icontains(name, autoescape=True)
+    names = list(db.scalars(select(column).distinct().where(among, column.is_not(None))))
+    wanted = fold(name)
+    matching = (
+        [one for one in names if one == name]
+        or [one for one in names if fold(one) == wanted]
+        or [one for one in names if wanted in fold(one)]
+    )
+    return is_among(db, column, matching)
 
 
 def _of_account(db: Connection, who: str) -> Condition:

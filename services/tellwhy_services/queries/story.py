@@ -1,10 +1,9 @@
 """Gathers all that the store knows of one request."""
 
-from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import asdict
-from sqlalchemy import ColumnElement, Connection, and_, or_, select
+from sqlalchemy import BindParameter, Connection, Executable, bindparam, select
 
 from tellwhy._internal import REASONS, GatewayReason, what_to_check, whose_fault
 from tellwhy_services.ingest import traces as received
@@ -17,7 +16,6 @@ from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, outc
 from tellwhy_services.queries.views import (
     AccountName,
     Attempt,
-    Event,
     LogLine,
     Moment,
     Span,
@@ -38,23 +36,43 @@ _ONLY_FOR_OUR_GATEWAY = set(GatewayReason) - {GatewayReason.CRASH}
 _spans = schema.spans
 _AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c and name != "time"]
 
+# Built once, because building them takes longer than running them. The gateway's own spans and
+# lines come first, so that a flood from outside cannot push them out.
+_IDS: BindParameter[str] = bindparam("ids", expanding=True)
+_TRACES: BindParameter[str] = bindparam("traces", expanding=True)
+_RECORD = RECORDS.where(requests.c.id == bindparam("id"))
+_SPANS = (
+    select(*(_spans.c[name] for name in Span.__struct_fields__ if name != "depth"))
+    .order_by(_spans.c.own.desc(), _spans.c.time)
+    .limit(MAX_SPANS + 1)
+)
+_SPANS_WITH_ID = _SPANS.where(_spans.c.request_id.in_(_IDS))
+_SPANS_OF_TRACE = _SPANS.where(_spans.c.trace_id.in_(_TRACES))
+_SPANS_AROUND = _SPANS_OF_TRACE.where(
+    _spans.c.request_id.is_(None) | _spans.c.request_id.not_in(_IDS)
+)
+_LOGS = select(logs).order_by(logs.c.own.desc(), logs.c.time).limit(MAX_LOGS + 1)
+_LOGS_OF_TRACE = _LOGS.where(logs.c.trace_id.in_(_TRACES))
+_LOGS_OF_REQUEST = _LOGS.where(
+    logs.c.request_id.in_(_IDS) | (logs.c.trace_id.in_(_TRACES) & logs.c.request_id.is_(None))
+)
+_EVENTS = select(events).where(events.c.request_id.in_(_IDS))
+
 
 def story_of_request(db: Connection, request_id: str) -> Story | None:
-    record = db.execute(RECORDS.where(requests.c.id == request_id)).first()
+    record = db.execute(_RECORD, {"id": request_id}).first()
     call = call_of(db, record) if record else None
     attempts = [] if not (record and call) else call.attempts if call.proven else [record]
     ids = [attempt.id for attempt in attempts] or [request_id]
-    carrying, more = _read_spans(db, _spans.c.request_id.in_(ids))
+    carrying, more = _read_spans(db, _SPANS_WITH_ID, ids=ids)
     # With a record, a span from outside cannot draw the rest of its own trace into the story.
     traces = [one.trace_id for one in attempts] or [one.trace_id for one in carrying]
     traces = list(dict.fromkeys(filter(None, traces)))[:_MAX_TRACES]
-    others = or_(_spans.c.request_id.is_(None), _spans.c.request_id.not_in(ids))
-    around, more_around = _read_spans(db, and_(_spans.c.trace_id.in_(traces), others))
+    around, more_around = _read_spans(db, _SPANS_AROUND, ids=ids, traces=traces)
     spans = span_tree.about(ids, span_tree.in_tree_order([*carrying, *around]))
     if record and record.service and not carrying:
         spans = _without_other_requests(spans, attempts)
-    unclaimed = and_(logs.c.trace_id.in_(traces), logs.c.request_id.is_(None))
-    lines = _read_logs(db, logs.c.request_id.in_(ids), unclaimed)
+    lines = _read_logs(db, _LOGS_OF_REQUEST, ids=ids, traces=traces)
     if record and call:
         story = _as_recorded(db, record, record.account_name)
         story.attempts = [_attempt(*numbered) for numbered in enumerate(call.attempts)]
@@ -63,17 +81,18 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
         story = _without_record(db, request_id, spans, lines)
     else:
         return None
-    story.events = _read_events(db, ids)
+    emitted = sorted(db.execute(_EVENTS, {"ids": ids}), key=lambda row: row.seq)
+    story.events = list(map(event_of, emitted))
     return _with(story, spans, more or more_around, lines)
 
 
 def story_of_trace(db: Connection, trace_id: str) -> Story | None:
     """For a trace in which no span has a request id."""
-    found, more = _read_spans(db, _spans.c.trace_id == trace_id)
+    found, more = _read_spans(db, _SPANS_OF_TRACE, traces=[trace_id])
     if not found:
         return None
     spans = span_tree.in_tree_order(found)
-    lines = _read_logs(db, logs.c.trace_id == trace_id)
+    lines = _read_logs(db, _LOGS_OF_TRACE, traces=[trace_id])
     return _with(_without_record(db, None, spans, lines), spans, more, lines)
 
 
@@ -150,7 +169,7 @@ def _as_recorded(db: Connection, record: Any, account_name: str | None) -> Story
         return story
     account = record.account_id and AccountName(record.account_id, account_name)
     story.what_to_check = formatting.advice(advice, account, record.connection)
-    story.served_again_at = _served_again_at(db, record)
+    story.served_again_at = served_again_at(db, record.account_id, record.time + record.duration_s)
     story.reply = formatting.reply_to_customer(story)
     return story
 
@@ -174,15 +193,8 @@ def _why_cancelled(record: Record) -> tuple[str, str]:
     return "Nothing upstream: no connection had been called.", "Check the caller's own network."
 
 
-def _served_again_at(db: Connection, record: Record) -> Moment | None:
-    return served_again_at(db, record.account_id, record.time + record.duration_s)
-
-
-def _read_spans(db: Connection, where: ColumnElement[bool]) -> tuple[list[Span], bool]:
-    """The gateway's own come first, so that a flood from outside cannot push them out."""
-    columns = [_spans.c[name] for name in Span.__struct_fields__ if name != "depth"]
-    query = select(*columns).where(where).order_by(_spans.c.own.desc(), _spans.c.time)
-    rows = db.execute(query.limit(MAX_SPANS + 1)).all()
+def _read_spans(db: Connection, query: Executable, **values: list[str]) -> tuple[list[Span], bool]:
+    rows = db.execute(query, values).all()
     return [_span(row._asdict()) for row in rows[:MAX_SPANS]], len(rows) > MAX_SPANS
 
 
@@ -195,12 +207,5 @@ def _span(values: dict[str, Any]) -> Span:
     return Span(**values, depth=0)
 
 
-def _read_logs(db: Connection, *alternatives: ColumnElement[bool]) -> list[LogLine]:
-    query = select(logs).where(or_(*alternatives)).order_by(logs.c.own.desc(), logs.c.time)
-    rows = db.execute(query.limit(MAX_LOGS + 1))
-    return [view_of(LogLine, row._asdict()) for row in rows]
-
-
-def _read_events(db: Connection, request_ids: Collection[str]) -> list[Event]:
-    query = select(events).where(events.c.request_id.in_(request_ids))
-    return [event_of(row) for row in sorted(db.execute(query), key=lambda row: row.seq)]
+def _read_logs(db: Connection, query: Executable, **values: list[str]) -> list[LogLine]:
+    return [view_of(LogLine, row._asdict()) for row in db.execute(query, values)]
