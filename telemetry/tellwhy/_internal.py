@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from tellwhy._diagnosis.headers import upstream_request_id as upstream_request_id
     from tellwhy._diagnosis.response import ResponseReader as ResponseReader
     from tellwhy._diagnosis.response import parse_json as parse_json
-    from tellwhy._diagnosis.streams import StreamEvent as StreamEvent
-    from tellwhy._diagnosis.streams import StreamReader as StreamReader
     from tellwhy._errors.describe import transport_code as transport_code
     from tellwhy._errors.failure import DEFAULT_WAIT_S as DEFAULT_WAIT_S
     from tellwhy._errors.failure import LONGEST_WAIT_S as LONGEST_WAIT_S
@@ -45,6 +43,7 @@ if TYPE_CHECKING:
     from tellwhy._errors.verdict import dollars as dollars
     from tellwhy._errors.verdict import entry_for as entry_for
     from tellwhy._errors.verdict import failure_for as failure_for
+    from tellwhy._errors.verdict import lacks_route as lacks_route
     from tellwhy._errors.verdict import refusal as refusal
     from tellwhy._protocols import PROTOCOLS as PROTOCOLS
     from tellwhy._protocols import find_route as find_route
@@ -94,7 +93,6 @@ _NAMES_IN = {
     "_diagnosis.exceptions": ["diagnose_transport"],
     "_diagnosis.headers": ["upstream_request_id"],
     "_diagnosis.response": ["ResponseReader", "parse_json"],
-    "_diagnosis.streams": ["StreamEvent", "StreamReader"],
     "_errors.describe": ["transport_code"],
     "_errors.failure": [
         "DEFAULT_WAIT_S",
@@ -111,7 +109,15 @@ _NAMES_IN = {
         "what_to_check",
         "whose_fault",
     ],
-    "_errors.verdict": ["Key", "Plan", "dollars", "entry_for", "failure_for", "refusal"],
+    "_errors.verdict": [
+        "Key",
+        "Plan",
+        "dollars",
+        "entry_for",
+        "failure_for",
+        "lacks_route",
+        "refusal",
+    ],
     "_protocols": ["PROTOCOLS", "find_route"],
     "_protocols.protocol": ["Completion", "Protocol", "References", "Route", "is_id"],
     "_runtime.events": [

@@ -11,16 +11,17 @@ from tests.support.otlp import span, traces
 from tests.support.processes import eventually, free_port
 
 PLACES = ("wrong", "shared", "own", "password", "query", "prompt", "received", "chained", "hook")
+PLACES += ("completion", "tool")
 # Run before the server's own code: a route that crashes, and in one test no scrubbing at all.
 CRASH = """
 import os
-from tellwhy_services.gateway import dispatch
-real = dispatch.Dispatcher._candidates
-def crashing(self, account, model):
-    if model == "crash":
+from tellwhy_services.gateway.proxy import Proxy
+real = Proxy._candidates
+def crashing(self, job, *rest):
+    if job.request.model == "crash":
         raise RuntimeError("lookup failed") from KeyError(os.environ["CHAINED"])
-    return real(self, account, model)
-dispatch.Dispatcher._candidates = crashing
+    return real(self, job, *rest)
+Proxy._candidates = crashing
 """
 NO_SCRUBBER = """
 from tellwhy._scrubbing import text
@@ -37,7 +38,7 @@ def leaks(serve, cli, upstream, start_up):
     with ScriptedUpstream() as outside:
         outside.script(Reply(200))
         connections = connection("closed", closed, 'models = ["closed"]') + connection(
-            "main", upstream.url
+            "main", upstream.url, 'models = ["[!c]*", "crash"]'
         )
         sink = f'[[analytics.sinks]]\ntype = "webhook"\nurl = "{outside.url}"\nsecret_env = "HOOK"'
         env = {
@@ -93,6 +94,25 @@ def drive(gateway, upstream, canary, own, shared):
 
     def late(error):
         return Reply.stream(Reply.chunk("Hi"), f"data: {error.body}\n\n")
+
+    class Garbled(bytes):
+        """Sent under too short a size, so that its rest stands where the next size should."""
+
+        def __len__(self):
+            return 2
+
+    said = f"Your diary says {canary['completion']} today"
+    tool = f"Looks up the balance of {canary['tool']} for the user"
+    for reply, stream in [
+        (Reply(200, said, {"content-type": "text/plain"}), False),
+        (Reply(200, [Garbled(f'{{"\r\n{said}'.encode())]), False),
+        (Reply.stream(Reply.chunk("Hi"), 0.1, Garbled(f"da\r\n{said}".encode())), True),
+        (Reply.error(400, f"Invalid schema for the function described as '{tool}'"), False),
+    ]:
+        upstream.script(reply)
+        tools = [{"type": "function", "function": {"name": "f", "description": tool}}]
+        assert '"request_id"' in gateway.chat(own, stream=stream, tools=tools).text
+    upstream.script()
 
     prompt = f"my diary says {canary['prompt']}"
     asked = {"messages": [{"role": "user", "content": prompt}]}

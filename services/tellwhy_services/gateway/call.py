@@ -28,6 +28,7 @@ from tellwhy_services.gateway.upstream import (
     TRANSPORT_ERRORS,
     Upstream,
     diagnose_aiohttp,
+    wake_if_garbled,
     watch_new_sockets,
 )
 
@@ -38,6 +39,7 @@ STREAM_HEADERS = (
     (b"x-accel-buffering", b"no"),
 )
 _ERROR_BODY_WAIT_S = 5
+_CHECK_S = 3
 # The body's end follows its last event closely. Once it is read, the socket can be used again.
 _LINGER_S = 0.1
 # A socket that was closed before we wrote to it fails within one round trip.
@@ -95,6 +97,7 @@ class Call:
             async with asyncio.timeout(None) as timeout:
                 with _Watchdog(timeout, job.timeout_s) as watchdog:
                     async with await self._send(session) as response:
+                        watchdog.response = response
                         return await self._relay(response, watchdog)
         except TRANSPORT_ERRORS as error:
             if self._reader and not 200 <= self._reader.status < 300:
@@ -322,11 +325,12 @@ class _Watchdog:
         self._loop = asyncio.get_running_loop()
         self.fed_at = time.monotonic()
         self.is_paused = False
+        self.response: aiohttp.ClientResponse | None = None
         self._timeout = timeout
         self._limit_s = limit_s
 
     def __enter__(self) -> "_Watchdog":
-        self._timer = self._loop.call_later(self._limit_s, self._check)
+        self._timer = self._loop.call_later(min(self._limit_s, _CHECK_S), self._check)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -336,15 +340,14 @@ class _Watchdog:
         self.fed_at = time.monotonic()
 
     def shorten(self, limit_s: float) -> None:
-        if limit_s < self._limit_s:
-            self._timer.cancel()
-            self._limit_s, self.fed_at = limit_s, time.monotonic()
-            self.__enter__()
+        self._limit_s, self.fed_at = min(limit_s, self._limit_s), time.monotonic()
 
     def _check(self) -> None:
+        if self.response:
+            wake_if_garbled(self.response)
         left_s = self._limit_s if self.is_paused else self.fed_at + self._limit_s - time.monotonic()
         if left_s > 0:
-            self._timer = self._loop.call_later(left_s, self._check)
+            self._timer = self._loop.call_later(min(left_s, _CHECK_S), self._check)
         else:
             self._timeout.reschedule(0)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tellwhy import Cause, Diagnosis, Reason, Scope
-from tellwhy._internal import REASONS, ConnectionFailure, GatewayReason, Route
+from tellwhy._internal import REASONS, ConnectionFailure, GatewayReason, Route, lacks_route
 from tellwhy_services.background import Outage
 from tellwhy_services.gateway import cooldown
 from tellwhy_services.gateway.cooldown import FailedCall
@@ -225,11 +225,11 @@ class CircuitBreaker:
         diagnosis = call.diagnosis
         if call.source == "transport":
             return call, WHOLE_CONNECTION
-        if diagnosis.reason is Reason.UNKNOWN_ROUTE and demand.route.names_model:
+        if lacks_route(diagnosis, call.status) and demand.route.names_model:
             if not self._works_for_others(upstream, demand):
                 return replace(call, reason=GatewayReason.WRONG_PATH), demand.route_row
-            unknown = replace(diagnosis, reason=Reason.BAD_REQUEST)
-            call = replace(call, diagnosis=unknown, reason=unknown.reason)
+            diagnosis = replace(diagnosis, cause=Cause.REQUEST, reason=Reason.BAD_REQUEST)
+            call = replace(call, diagnosis=diagnosis, reason=diagnosis.reason)
         if not demand.route.operation:
             return call, None
         if diagnosis.cause is Cause.REQUEST:

@@ -13,6 +13,7 @@ from tellwhy._internal import (
     Plan,
     UpstreamCall,
     failure_for,
+    lacks_route,
     refusal,
 )
 from tellwhy_services.errors import SetupError
@@ -147,8 +148,7 @@ class Proxy:
             call.end(diagnosis)
             if diagnosis:
                 diagnosis, key = _whose_key(job, upstream, diagnosis)
-                is_path = diagnosis.reason is Reason.UNKNOWN_ROUTE
-                reason = GatewayReason.WRONG_PATH if is_path else None
+                reason = GatewayReason.WRONG_PATH if lacks_route(diagnosis, call.status) else None
                 return failure_for(diagnosis, key, job.context.plan or Plan(), reason=reason)
             pages.append(page := models.read_page(call.unsent))
             query = models.next_query(query, page)

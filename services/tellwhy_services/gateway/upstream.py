@@ -195,6 +195,13 @@ async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return b"".join(pieces)
 
 
+def wake_if_garbled(response: aiohttp.ClientResponse) -> None:
+    """aiohttp drops a connection whose chunks it cannot parse, and lets the reader wait on."""
+    protocol, body = response.connection and response.connection.protocol, response.content
+    if protocol and (error := protocol.exception()) and not (body.is_eof() or body.exception()):
+        body.set_exception(error)
+
+
 def diagnose_aiohttp(error: BaseException, timeout_s: float) -> tuple[Diagnosis, str | None]:
     """The diagnosis of a call that got no whole answer, and its transport code."""
     code, detail = transport_code(error), None

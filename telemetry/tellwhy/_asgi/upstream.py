@@ -13,8 +13,8 @@ from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._errors.describe import transport_code
 from tellwhy._errors.failure import Failure
-from tellwhy._errors.reasons import GatewayReason, Reason
-from tellwhy._errors.verdict import Key, Plan, failure_for
+from tellwhy._errors.reasons import GatewayReason
+from tellwhy._errors.verdict import Key, Plan, failure_for, lacks_route
 from tellwhy._scrubbing import scrub
 
 KEEP_ALIVE_S = 15.0
@@ -141,7 +141,6 @@ def _told(
     request = current_request.get() or RequestContext("")
     theirs = upstream_request_id(headers)
     request.calls[:] = [UpstreamCall(None, source, status, theirs and scrub(theirs))]
-    # The service chose the path, so a path that the upstream lacks is not the customer's fault.
-    reason = GatewayReason.WRONG_PATH if diagnosis.reason is Reason.UNKNOWN_ROUTE else None
+    reason = GatewayReason.WRONG_PATH if lacks_route(diagnosis, status) else None
     key: Key = "own" if request.own_key else "shared"
     return failure_for(diagnosis, key, request.plan or Plan(), reason=reason)

@@ -61,6 +61,12 @@ def failure_for(
     return failure
 
 
+def lacks_route(diagnosis: "Diagnosis", status: int | None) -> bool:
+    """Whoever chose the upstream's path is to blame for this, and a gateway's caller did not."""
+    is_bare = status in (405, 501) and diagnosis.basis == "status"
+    return is_bare or diagnosis.reason is Reason.UNKNOWN_ROUTE
+
+
 def entry_for(diagnosis: "Diagnosis", key: Key, plan: Plan) -> tuple[str, dict[str, object]]:
     """The catalogue's entry, and the facts that fill it in."""
     entry = _entry(diagnosis, key, plan)

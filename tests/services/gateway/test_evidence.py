@@ -24,7 +24,7 @@ def keys(gateway, count):
     return [gateway.add_account()[1] for _ in range(count)]
 
 
-@pytest.mark.parametrize("reply", [Reply(404), Reply(405, "<h1>405 Not Allowed</h1>")])
+@pytest.mark.parametrize("reply", [Reply(404), Reply(405), Reply(405, "<h1>405 Not Allowed</h1>")])
 def test_a_wrong_path_is_the_operators_fault_and_the_next_connection_takes_over(
     pair, upstream, spare, reply
 ):

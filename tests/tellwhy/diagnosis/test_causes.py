@@ -186,7 +186,7 @@ MEANINGS = {
     "unknown_route": [
         (404, "<html><title>Acme</title>Models Pricing Docs</html>"),
         (404, ""),
-        (405, ""),
+        (405, "Method Not Allowed"),
         (501, error("This server does not support embeddings.")),
         (200, '{"error": "Unknown endpoint: POST /chat"}'),
     ],

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tellwhy import describe_failure, diagnose, failure_from_response
-from tellwhy._diagnosis.streams import StreamReader
+from tellwhy._diagnosis.response import ResponseReader
 from tellwhy.testing import Reply
 
 NAMES = st.sampled_from(
@@ -78,9 +78,9 @@ def test_any_value_gets_one_short_line(value, length):
 
 
 def read(pieces):
-    reader = StreamReader()
-    events = [event for piece in pieces for event in reader.feed(piece)] + reader.close()
-    return [event.data for event in events if event.data], reader.failure
+    reader = ResponseReader(200, {"content-type": "text/event-stream"})
+    good = b"".join(map(reader.feed, pieces)) + reader.close()
+    return list(reader.documents(good)), reader.failure
 
 
 @given(st.lists(EVENTS, max_size=6), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 50))

@@ -200,7 +200,6 @@ BY_STATUS = {
     402: Reason.QUOTA_SPENT,
     403: Reason.FORBIDDEN,
     404: Reason.UNKNOWN_ROUTE,
-    405: Reason.UNKNOWN_ROUTE,
     413: Reason.TOO_LARGE,
     422: Reason.BAD_REQUEST,
     429: Reason.THROTTLED,
