@@ -169,6 +169,17 @@ RULES = {
     "TW103": "dead-guard",
     "TW104": "unchecked-file",
 }
+AUDIT_CHECKS = {
+    "TW201": "recorded-secret",
+    "TW202": "email-in-event",
+    "TW203": "sent-502",
+    "TW204": "anonymous-failure",
+    "TW205": "code-and-status",
+    "TW206": "hopeless-retry",
+    "TW207": "repeated-error",
+    "TW208": "sentences-disagree",
+    "TW209": "bare-provider-error",
+}
 
 
 @pytest.fixture
@@ -228,9 +239,18 @@ def test_keys_that_exclude_others_are_accepted_too(site, line):
     assert site.json("diagnose", 402, "No credit", "--config", "tellwhy.toml")["cause"] == "quota"
 
 
-def test_lint_rules_keep_their_codes_and_names(site):
+@pytest.mark.parametrize(
+    ("line", "released"), [("lint --no-cache", RULES), ("audit sent.log", AUDIT_CHECKS)]
+)
+def test_rules_keep_their_codes_and_names(site, line, released):
     (site.folder / "app.py").write_text(SOURCE)
-    sarif = json.loads(site.run("lint", "--no-cache", "--output-format", "sarif"))
+    (site.folder / "sent.log").write_text('{"message": "sent", "status": 502}')
+    sarif = json.loads(site.run(*line.split(), "--output-format", "sarif"))
     rules = {rule["id"]: rule["name"] for rule in sarif["runs"][0]["tool"]["driver"]["rules"]}
-    assert RULES.items() <= rules.items()
+    assert released.items() <= rules.items()
+
+
+def test_flags_that_answer_at_once_still_do(site):
     assert "no-502" in site.run("lint", "--explain", "TW001")
+    assert "version" in site.run("--version")
+    assert "Usage:" in site.run("-h")

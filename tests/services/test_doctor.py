@@ -4,7 +4,10 @@ import pytest
 
 from tellwhy.testing import Reply
 from tellwhy_services.doctor.connections import check_connections
+from tellwhy_services.doctor.setup import check_store
 from tellwhy_services.settings import Settings
+from tellwhy_services.store import open_store
+from tellwhy_services.store.accounts import Accounts
 from tests.support.gateway import SECRET, SHARED_KEY, config, connection
 from tests.support.processes import free_port
 
@@ -58,6 +61,21 @@ def test_a_sound_set_up_passes_without_a_prompt_being_sent(cli, upstream):
 def test_an_inspector_alone_needs_no_connection_and_no_account(cli):
     code, checks = examine(cli, '[inspector]\nlisten = "127.0.0.1:0"')
     assert (code, {check["state"] for check in checks.values()}) == (0, {"ok"})
+
+
+def test_forwarded_keys_that_would_now_buy_the_shared_key_are_counted(upstream, tmp_path):
+    main = {"name": "main", "base_url": upstream.url}
+    settings = Settings(data_dir=tmp_path, connections=[main])
+    with open_store(settings) as store:
+        accounts = Accounts(store, settings)
+        made = [accounts.add_forwarded(digit * 64) for digit in "123"]
+        accounts.change(made[0].id, name="Ann")
+
+    def faults(settings):
+        return [check.found for check in check_store(settings) if check.state == "fault"]
+
+    assert [found[-3:] for found in faults(settings)] == [": 2"]
+    assert faults(Settings(data_dir=tmp_path, connections=[main | {"forward_keys": True}])) == []
 
 
 def test_protocols_are_told_from_how_an_empty_request_is_refused(probe):

@@ -17,7 +17,7 @@ SECTIONS = {
         "demo": "Replay an incident through the real services.",
         "init": "Write a commented tellwhy.toml.",
         "serve": "Run the gateway and the inspector.",
-        "accounts": "Add, change and list customers' accounts.",
+        "accounts": "Add, import, change and list customers' accounts.",
         "doctor": "Check the config, the store, each connection and each sink.",
         "store": "Back up or copy the store.",
     },

@@ -149,7 +149,7 @@ def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) ->
     return Check(name, state, listing.detail, what_to_check(listing.diagnosis.reason))
 
 
-def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str:
+def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str | None:
     assert refusal.diagnosis
     advice = what_to_check(refusal.diagnosis.reason)
     if refusal.cause is Cause.QUOTA:

@@ -12,7 +12,7 @@ from tellwhy_services.gateway.rate_limit import redis_limit
 from tellwhy_services.inspector.access import Access
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import open_store
-from tellwhy_services.store.accounts import Accounts
+from tellwhy_services.store.accounts import SERVED, Accounts
 from tellwhy_services.store.database import take_numbers
 from tellwhy_services.store.encryption import secret_problem
 
@@ -48,11 +48,17 @@ def check_store(settings: Settings) -> Iterator[Check]:
     if unshared:
         advice = "Until then, `tellwhy accounts` cannot store an upstream key from this shell."
         yield Check("secret", State.WARNING, unshared, advice)
+    forwards_keys = any(connection.forward_keys for connection in settings.connections)
+    unclaimed = sum(one.is_unclaimed and one.status in SERVED for one in accounts)
+    if unclaimed and settings.connections and not forwards_keys:
+        found = f"made for forwarded keys, and now served on your shared key: {unclaimed}"
+        advice = "Import those that are still customers under their names, and remove the rest."
+        yield Check("forwarded accounts", State.FAULT, found, advice)
     if problems := unusable_keys(accounts, settings):
         yield from (Check("accounts", State.FAULT, problem) for problem in problems)
     elif accounts:
         yield Check("accounts", State.OK, f"{len(accounts)} in all")
-    elif any(connection.forward_keys for connection in settings.connections):
+    elif forwards_keys:
         yield Check(
             "accounts", State.OK, "there are none yet; each is made when its key first works"
         )

@@ -138,6 +138,10 @@ def test_a_forwarded_keys_past_follows_it_to_the_operators_id(accounts, store, k
         for table in (schema.requests, schema.stored_responses):
             assert db.scalars(select(table.c.account_id)).all() == ["cus_1"]
 
+    # A gateway uses the old id until it next reads the accounts.
+    record_request(store, time.time() - 1, account_id=seen.id, **cap)
+    assert failing_account(SETTINGS, store, seen.id) is None
+
 
 def test_ids_can_be_added_to_accounts_that_were_imported_without(accounts):
     load(accounts, {"name": "Ann", "key": ANN, "status": Status.CANCELLED})

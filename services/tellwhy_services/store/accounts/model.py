@@ -49,6 +49,11 @@ class Account(Struct, frozen=True, gc=False):
     def __repr__(self) -> str:
         return f"Account({self.id!r}, revision={self.revision})"
 
+    @property
+    def is_unclaimed(self) -> bool:
+        """The gateway made it for a forwarded key, and the operator has not named it since."""
+        return not self.minted and self.name == forwarded_account_id(self.key_hash or "")
+
     def removed(self) -> "Account":
         return Account(self.id, None, None, Status.NONE, self.created_at)
 

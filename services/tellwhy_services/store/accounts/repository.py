@@ -173,10 +173,10 @@ class Accounts:
     ) -> ChangeSet:
         words = [printable(one.strip()) for one in (values.get("id", ""), values.get("name", ""))]
         words += [account.id] if account else []
-        concerned = [accounts.c.id.in_(words), accounts.c.name.in_(words)]
+        concerned = accounts.c.id.in_(words) | accounts.c.name.in_(words)
         if key_hash := hash_of(values):
-            concerned.append(_has_key(key_hash))
-        found = map(_account, db.execute(_EXISTING.where(or_(*concerned))))
+            concerned |= _has_key(key_hash)
+        found = map(_account, db.execute(_EXISTING.where(concerned)))
         return ChangeSet(found, self._settings, Cipher(db))
 
     def _move_requests(self, merged: Mapping[str, str]) -> None:
