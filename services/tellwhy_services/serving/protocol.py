@@ -32,7 +32,6 @@ class HttpProtocol(HttpToolsProtocol):
         self._free_since = math.inf
         self._head_bytes = 0
         self._head_without_upgrade = b""
-        self._keeps_alive = True
 
     def is_idle_for(self, seconds: float) -> bool:
         return self._has_no_request() and self.loop.time() - self._free_since >= seconds
@@ -85,12 +84,14 @@ class HttpProtocol(HttpToolsProtocol):
             return
         self._head_bytes = 0
         self._stop_timer()
+        if self.expect_100_continue and self._has_no_request():
+            # Even if the request will be refused: Java 17's client hangs on any other first answer.
+            self.expect_100_continue = False
+            if self.parser.get_http_version() == "1.1":
+                self.transport.write(STATUS_LINE[100] + b"\r\n")
         super().on_headers_complete()
         cycle = self.cycle
-        self._keeps_alive = self._on_request(self.scope["path"]) and cycle.keep_alive
-        # A client that is refused in place of `100 Continue` may or may not send its body still,
-        # so nothing that follows on this connection could be trusted to be a request.
-        cycle.keep_alive = self._keeps_alive and not self.expect_100_continue
+        cycle.keep_alive &= self._on_request(self.scope["path"])
         if not cycle.keep_alive:
             cycle.transport = _LingeringTransport(self.transport)  # type: ignore[assignment]
 
@@ -107,16 +108,10 @@ class HttpProtocol(HttpToolsProtocol):
             cycle.transport = self.transport
             if cycle.response_complete:
                 self.transport.close()
-            elif not cycle.response_started:
-                cycle.keep_alive = self._keeps_alive
 
     def on_response_complete(self) -> None:
         self._free_since = self.loop.time()
         super().on_response_complete()
-
-    def shutdown(self) -> None:
-        self._keeps_alive = False
-        super().shutdown()
 
     def _has_no_request(self) -> bool:
         return self.cycle is None or self.cycle.response_complete

@@ -90,20 +90,14 @@ def test_large_many_and_odd_headers_are_served(served, extra):
 
 
 @pytest.mark.parametrize("extra", ["", H2C], ids=["plain", "h2c"])
-def test_a_client_that_expects_100_continue_gets_it_and_keeps_its_connection(served, extra):
+def test_a_client_that_expects_100_continue_gets_it_even_before_a_refusal(served, extra):
+    go_on = b"HTTP/1.1 100 Continue\r\n\r\n"
     with connect(served.url) as client:
-        for _ in range(2):
-            client.sendall(head(served.key, len(BODY), f"Expect: 100-continue\r\n{extra}"))
-            assert client.recv(4096) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        for key, status in [(served.key, 200), ("tw_wrong", 401), (served.key, 200)]:
+            client.sendall(head(key, len(BODY), f"Expect: 100-continue\r\n{extra}"))
+            assert client.recv(len(go_on)) == go_on
             client.sendall(BODY)
-            assert ((response := read(client)).status, response.will_close) == (200, False)
-
-
-def test_a_refusal_in_place_of_100_continue_ends_the_connection(served):
-    with connect(served.url) as client:
-        client.sendall(head("tw_wrong", len(BODY), "expect: 100-continue\r\n"))
-        assert ((response := read(client)).status, response.will_close) == (401, True)
-        assert client.recv(1) == b""
+            assert read(client).status == status
 
 
 @pytest.mark.parametrize(
