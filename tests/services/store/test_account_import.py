@@ -8,7 +8,6 @@ from starlette.testclient import TestClient
 
 from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.inspector.app import create_app
-from tellwhy_services.queries.dark import failing_account
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import schema
@@ -132,15 +131,14 @@ def test_a_forwarded_keys_past_follows_it_to_the_operators_id(accounts, store, k
     gone, ann = accounts.changed_after(seen.revision)
     assert (gone.id, gone.key_hash, ann.id, ann.key_hash) == (seen.id, None, "cus_1", hashed(ANN))
     assert accounts.all() == [ann] == [accounts.add_forwarded(hashed(ANN))]
-    assert failing_account(SETTINGS, store, "cus_1").code == "allowance_exhausted"
-    assert failing_account(SETTINGS, store, seen.id) is None
     with store.read() as db:
         for table in (schema.requests, schema.stored_responses):
             assert db.scalars(select(table.c.account_id)).all() == ["cus_1"]
 
     # A gateway uses the old id until it next reads the accounts.
     record_request(store, time.time() - 1, account_id=seen.id, **cap)
-    assert failing_account(SETTINGS, store, seen.id) is None
+    dark = TestClient(create_app(SETTINGS, store), "http://localhost").get("/api/dark?for=0").json()
+    assert [(one["account_id"], one["code"]) for one in dark] == [("cus_1", cap["code"])]
 
 
 def test_ids_can_be_added_to_accounts_that_were_imported_without(accounts):
