@@ -130,7 +130,11 @@ def check(source: Source) -> Iterator[Violation | ConstantUse]:
                 or _is_marker(source, emission, name, value)
             ):
                 yield Violation(emission.node, EXEMPT)
-            elif len(origins) == 1 and isinstance(origins[0], Imported):
+            elif (
+                _is_constant(source, name, value)
+                and len(origins) == 1
+                and isinstance(origins[0], Imported)
+            ):
                 yield ConstantUse(emission.node, origins[0], fallback=message)
             else:
                 yield Violation(emission.node, message)
@@ -145,12 +149,17 @@ def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:
     """Whether the place that a value comes from shows that its name misleads."""
     if kind == HEADERS:
         return _is_of_a_response(source, value) or _is_one_header(source, value)
-    if any(map(is_header_name, source.flow.strings(value))):
+    if _is_constant(source, name, value) and any(map(is_header_name, source.flow.strings(value))):
         return True
     *before, last = snake(name).split("_")
     if last != "token" or _ISSUING.intersection(before) or _KEY_KINDS.intersection(before):
         return False
     return all(_is_hash_or_marker(source, each) for each in source.flow.origins(value))
+
+
+def _is_constant(source: Source, name: str, value: Value) -> bool:
+    """A call that is given a header's name returns that header's value."""
+    return name.isupper() or not any(isinstance(each, Call) for each in source.flow.reach([value]))
 
 
 def _is_own_method(source: Source, emission: Emission) -> bool:
