@@ -88,7 +88,10 @@ _MAX_ROW_LENGTH = 1000
 class Lines:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.rows = text.split("\n")
+
+    @cached_property
+    def rows(self) -> list[str]:
+        return self.text.split("\n")
 
     def of_node(self, node: Node) -> Location:
         (row, column), (end_row, end_column) = node.start_point, node.end_point

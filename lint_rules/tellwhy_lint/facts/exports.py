@@ -25,6 +25,7 @@ from tellwhy_lint.syntax.values import (
     ANY,
     Call,
     Definition,
+    Derived,
     Import,
     Imported,
     Literal,
@@ -112,7 +113,7 @@ def _has_header_name(source: Source, definition: Node) -> bool:
 def _could_be_an_alias(source: Source, definition: Node) -> bool:
     """Whether it names something imported, outside its annotation, or loads a module itself."""
     part = definition.child_by_field_name
-    text = source.reader.text(part("right") or part("superclasses") or definition)
+    text = source.reader.text(part("right") or part("superclasses") or part("body") or definition)
     return not source.facts(_imported_names)[0].isdisjoint(_WORD.findall(text))
 
 
@@ -153,6 +154,8 @@ def _constants(
     source: Source, path: tuple[str, ...], value: Value, *, with_text: bool = True
 ) -> Iterator[tuple[str, int | str | Imported]]:
     name, values = ".".join(path), [value]
+    if isinstance(value, Derived) or (isinstance(value, Literal) and not with_text):
+        return
     for origin in source.flow.origins(value):
         if isinstance(origin, Definition):
             values += _stands_for(source, origin)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from tree_sitter import Node
 
@@ -86,10 +85,10 @@ _NOT_RESPONDING = vocabulary("""
 """)
 
 
-@lru_cache(maxsize=50_000)
 def could_respond(name: str) -> bool:
     return (
-        snake(name) in _STATUS_METHODS | _BODY_METHODS
+        snake(name) in _STATUS_METHODS
+        or snake(name) in _BODY_METHODS
         or bool(_RESPONSE_CLASS.fullmatch(name))
         or name.startswith(("HTTP", "Http"))
         or name in ("from_catalogue", "super", "__init__", "assign")

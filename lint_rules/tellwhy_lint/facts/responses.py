@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 
 from tree_sitter import Node
 
@@ -47,6 +48,12 @@ _PLAIN_ERROR = re.compile(
         (?:Error|Exception)(?:\(\s*(?:f?(?:"(?!\d)[^"]*"|'(?!\d)[^']*'|`[^`]*`)\s*)*,?\s*\))?;?""",
     re.VERBOSE,
 )
+_WRITTEN = rb"(?i:status|http_?[sc]|code|body|data|content|text)\w{0,12}"
+_WRITES = [
+    re.compile(rb"\." + _WRITTEN + rb"\s*[:=][^=]"),
+    re.compile(rb"\[." + _WRITTEN + rb".\]\s*=[^=]"),
+]
+_STATUS_FIELD = re.compile(rb"tatus|TATUS|ode\b|ODE\b")
 _STATUS_NUMBER = re.compile(rb"[1-5]\d\d")
 _STATUS_NAME = re.compile(rb"[sS]tatus|[cC]ode|[A-Z]{2}|[gG]ateway")
 _VIEW_CLASS = re.compile(r"(MethodView|Resource)$")
@@ -64,10 +71,9 @@ def _calls(source: Source) -> Iterator[Response]:
             continue
         error = source.reader.read_inner(node)
         raised |= dict.fromkeys(error.options if isinstance(error, Choice) else [error], node)
-    names = source.settings.envelope_names
     named = [
         call
-        for node in source.call_nodes(lambda name: could_respond(name) or snake(name) in names)
+        for node in source.call_nodes(_responding(source.settings.envelope_names, source.is_python))
         if not _PLAIN_ERROR.fullmatch(source.reader.source, *node.byte_range)
         and isinstance(call := source.reader.value(node), Call)
     ]
@@ -83,6 +89,17 @@ def _calls(source: Source) -> Iterator[Response]:
         for call in decorators:
             if isinstance(call, Call) and snake(name_of(call)) in _ROUTES:
                 yield Response(call.node, _fields(Record(call.keywords), STATUS_KEYS))
+
+
+@cache
+def _responding(envelope_names: frozenset[str], is_python: bool) -> Callable[[str], bool]:
+    @lru_cache(maxsize=50_000)
+    def is_wanted(name: str) -> bool:
+        if is_python and name in ("next", "raise_for_status", "format_exc"):
+            return False
+        return could_respond(name) or snake(name) in envelope_names
+
+    return is_wanted
 
 
 def _asgi(call: Call) -> Response | None:
@@ -105,14 +122,19 @@ def _fields(record: Record, keys: frozenset[str]) -> list[Value]:
 
 def _writes(source: Source) -> Iterator[Response]:
     """`response.status_code = 502`, `ctx.body = ...`, and the status of an exception class."""
-    for site, target in source.member_writes:
+    code = source.reader.source
+    for site, target in source.member_writes if any(each.search(code) for each in _WRITES) else ():
         key, owner = snake(target.name), target.owner
         if key in STATUS_KEYS and _has_a_status(source, owner):
             yield Response(site, [source.reader.field(site, "right")])
         elif key in ("body", "data", "content", "text") and _is_being_built(source, owner):
             yield Response(site, [], [source.reader.field(site, "right")])
     for scope in source.scopes.all:
-        if scope.is_class and is_response_class(source, scope.node):
+        if (
+            scope.is_class
+            and _STATUS_FIELD.search(code, scope.node.start_byte, scope.end)
+            and is_response_class(source, scope.node)
+        ):
             for name, bindings in scope.bindings.items():
                 if snake(name).removeprefix("default_") in STATUS_KEYS:
                     yield from (Response(each.node, [each.read()]) for each in bindings)
@@ -138,18 +160,18 @@ def _returns(source: Source) -> Iterator[Response]:
     """Whatever a route returns, and from any function a body together with its status."""
     routes = {scope for scope in source.scopes.all if is_route(source, scope)}
     for node in source.nodes["return"]:
-        inner = node.named_child(0) if node.named_child_count else None
         in_route = bool(routes) and source.scopes.around(node) in routes
-        if inner is None and not in_route:
-            continue
         code = source.reader.source[node.start_byte : node.end_byte]
+        if not in_route and b"," not in code and b"status" not in code:
+            continue
+        inner = node.named_child(0) if node.named_child_count else None
         if (
             b"status_code" in code
             and inner
             and inner.type == "call"
             and source.reader.callee_name(inner)[:1].isupper()
         ):
-            # Whatever it is called, an object that is handed back with a status is an answer.
+            # Whatever it is called, an object that is returned with a status is a response.
             if isinstance(made := source.reader.value(inner), Call):
                 if statuses := [value for key, value in made.keywords if key == "status_code"]:
                     yield Response(inner, statuses)

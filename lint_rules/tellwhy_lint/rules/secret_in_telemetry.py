@@ -216,6 +216,8 @@ def _is_one_header(source: Source, value: Value) -> bool:
 
 def _sensitive(source: Source, payload: list[Value]) -> Iterator[tuple[str, str, Value]]:
     for value in source.flow.reach(payload, inside=True, stop=_says_it_is_harmless):
+        if isinstance(value, Literal) and "@" not in str(value.value):
+            continue
         name = name_of(value)
         if isinstance(value, Record):
             for key, field in value.fields:

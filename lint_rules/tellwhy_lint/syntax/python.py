@@ -159,6 +159,9 @@ class PythonReader(Reader):
         return Member(self.field(node, "value"), self.key(index))
 
     def _string(self, node: Node) -> Value:
+        text = self.text(node)
+        if text[0] in "\"'" and text[1:2] != text[0] and text[-1] == text[0]:  # The plainest kind.
+            return Literal(unescape(text[1:-1]))
         parts: list[Value] = []
         is_template = self.text(node.child(0)).lower().strip("rb\"'") in ("f", "t")
         for part in node.named_children:
