@@ -11,14 +11,12 @@ import pytest
 from sqlalchemy import make_url, select, text
 
 from tellwhy._internal import RequestContext, RequestRecord, current_request
-from tellwhy.testing import Reply
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import database, schema, tally
 from tellwhy_services.store.activity import read_activities
 from tellwhy_services.store.opening import open_postgres
 from tellwhy_services.store.recorder import Recorder
 from tests.support.gateway import config, connection
-from tests.support.load import ids, load
 from tests.support.processes import eventually
 from tests.support.records import record_request
 from tests.support.servers import PgBouncer
@@ -168,16 +166,14 @@ def test_sigterm_while_the_server_hangs_ends_soon_and_tells_of_the_loss(
     assert any("records were not stored" in line["message"] for line in gateway.log())
 
 
-def test_pgbouncer_in_transaction_mode(serve, upstream, postgres, postgres_url):
-    with PgBouncer(postgres) as pooler:
-        url = make_url(postgres_url).set(port=pooler.port)
-        gateway = serve(config(connection("main", upstream.url), top=f'database_url = "{url}"'))
-        key = gateway.add_account(upstream_key="fake-own-upstream-key-0002")[1]
-        upstream.script(Reply.capped_key())
-        with load((gateway.url, key)) as answers:
-            # The driver would prepare a statement on its sixth use.
-            eventually(lambda: answers and answers[-1][0] - answers[0][0] > 3)
-        assert gateway.stop() == 0
-    assert [line for line in gateway.log() if line["level"] == "ERROR"] == []
-    with open_postgres(postgres_url) as store:
-        assert set(column(store, "SELECT request_id FROM events")) == ids(answers)
+def test_pgbouncer_in_transaction_mode(postgres, postgres_url):
+    with (
+        PgBouncer(postgres) as pooler,
+        open_postgres(str(make_url(postgres_url).set(port=pooler.port))) as store,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        # The driver would prepare a statement on its sixth use.
+        written = set(pool.map(lambda n: record_request(store, n, account_id="a"), range(80)))
+        assert set(column(store, "SELECT id FROM requests")) == written
+        assert column(store, "SELECT value FROM totals WHERE label = 'ok'") == [80]
+        assert column(store, "SHOW lock_timeout") == ["0"]
