@@ -86,7 +86,7 @@ class Batch(Struct):
 
 
 def _by_number_or_name(prefix: str, *names: str) -> dict[int | str, str]:
-    return {key: name for n, name in enumerate(names) for key in (n, prefix + name.upper())}
+    return {key: name for n, name in enumerate(names) for key in (n, str(n), prefix + name.upper())}
 
 
 _KINDS = _by_number_or_name(

@@ -115,8 +115,8 @@ def number_in(attributes: dict[str, Any], *keys: str) -> int | None:
             continue
         if type(value) is str and len(value) < 12 and value.isdecimal():
             value = int(value)
-        if type(value) in (int, float) and 0 <= value < 2**31:  # type: ignore[operator]
-            return int(value)  # type: ignore[arg-type]
+        if type(value) in (int, float) and 0 <= value < 2**31:
+            return int(value)
     return None
 
 

@@ -145,6 +145,12 @@ def test_what_works_on_a_spent_key_ends_no_streak(inspector, path):
     assert list(inspector.dark()) == ["ann"]
 
 
+@pytest.mark.parametrize("kind", [2, "2", "SPAN_KIND_SERVER"])
+def test_a_server_span_is_known_however_its_kind_is_written(inspector, kind):
+    inspector.send(Trace().server() | {"kind": kind})
+    assert inspector.counted() == (1, 1)
+
+
 def test_a_trace_of_many_requests_is_not_read_whole_for_each(on_each_database, monkeypatch):
     monkeypatch.setattr(received, "MAX_SPANS_OF_A_TRACE", 4)
     inspector, trace = on_each_database, Trace()

@@ -1,7 +1,12 @@
 """What a received request's record says of its outcome."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from tellwhy import Cause, Code
+from tellwhy._internal import attributes
+from tellwhy_services.queries.story import story_of_request
 from tests.support.otlp import Trace, log_record
 
 CAPPED = "Key limit exceeded (total limit)."
@@ -198,3 +203,36 @@ def test_spans_and_lines_with_no_record_are_explained_in_the_same_way(inspector)
     assert inspector.explain("r-call").reason == "key_cap"
     line = inspector.explain("r-line")
     assert (line.code, line.sentence) == ("rate_limited", "Too many requests.")
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("a"), inner),
+    max_leaves=2,
+) | st.sampled_from([*map(str, (*Code, *Cause)), "key_cap", 402, 200, 0.5, float("nan"), CAPPED])
+READ = [
+    *(value for name, value in vars(attributes).items() if name.isupper() and value),
+    *("http.response.status_code", "http.request.method", "url.path", "error.message", "user.id"),
+    *("gen_ai.request.model", "gen_ai.usage.input_tokens", "tellwhy.limit_usd"),
+]
+
+
+def test_attributes_of_any_type_give_a_record_that_can_be_explained(on_each_database):
+    inspector, some = on_each_database, st.dictionaries(st.sampled_from(READ), VALUES, max_size=9)
+
+    @settings(max_examples=30)
+    @given(some, some, st.booleans())
+    def check(outer, inner, error):
+        trace = Trace()
+        server = trace.span(2, outer, error=error)
+        assert not inspector.send(server, trace.span(3, inner, parent=server)).rejected
+        inspector.settle()
+
+    check()
+    stories = [story_of_record(inspector, record) for record in inspector.records()]
+    assert {story.outcome for story in stories} >= {"failed", "succeeded"}
+
+
+def story_of_record(inspector, record):
+    with inspector.store.read() as db:
+        return story_of_request(db, record.id)
