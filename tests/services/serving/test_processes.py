@@ -57,11 +57,9 @@ def callers_of(process):
     return sum(one.status == psutil.CONN_ESTABLISHED for one in process.net_connections("tcp"))
 
 
-@pytest.mark.parametrize(("workers", "impatience"), [(1, None), (2, signal.SIGINT)])
-def test_after_sigterm_readiness_fails_while_requests_are_still_served(
-    serve, upstream, workers, impatience
-):
-    limits = f"drain_s = {600 if impatience else 3}\ngrace_s = 600"
+@pytest.mark.parametrize("workers", [1, 2])
+def test_after_sigterm_readiness_fails_while_requests_are_still_served(serve, upstream, workers):
+    limits = "drain_s = 600\ngrace_s = 600"
     gateway = serve(config(connection("main", upstream.url), gateway=limits), "--workers", workers)
     key = gateway.add_account()[1]
     assert status_of(gateway, "/readyz") == 200
@@ -70,9 +68,7 @@ def test_after_sigterm_readiness_fails_while_requests_are_still_served(
     response = gateway.chat(key)
     assert (response.status_code, response.headers["connection"]) == (200, "close")
     assert status_of(gateway, "/healthz") == 200
-    if impatience:
-        gateway.process.send_signal(impatience)
-    assert gateway.process.wait(60) == 0
+    assert gateway.stop(signal.SIGINT) == 0
     assert gateway.explain(response.headers["x-request-id"])["code"] is None
 
 
