@@ -8,7 +8,7 @@ groups:
         for: 3m
         labels: { severity: critical }
         annotations:
-          summary: No inspector can be scraped or can read the store, so the other alerts cannot fire.
+          summary: No inspector can be scraped or can use the store, so the other alerts may not fire.
 
       - alert: TellwhyConnectionDark
         expr: max by (connection) (tellwhy_connection_dark) == 1
