@@ -328,7 +328,8 @@ def _connection_failure(record: RequestRecord, tried: ConnectionFailure) -> tupl
     failure = FailedCall(
         # One that was passed over failed at the start, however long the answer then took.
         record.time + record.duration_s if was_last else record.time,
-        reason.lasting,
+        # One spent model, or one missing route, does not show that the connection serves nobody.
+        reason.lasting and tried.model is None,
         cause=cause.value,
         reason=reason.value,
         transport_code=record.transport_code if was_last else None,

@@ -117,6 +117,15 @@ def test_a_dead_shared_key_is_not_cleared_by_a_success_on_an_own_key():
     assert failures(failed("server_error"), record(4, "shared success", 4, service="theirs")) == 1
 
 
+def test_one_spent_model_darkens_a_connection_only_if_it_serves_nobody():
+    tried = (ConnectionFailure("main", "daily_cap", "big-model"),)
+    calls = [
+        record(n, "", n, code="upstream_unavailable", connection_failures=tried) for n in (1, 2, 3)
+    ]
+    streaks = [connection_streak(merged(calls[:n])["connection", "main"], 900) for n in (1, 2, 3)]
+    assert [streak.counts for streak in streaks] == [False, False, True]
+
+
 def test_giving_up_counts_against_an_account_only_while_the_connection_serves_nobody():
     def hang(number, account_id):
         return record(number, "", number, 5, account_id=account_id, cancelled=True, unanswered_s=5)
