@@ -53,7 +53,7 @@ _WRAPPERS = {"parenthesized_expression", "non_null_expression", "as_expression"}
 _OPERATIONS = {"comparison_operator", "binary_expression", "boolean_operator"}
 _NEGATIONS = {"not_operator", "unary_expression"}
 _ASSIGNMENTS = {"assignment", "variable_declarator", "assignment_expression"}
-# Bounds the work for a function that uses one name over and over.
+# A function that uses one name this often is left alone, so that its cost stays bounded.
 _MAX_USES = 300
 
 
@@ -68,10 +68,7 @@ def check(source: Source) -> Iterator[Violation]:
 
 def _after_a_test(source: Source) -> Iterator[tuple[Node, str]]:
     """`if (!response.ok) throw new Error(...)`, and the other ways to write that."""
-    for (scope, name, bound), reads in _status_reads(source).items():
-        uses = [
-            each for each in _uses(source, name, scope.node) if _bound_at(source, each) == bound
-        ]
+    for name, reads, uses in _tested_responses(source):
         statuses = _statuses(source, uses)
         branches = [
             branch
@@ -132,16 +129,25 @@ def _raised_by_aiohttp(source: Source) -> Iterator[tuple[Node, str]]:
                     yield call.node, name
 
 
-def _status_reads(source: Source) -> dict[tuple[Scope, str, int], list[Node]]:
-    """By response. One function may use one name for several, so the key has its binding too."""
-    reads = defaultdict(list)
+def _tested_responses(source: Source) -> Iterator[tuple[str, list[Node], list[Node]]]:
+    """Each response's name, the reads of its status that may be tests, and all its uses."""
+    by_variable: defaultdict[tuple[Scope, str], list[tuple[Node, Name]]] = defaultdict(list)
     for hit in _STATUS.finditer(source.reader.source):
         read = source.root.descendant_for_byte_range(*hit.span())
         if read and read.type in _ACCESSES and _could_be_tested(read):
             match source.reader.value(read):
-                case Member(Name(name, node) as response) if _is_response(source, response):
-                    reads[source.scopes.around(node), name, _bound_at(source, node)].append(read)
-    return reads
+                case Member(Name(name, node) as variable):
+                    by_variable[source.scopes.around(node), name].append((read, variable))
+    for (scope, name), found in by_variable.items():
+        # One function may use one name for several responses, so each binding counts alone.
+        reads, uses = defaultdict(list), defaultdict(list)
+        for read, variable in found if len(found) < _MAX_USES else ():
+            if _is_response(source, variable):
+                reads[_bound_at(source, variable.node)].append(read)
+        if reads and len(all_uses := _uses(source, name, scope.node)) < _MAX_USES:
+            for use in all_uses:
+                uses[_bound_at(source, use)].append(use)
+            yield from ((name, reads[bound], uses[bound]) for bound in reads)
 
 
 def _could_be_tested(read: Node) -> bool:

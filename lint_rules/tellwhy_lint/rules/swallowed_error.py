@@ -15,7 +15,7 @@ from tellwhy_lint.facts.telemetry import emissions
 from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.syntax.control_flow import ancestors, contains, within
+from tellwhy_lint.syntax.control_flow import ancestors, within
 from tellwhy_lint.syntax.parsing import start_of
 from tellwhy_lint.syntax.reader import children
 from tellwhy_lint.syntax.values import Call, Catch, Choice, Items, Member, Name, Record, Text, Value
@@ -72,7 +72,7 @@ _MESSAGE = "This handler catches every error and drops it without a trace."
 
 
 def check(source: Source) -> Iterator[Violation]:
-    traces = [each.node for each in source.facts(emissions)] + source.nodes["raise"]
+    traces = source.facts(_emission_nodes) + source.nodes["raise"]
     for response in source.facts(responses):
         # A refusal tells the caller what was wrong, and the envelope's failure is logged.
         if response.is_envelope or any(400 <= c < 500 for c in codes_of(source, response.statuses)):
@@ -121,7 +121,7 @@ def _falls_back(source: Source, handler: Catch) -> bool:
         last = next(iter(children(last)), last)
     elif is_block:
         return False
-    if any(contains(handler.body, each.node) for each in source.facts(responses)):
+    if within(source.facts(_response_nodes), handler.body):
         return False
     value = source.reader.value(last)
     parts = parts_of(value) if isinstance(value, Record | Items) else [value]
@@ -169,11 +169,19 @@ def _is_secondary(source: Source, handler: Catch) -> bool:
     if (promise := _promise_of(source, handler)) is not None:
         return "finally_clause" in around and mentions(name_of(promise), _CLEANUP)
     statements = children(_tried(handler))
-    logs = {each.node.parent for each in source.facts(emissions)}
+    logs = {each.parent for each in within(source.facts(_emission_nodes), _tried(handler))}
     if statements and logs.issuperset(statements):
         return True
     names = [source.reader.callee_name(c) for c in within(source.nodes["call"], _tried(handler))]
     return "finally_clause" in around and bool(names) and all(mentions(n, _CLEANUP) for n in names)
+
+
+def _response_nodes(source: Source) -> Iterator[Node]:
+    return iter(sorted((each.node for each in source.facts(responses)), key=start_of))
+
+
+def _emission_nodes(source: Source) -> Iterator[Node]:
+    return iter(sorted((each.node for each in source.facts(emissions)), key=start_of))
 
 
 def _tried(handler: Catch) -> Node:
