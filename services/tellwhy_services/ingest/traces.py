@@ -193,13 +193,18 @@ class RecordMaker:
 def _is_inference(request: RequestSpans) -> bool:
     """Whether a success shows that the account is served. Some routes work on a spent key too."""
     method = name_in(request.root["attributes"], "http.request.method") or "POST"
-    # A service may have the API under a prefix, or without the version.
-    route, _ = find_route(method, "/v1/" + (request.path or "").rpartition("/v1/")[2].lstrip("/"))
-    if route:
-        return route.operation is not None
+    if (known := _is_inference_route(method, request.path or "")) is not None:
+        return known
     # A GET is somebody's dashboard, unless the service itself says that it is a customer's call.
     is_call = names.ACCOUNT_ID in request.attributes or "gen_ai.request.model" in request.attributes
     return is_call or method not in ("GET", "HEAD")
+
+
+@lru_cache(1024)
+def _is_inference_route(method: str, path: str) -> bool | None:
+    """None if no protocol has it. A service may have the API under a prefix, or without /v1."""
+    route, _ = find_route(method, "/v1/" + path.rpartition("/v1/")[2].lstrip("/"))
+    return None if route is None else route.operation is not None
 
 
 def _answering(request: RequestSpans) -> list[Row]:

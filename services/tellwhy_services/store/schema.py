@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import msgspec
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -19,11 +20,18 @@ from sqlalchemy import (
     true,
 )
 
+_encode_quickly = msgspec.json.Encoder(enc_hook=str).encode
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 def json_text(value: object) -> str | None:
-    return None if value is None else _encode(value)
+    if value is None:
+        return None
+    try:
+        return _encode_quickly(value).decode("ascii")
+    except (UnicodeError, TypeError):
+        # Only the standard encoder escapes what is not ASCII, and it takes several times as long.
+        return _encode(value)
 
 
 class JsonText(TypeDecorator[Any]):
