@@ -51,7 +51,7 @@ def check_store(settings: Settings) -> Iterator[Check]:
     forwards_keys = any(connection.forward_keys for connection in settings.connections)
     unclaimed = sum(one.is_unclaimed and one.status in SERVED for one in accounts)
     if unclaimed and settings.connections and not forwards_keys:
-        found = f"made for forwarded keys, and now served on your shared key: {unclaimed}"
+        found = f"made for forwarded keys, and refused now that no connection forwards: {unclaimed}"
         advice = "Import those that are still customers under their names, and remove the rest."
         yield Check("forwarded accounts", State.FAULT, found, advice)
     if problems := unusable_keys(accounts, settings):

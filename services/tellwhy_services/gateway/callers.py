@@ -11,9 +11,8 @@ from tellwhy_services.background import Outage
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
-from tellwhy_services.store.accounts import Account, Accounts, hash_key
+from tellwhy_services.store.accounts import MINTED_PREFIX, Account, Accounts, hash_key
 
-MINTED_PREFIX = b"tw_"
 _MEMORY_LASTS_S = 300
 _POLL_S = 0.5
 # However many bad keys arrive, the store is read no more often than this.
@@ -83,6 +82,9 @@ class StoredAccounts:
                 raise refusal(GatewayReason.UNKNOWN_KEY, "no account has this key")
             if account.key_hash != key_hash:
                 raise refusal(GatewayReason.ROTATED_KEY, "the account has a newer key")
+        if account.is_unclaimed and not account.sealed_upstream_key:
+            detail = "the key was another gateway's to judge, and no connection forwards keys now"
+            raise refusal(GatewayReason.UNKNOWN_KEY, detail)
         return Caller(account, key_hash)
 
     def add_forwarded(self, key_hash: str) -> None:

@@ -17,11 +17,12 @@ from yarl import URL
 from tellwhy import Diagnosis, register_secret
 from tellwhy._internal import Protocol, diagnose_transport, transport_code
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.callers import MINTED_PREFIX
 from tellwhy_services.gateway.downstream import ClientRequest, RawHeaders
 from tellwhy_services.keys import key_from_env, value_from_env
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.gateway import ConnectionSection
+from tellwhy_services.store.accounts import MINTED_PREFIX
+from tellwhy_services.tcp import KEEP_ALIVE_OPTIONS
 
 # What aiohttp raises when the network, and not our code, is at fault.
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -35,8 +36,6 @@ CONNECT_ERRORS = (
 _CONNECT_TIMEOUT_S = 10
 _MAX_HEADER_BYTES = 128 << 10
 _MAX_HEADERS = 1024
-# A NAT forgets a silent connection after a few minutes, and a model can think for longer.
-_TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 45, "TCP_KEEPALIVE": 45, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}
 _SECRET_PARAMETER = re.compile("key|token|secret|sig|pass|auth|code", re.IGNORECASE)
 _SENDABLE = re.compile(rb"[\t\x20-\x7e\x80-\xff]*")
 
@@ -197,8 +196,9 @@ async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
 
 def wake_if_garbled(response: aiohttp.ClientResponse) -> None:
     """aiohttp drops a connection whose chunks it cannot parse, and lets the reader wait on."""
-    protocol, body = response.connection and response.connection.protocol, response.content
-    if protocol and (error := protocol.exception()) and not (body.is_eof() or body.exception()):
+    protocol = response.connection.protocol if response.connection else None
+    error, body = None if protocol is None else protocol.exception(), response.content
+    if error and not (body.is_eof() or body.exception()):
         body.set_exception(error)
 
 
@@ -225,10 +225,8 @@ def _socket(address: tuple[Any, ...]) -> socket.socket:
     if (opened := _new_sockets.get()) is not None:
         opened.append(1)
     made = socket.socket(*address[:3])
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _TCP_KEEP_ALIVE.items():
-        if hasattr(socket, name):
-            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    for option in KEEP_ALIVE_OPTIONS:
+        made.setsockopt(*option)
     return made
 
 

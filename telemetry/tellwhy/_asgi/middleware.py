@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+import traceback
 import uuid
 from collections.abc import Collection, Mapping
 from typing import Literal
@@ -26,7 +27,7 @@ from tellwhy._protocols import find_route, protocol_of_caller
 from tellwhy._runtime.configure import flush
 from tellwhy._runtime.events import CapExhausted, emit
 from tellwhy._runtime.logs import log_failure
-from tellwhy._scrubbing import scrubbed_excerpt
+from tellwhy._scrubbing import scrub, scrubbed_excerpt
 
 _USABLE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-litellm-api-key")
@@ -234,7 +235,11 @@ class _Exchange:
             return
         attributes.record_failure(span, failure)
         if self._crash:
-            span.record_exception(self._crash)
+            # Scrubbed here, because the host may export this span with no `configure` of ours.
+            whole = "".join(traceback.format_exception(self._crash))
+            said = describe_failure(self._crash, "no message", 400)
+            texts = {"exception.message": said, "exception.stacktrace": scrub(whole)}
+            span.record_exception(self._crash, texts)
         # A 4xx is the caller's state, unless a 200 had already promised more.
         if not status or not 400 <= status < 500:
             span.set_status(StatusCode.ERROR, failure.code)

@@ -111,7 +111,8 @@ class Failure(Exception):
             detail=detail,
         )
         failure.reason = REASONS.get(entry)
-        failure.parameter = str(name) if (name := (facts or {}).get("parameter")) else None
+        name = "model" if entry == "unknown_model" else (facts or {}).get("parameter")
+        failure.parameter = str(name) if name else None
         return failure
 
     @property

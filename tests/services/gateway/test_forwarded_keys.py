@@ -124,3 +124,10 @@ def test_their_other_routes_pass_through_and_their_admin_routes_do_not(front, up
     ):
         assert front.ask("GET", path, THEIRS).status_code == 400, path
     assert len(upstream.requests) == 3
+
+
+def test_a_forwarded_key_buys_no_shared_key_once_forwarding_ends(front, start):
+    assert front.chat(THEIRS).status_code == 200
+    eventually(lambda: forwarded_accounts(front))
+
+    assert start().chat(THEIRS).status_code == 401

@@ -2,6 +2,7 @@
 
 from tellwhy_services.store.accounts.changes import Changes, Outcome, RowErrors, read_rate_limit
 from tellwhy_services.store.accounts.model import (
+    MINTED_PREFIX,
     SERVED,
     Account,
     Status,
@@ -11,6 +12,7 @@ from tellwhy_services.store.accounts.model import (
 from tellwhy_services.store.accounts.repository import Accounts
 
 __all__ = [
+    "MINTED_PREFIX",
     "SERVED",
     "Account",
     "Accounts",

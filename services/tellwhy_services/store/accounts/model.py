@@ -12,6 +12,8 @@ from tellwhy_services.times import iso
 
 ID_PREFIX = "acct_"
 
+MINTED_PREFIX = b"tw_"
+
 
 class Status(StrEnum):
     NONE = "none"
@@ -77,7 +79,7 @@ def hash_key(key: bytes) -> str:
 
 
 def new_key() -> str:
-    return f"tw_{secrets.token_urlsafe(32)}"
+    return MINTED_PREFIX.decode() + secrets.token_urlsafe(32)
 
 
 def new_id() -> str:
