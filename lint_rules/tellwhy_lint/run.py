@@ -1,7 +1,9 @@
 """A whole run: find the files, summarise each, and settle what spans them."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +40,19 @@ def resolve_targets(paths: Sequence[Path]) -> list[Path]:
     return [p.resolve() if p.is_dir() else p.parent.resolve() / p.name for p in paths or [Path()]]
 
 
+@contextmanager
+def _without_the_collector() -> Iterator[None]:
+    """Summaries hold no cycles, and there are so many that looking for some takes seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_the_collector()
 def check(
     targets: Sequence[Path],
     settings: Settings,

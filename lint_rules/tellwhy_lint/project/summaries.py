@@ -171,11 +171,7 @@ def _prepare_process() -> None:
 
 
 def _summarise_batch(settings: Settings, paths: list[str]) -> bytes:
-    found = []
-    for path in paths:
-        found.append(_summarise(settings, path))
-        gc.collect(0)  # The collector cannot see how large a syntax tree is.
-    return msgspec.msgpack.encode(found)
+    return msgspec.msgpack.encode([_summarise(settings, path) for path in paths])
 
 
 def _summarise(settings: Settings, path: str) -> tuple[bytes, Summary]:
@@ -187,3 +183,5 @@ def _summarise(settings: Settings, path: str) -> tuple[bytes, Summary]:
         return b"", unchecked(error)
     except Exception as error:  # One file must not cost the findings of all the others.
         return b"", unchecked(f"tellwhy failed on it with {type(error).__name__}")
+    finally:
+        gc.collect(0)  # The collector is off, and could not see how large a syntax tree is.
