@@ -5,6 +5,7 @@ which accounts met an error, is each process's own.
 """
 
 import asyncio
+import contextlib
 import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
@@ -21,7 +22,9 @@ from tellwhy_services.store import Store
 from tellwhy_services.store.health import WHOLE_CONNECTION, Health, read_health, write_health
 from tellwhy_services.streaks import FAILURES_TO_COUNT, UNANSWERED_S
 
-_SYNC_S = 0.25
+# Our own changes are shared at once, though not more often than the pause allows.
+_READ_S = 0.8
+_PAUSE_S = 0.2
 # Callers choose model names, so their rows are bounded in number and in age.
 _MAX_MODEL_ROWS = 256
 _MODEL_ROW_LASTS_S = 2 * 3600
@@ -86,6 +89,7 @@ class CircuitBreaker:
         self._private: dict[_Key, dict[str | None, Health]] = {}
         self._started_by: dict[_Key, str | None] = {}
         self._unsaved: dict[_Key, Health] = {}
+        self._changed = asyncio.Event()
         self._probes: dict[_Key, str] = {}
         self._outage = Outage("Sharing the connections' health")
         self._adopt(read_health(store))
@@ -204,8 +208,11 @@ class CircuitBreaker:
 
     async def keep_in_sync(self) -> None:
         while True:
-            await asyncio.sleep(_SYNC_S)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _READ_S)
+            self._changed.clear()
             await self.sync()
+            await asyncio.sleep(_PAUSE_S)
 
     async def sync(self) -> None:
         saving = dict(self._unsaved)
@@ -315,6 +322,7 @@ class CircuitBreaker:
     def _set(self, health: Health) -> None:
         key = health.connection, health.model
         self._unsaved[key] = self._troubles[key] = health
+        self._changed.set()
         if not health.last_error:
             del self._troubles[key]
             self._private.pop(key, None)

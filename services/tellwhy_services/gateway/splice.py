@@ -15,6 +15,9 @@ from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from tellwhy._internal import RequestContext, ResponseReader
 
+# Events that follow each other this closely came in one read. The task sends them in one write.
+_BURST_S = 0.0005
+
 
 class Timer(Protocol):
     fed_at: float
@@ -68,12 +71,12 @@ class _SplicedReader(aiohttp.StreamReader):
 
     def feed_data(self, data: bytes, size: int = 0) -> bool:
         if (splice := _splices.get(self)) and splice.is_waiting:
-            cycle = splice.cycle
+            cycle, now = splice.cycle, monotonic()
             # A caller that is slow, or gone, is the task's business.
             is_open = cycle.chunked_encoding and not (cycle.flow.write_paused or cycle.disconnected)
-            if is_open and splice.is_routine(data):
+            if is_open and now - splice.timer.fed_at > _BURST_S and splice.is_routine(data):
                 cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-                splice.timer.fed_at = splice.context.written_at = monotonic()
+                splice.timer.fed_at = splice.context.written_at = now
                 return False
             # Nothing may overtake what is now buffered.
             splice.is_waiting = False

@@ -202,7 +202,8 @@ def _is_output(item: object) -> bool:
 
 def _items(input_json: bytes) -> list[str]:
     """The ids of earlier output that the input names, and does not repeat."""
-    if not input_json.startswith(b"["):
+    may_have_ids = b'"id"' in input_json or b"\\u006" in input_json
+    if not (may_have_ids and input_json.startswith(b"[")):
         return []
     if input_json.count(b"{") > _MAX_INPUT_OBJECTS:
         raise ValueError("`input` holds too many objects")

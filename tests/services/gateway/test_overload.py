@@ -98,6 +98,7 @@ def test_routine_events_do_not_wake_the_request(gateway, upstream, monkeypatch):
             yield Reply.chunk(str(number))
             assert seen.wait(30)
             seen.clear()
+            yield 0.002
         yield "data: [DONE]\n\n"
 
     upstream.script(Reply(200, events(), {"content-type": "text/event-stream"}))

@@ -27,6 +27,7 @@ def ways_to_name(response):
         yield "POST", f"/v1/responses{path}", {"previous_response_id": response.id}
     yield "POST", "/v1/responses", {"prompt_cache_options": {"comparison_response_id": response.id}}
     yield "POST", "/v1/responses", {"input": [{"type": "item_reference", "id": item}]}
+    yield "POST", "/v1/responses", {"input": [{"ESCAPED": item}]}
     yield "POST", "/v1/responses", {"input": [{"id": item}], "half": "\ud83c"}
 
 
@@ -40,7 +41,7 @@ def test_it_is_its_owners_on_any_replica_straight_away(start, upstream, spare, s
     first.clock.advance(60)
 
     for method, path, named in ways_to_name(response):
-        body = named and json.dumps({"model": "m"} | named)
+        body = named and json.dumps({"model": "m"} | named).replace("ESCAPED", r"i\u0064")
         calls = len(spare.requests)
         assert second.ask(method, path, first.key, content=body).status_code == 200, path
         stranger = second.ask(method, path, content=body)
