@@ -18,9 +18,10 @@ _SUFFIX = re.compile(
 _INNER_MESSAGE = re.compile(r"""["'](?:message|msg|error|detail)["']: ?(["'])""")
 _NO_NEWS = re.compile(r"(?:provider returned error|bad response status code \d+)\W*", re.IGNORECASE)
 
+# LiteLLM's own masking, and our scrubbing of a span, can take the place of "api_key: <hash>".
 _LITELLM_OWN = re.compile(
-    r"(?:litellm\.\w+: )?(?:Rate limit exceeded for \w+:|LiteLLM Rate Limit|Max parallel request"
-    r"|Budget has been exceeded|ExceededBudget)"
+    r"(?:litellm\.\w+: )?(?:Rate limit exceeded for (?:\w+:|\w*REDACTED|\[redacted\])"
+    r"|LiteLLM Rate Limit|Max parallel request|Budget has been exceeded|ExceededBudget)"
 )
 # LiteLLM's router says this about the providers behind it.
 _LITELLM_ROUTER = re.compile(r"No deployments available|All deployments for|no healthy deployment")

@@ -42,11 +42,14 @@ NEW_API = {"X-Oneapi-Request-Id": "1"}
             "forbidden",
             "model",
         ),
-        (
-            429,
-            error("litellm.RateLimitError: Rate limit exceeded for api_key: ab. Current limit: 1"),
-            "throttled",
-            "model",
+        *(
+            (
+                429,
+                error(f"litellm.RateLimitError: Rate limit exceeded for {whom} Current limit: 1"),
+                "throttled",
+                "model",
+            )
+            for whom in ("api_key: ab.", "REDACTED", "model_per_REDACTED", "[redacted]")
         ),
         (403, error("token quota is not enough", type="new_api_error"), "key_cap", "key"),
         (
