@@ -5,7 +5,7 @@ Call them after the bulk inserts of that transaction, because other writers then
 """
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -77,9 +77,8 @@ def withdraw_requests(db: Connection, ids: Collection[str]) -> None:
             db.execute(delete(requests).filter_by(id=old.id))
             if old.account_id:
                 nobodys = replace(old, account_id=None)
-                change_activity(
-                    db, ("account", old.account_id), partial(_take_back, db, old, nobodys)
-                )
+                take_back = partial(_take_back, db, old, nobodys, ())
+                change_activity(db, ("account", old.account_id), take_back)
             tally.count(old, -1)
     tally.write(db)
 
@@ -121,23 +120,31 @@ def _replace_received(
         return []
     take_turn(db)
     stored = read_requests(db, (old_ids.get(record.id, record.id) for record in records))
-    tally, changed = Tally(), []
+    tally, changed = Tally(), {}
     for record in {record.id: record for record in records}.values():
         old = stored.get(old_ids.get(record.id, record.id))
         if old is None or old.service is None or old == record:
             continue
         db.execute(update(requests).filter_by(id=old.id).values(_row(record, now)))
+        changed[record.id] = record
         if old.account_id:
-            change_activity(db, ("account", old.account_id), partial(_take_back, db, old, record))
+            take_back = partial(_take_back, db, old, record, changed)
+            change_activity(db, ("account", old.account_id), take_back)
         tally.count(old, -1)
         tally.count(record)
         tally.activities.add(record, witnessed=not _is_history(record, now))
-        changed.append(record)
     tally.write(db)
-    return changed
+    return list(changed.values())
 
 
-def _take_back(db: Connection, old: RequestRecord, new: RequestRecord, activity: Activity) -> None:
+def _take_back(
+    db: Connection,
+    old: RequestRecord,
+    new: RequestRecord,
+    uncounted: Container[str],
+    activity: Activity,
+) -> None:
+    """The `uncounted` ids have their rows already, and are yet to be added to the streaks."""
     if old.code:
         failure, on_key = account_failure(old)
         streak = activity.on_key if on_key else activity.general
@@ -146,27 +153,24 @@ def _take_back(db: Connection, old: RequestRecord, new: RequestRecord, activity:
         stays = new.code and new.account_id == old.account_id and account_failure(new)[0].lasting
         if was_worst and streak.bursts and not stays:
             # An earlier failure may be as lasting, and the streak kept only the latest.
-            replayed = _replay_without(db, old, activity.subject)
+            replayed = _replay(db, activity.subject, uncounted)
             streak.latest_lasting = (replayed.on_key if on_key else replayed.general).latest_lasting
     elif is_success(old) and old.time >= activity.general.cleared_until:
         if is_success(new) and (new.account_id, new.own_key) == (old.account_id, old.own_key):
             return
         # What this success cleared is gone from the streak, and only the rows can bring it back.
-        replayed = _replay_without(db, old, activity.subject)
+        replayed = _replay(db, activity.subject, uncounted)
         activity.general = replayed.general
         if old.own_key:
             activity.on_key = replayed.on_key
 
 
-def _replay_without(db: Connection, old: RequestRecord, subject: Subject) -> Activity:
-    latest = (
-        select(*requests.c[*_FIELDS])
-        .where(requests.c.account_id == old.account_id, requests.c.id != old.id)
-        .order_by(requests.c.time.desc())
-    )
+def _replay(db: Connection, subject: Subject, without: Container[str]) -> Activity:
+    stored = select(*requests.c[*_FIELDS]).filter_by(account_id=subject[1])
     replayed = Activities()
-    for row in db.execute(latest.limit(_MAX_REPLAYED)):
-        replayed.add(RequestRecord(**row._asdict()))
+    for row in db.execute(stored.order_by(requests.c.time.desc()).limit(_MAX_REPLAYED)):
+        if row.id not in without:
+            replayed.add(RequestRecord(**row._asdict()))
     return replayed[subject]
 
 

@@ -86,6 +86,17 @@ def test_a_late_cause_revises_a_received_record_without_counting_it_twice(settin
     assert announced(settings, store) == [("account_dark", "theirs")]
 
 
+def test_successes_that_turn_out_to_be_parts_of_failures_count_once_each(settings, sqlite_store):
+    inner = [record(f"inner-{n}", 30 - n, service="auth") for n in range(2)]
+    write(sqlite_store, record("before", 50, service="shop", **CAP), *inner)
+    outer = [replace(one, id=f"outer-{one.id}", service="shop", **CAP) for one in inner]
+
+    with sqlite_store.write() as db:
+        revise_requests(db, outer, {f"outer-{one.id}": one.id for one in inner})
+
+    assert dark(settings, sqlite_store) == [("theirs", "allowance_exhausted", 3)]
+
+
 @pytest.mark.parametrize("step", [1, -1], ids=["own first", "received first"])
 def test_a_received_record_never_overrules_the_gateways_own(settings, store, step):
     write(store, record("before", 50, **CAP))
