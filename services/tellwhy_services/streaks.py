@@ -199,6 +199,8 @@ class Activity(Struct, omit_defaults=True):
     total_failures: int = 0
     # The latest failure that was reported while it was news, and not loaded from an old file.
     witnessed_at: float | None = None
+    # The account whose calls close this one's alert, after an import has merged the two.
+    merged_into: str | None = None
 
     @property
     def may_count(self) -> bool:

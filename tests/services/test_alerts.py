@@ -29,10 +29,10 @@ def announced(store):
     return [event["event"] for event in read_page(store).events]
 
 
-def play(settings, store, calls, until):
+def play(settings, store, calls, until, start=10):
     """`calls` has codes by their time. Gives each event with the check that raised it."""
     raised = []
-    for now in range(10, until, 10):
+    for now in range(start, until, 10):
         for at in filter(lambda at: now - 10 < at <= now, calls):
             record_request(store, at, calls[at], account_id="a")
         alerts.check(settings, store, now)
@@ -114,3 +114,21 @@ def test_a_connection_through_all_its_states(settings, store):
         alerts.check(settings, store, now)
         assert list_connections(settings, store, now)[0].state == state, now
         assert announced(store) == ["connection_dark", "connection_recovered"][:events], now
+
+
+@pytest.mark.parametrize("served_at", [1010, 1500], ids=["well at once", "still dark"])
+def test_an_alert_under_a_merged_accounts_old_id_ends_when_the_customer_is_served(
+    settings, sqlite_store, served_at
+):
+    accounts, key_hash = Accounts(sqlite_store, settings), "ab" * 32
+    old = accounts.add_forwarded(key_hash).id
+    record_request(sqlite_store, 10, CAP, account_id=old)
+    alerts.check(settings, sqlite_store, 1000)
+    accounts.import_rows({1: {"id": "a", "name": "Ann", "key_sha256": key_hash}})
+
+    raised = play(settings, sqlite_store, {served_at: SERVED}, 1700, start=1010)
+
+    assert {now for now, name in raised if name == RECOVERED} == {served_at + 120}
+    events = [(one["event"], one["account_id"]) for one in read_page(sqlite_store).events]
+    ids = [old] if served_at == 1010 else [old, "a"]
+    assert sorted(events) == sorted((name, id_) for name in (DARK, RECOVERED) for id_ in ids)

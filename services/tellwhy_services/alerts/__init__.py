@@ -15,9 +15,10 @@ from sqlalchemy import Connection
 from tellwhy._internal import to_wire
 from tellwhy_services.alerts.transitions import advance
 from tellwhy_services.background import repeat
-from tellwhy_services.queries.dark import read_streaks
+from tellwhy_services.queries.dark import Standing, read_streaks
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
+from tellwhy_services.store.activity import read_activities
 from tellwhy_services.store.alerts import Alert, read_alerts, write_alerts
 from tellwhy_services.store.database import take_turn
 from tellwhy_services.store.writes import append_events
@@ -59,6 +60,7 @@ def _changes(
 ) -> Iterator[_Change]:
     alerts = read_alerts(db, only)
     streaks = read_streaks(db, settings, alerts, only)
+    streaks |= _of_merged_accounts(db, settings, alerts, alerts.keys() - streaks.keys())
     for subject, (activity, streak) in streaks.items():
         alert, event = advance(alerts.get(subject), activity, streak, settings.alerts, now)
         if alert != alerts.get(subject):
@@ -71,3 +73,19 @@ def _changes(
         # A removed account has not recovered. A connection may be in another replica's config.
         if subject[0] == "account":
             yield subject, None, None
+
+
+def _of_merged_accounts(
+    db: Connection, settings: Settings, alerts: dict[Subject, Alert], gone: set[Subject]
+) -> dict[Subject, Standing]:
+    """An alert that named a merged account's old id ends when the customer is served again."""
+    new_of: dict[Subject, Subject] = {
+        old: ("account", one.merged_into)
+        for old, one in read_activities(db, gone).items()
+        if one.merged_into
+    }
+    if not new_of:
+        return {}
+    announced = {new: alerts[old] for old, new in new_of.items()}
+    streaks = read_streaks(db, settings, announced, announced)
+    return {old: streaks[new] for old, new in new_of.items() if new in streaks}

@@ -1,7 +1,7 @@
 """Each account's and connection's stored `Activity`, from which its streak is read."""
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 
 import msgspec
@@ -58,6 +58,17 @@ def forget_account(db: Connection, account_id: str) -> None:
     take_turn(db)
     for table in (activity, alerts):
         db.execute(table.delete().filter_by(kind="account", subject=account_id))
+
+
+def merge_accounts(db: Connection, new_ids: Mapping[str, str]) -> None:
+    """Each streak goes to its new id. An open alert stays, because receivers know the old id."""
+    take_turn(db)
+    olds = read_activities(db, [("account", old) for old in new_ids])
+    moved = Activities()
+    for (kind, old), one in olds.items():
+        moved[kind, new_ids[old]].merge(one)
+    _write(db, (Activity(subject, merged_into=new_ids[subject[1]]) for subject in olds))
+    merge_activities(db, moved)
 
 
 def forget_own_key(db: Connection, account_id: str) -> None:

@@ -24,17 +24,11 @@ from tellwhy_services.store.accounts.model import (
     forwarded_account_id,
     new_key,
 )
-from tellwhy_services.store.activity import (
-    forget_account,
-    forget_own_key,
-    merge_activities,
-    read_activities,
-)
-from tellwhy_services.store.database import Store, is_among, take_numbers, take_turn
+from tellwhy_services.store.activity import forget_account, forget_own_key, merge_accounts
+from tellwhy_services.store.database import Store, is_among, take_numbers
 from tellwhy_services.store.encryption import Cipher
 from tellwhy_services.store.schema import accounts, requests, sequences, stored_responses
 from tellwhy_services.store.writes import replace_rows
-from tellwhy_services.streaks import Activities
 
 _BATCH_ROWS = 2000
 _FIELDS = Account.__struct_fields__
@@ -233,13 +227,7 @@ def _hand_over(db: Connection, merged: Mapping[str, str]) -> None:
     owner = stored_responses.c.account_id
     for old in db.scalars(select(owner).where(is_among(db, owner, merged)).distinct()).all():
         db.execute(update(stored_responses).where(owner == old).values(account_id=merged[old]))
-    take_turn(db)
-    moved = Activities()
-    for (kind, old), one in read_activities(db, [("account", old) for old in merged]).items():
-        moved[kind, merged[old]].merge(one)
-        # An alert named the old id. If the streak goes on, it is announced under the new one.
-        forget_account(db, old)
-    merge_activities(db, moved)
+    merge_accounts(db, merged)
 
 
 def _row(account: Account) -> dict[str, Any]:
