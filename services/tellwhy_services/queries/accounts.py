@@ -3,6 +3,9 @@
 import time
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
+from sqlalchemy import select
+
 from tellwhy._internal import printable
 from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import views
@@ -14,7 +17,7 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Account, Accounts
 from tellwhy_services.store.activity import read_activities
-from tellwhy_services.store.schema import requests
+from tellwhy_services.store.schema import accounts, requests
 
 _RECENT = 30
 
@@ -47,9 +50,9 @@ def list_accounts(
 ) -> views.AccountPage:
     """For programs that manage accounts, so only those that they can manage."""
     with store.read() as db:
-        named = [(one.name, one.id) for one in accounts_named(db, part) if one.name]
+        named = [(sort_key(one.name), one.id) for one in accounts_named(db, part) if one.name]
     start = sort_key(after)
-    later = [id_ for name, id_ in named if sort_key(name) > start]
+    later = [id_ for name, id_ in sorted(named) if name > start]
     page = sorted(_registered(settings, store, later[:limit]), key=lambda one: sort_key(one.name))
     return views.AccountPage(page, page[-1].name if page and later[limit:] else None, len(named))
 
@@ -79,10 +82,19 @@ def history_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> Hi
 
 
 def account_story(settings: Settings, store: Store, who: str) -> views.AccountStory:
-    account = Accounts(store, settings).find(who)
-    history = history_of(settings, store, account.id, Cursor())
+    """A removed account is not found, so that a billing system can see that it is gone."""
+    history = history_of(settings, store, who, Cursor())
+    if account := history.who.account:
+        fields = asdict(account)
+    else:
+        with store.read() as db:
+            if db.scalar(select(accounts.c.id).filter_by(id=history.who.id)):
+                raise NotFound(f'The account "{who}" was removed.')
+        fields = dict.fromkeys(views.Account.__struct_fields__)
+        fields |= {"id": history.who.id, "has_key": False, "has_upstream_key": False}
     return views.AccountStory(
-        **shown(account),
+        **fields,
+        registered=account is not None,
         dark=history.who.failing,
         last_success_at=history.last_success_at,
         recent=history.requests.failures,

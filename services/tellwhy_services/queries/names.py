@@ -9,10 +9,10 @@ from tellwhy_services.queries.views import AccountName
 from tellwhy_services.store.schema import accounts, activity
 
 
-def accounts_named(db: Connection, part: str, *, exact_first: bool = False) -> list[AccountName]:
+def accounts_named(db: Connection, part: str, *, exact_only: bool = False) -> list[AccountName]:
     """In alphabetical order, and last those that only other services' spans have named.
 
-    With `exact_first`, an account whose whole id or name is `part` hides the rest.
+    An account whose whole id or name is `part` comes first. With `exact_only`, it hides the rest.
     """
     # Compared here, because SQLite knows the case of ASCII letters only.
     registered = select(accounts.c.id, accounts.c.name).where(accounts.c.name.is_not(None))
@@ -26,11 +26,13 @@ def accounts_named(db: Connection, part: str, *, exact_first: bool = False) -> l
         for id_, name in db.execute(registered.union_all(unregistered))
         if wanted in fold(name or "") or wanted in _searchable(id_, wanted)
     ]
-    if exact_first:
-        exact = [one for one in found if part in (one.id, one.name)]
-        alike = [one for one in found if wanted in (fold(one.id), fold(one.name or ""))]
-        found = exact or alike or found
-    return sorted(found, key=lambda one: (one.name is None, sort_key(one.name or one.id)))
+    found.sort(key=lambda one: (one.name is None, sort_key(one.name or one.id)))
+    if not wanted:
+        return found
+    alike = [one for one in found if wanted in (fold(one.id), fold(one.name or ""))]
+    if exact_only:
+        return [one for one in alike if part in (one.id, one.name)] or alike or found
+    return alike + [one for one in found if one not in alike]
 
 
 def names_of(db: Connection, ids: Collection[str | None]) -> dict[str, str]:

@@ -162,7 +162,7 @@ def _of_account(db: Connection, who: str) -> Condition:
     who = printable(who.strip())
     if db.scalar(select(requests.c.seq).where(requests.c.account_id == who).limit(1)):
         ids = [who]
-    elif not (ids := [account.id for account in accounts_named(db, who, exact_first=True)]):
+    elif not (ids := [account.id for account in accounts_named(db, who, exact_only=True)]):
         raise NotFound(f'No account has "{who}" in its id or name.')
     # As an expression it has no index, so only failures are read and not the accounts' successes.
     return is_among(db, requests.c.account_id + "", ids)

@@ -370,6 +370,12 @@ class AccountWithKey(Account, kw_only=True):
 
 
 class AccountStory(Account, kw_only=True):
+    """One that only received spans have named is not `registered`, and has no name or status."""
+
+    name: str | None  # type: ignore[assignment]
+    status: str | None  # type: ignore[assignment]
+    created_at: Moment | None  # type: ignore[assignment]
+    registered: bool
     dark: DarkAccount | None
     last_success_at: Moment | None
     recent: list[RequestSummary]

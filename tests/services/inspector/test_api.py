@@ -181,7 +181,13 @@ def test_a_billing_system_manages_an_account(client, settings, store):
     assert "fake-own" not in changed.text + client.get(path).text
     assert client.post("/api/accounts", headers=ADMIN, json={"name": "Ann"}).status_code == 409
     assert client.post(f"{path}/rotate", headers=ADMIN).json()["key"] != created.json()["key"]
+    record_request(store, time.time(), account_id=account.id)
     assert [client.delete(path, headers=ADMIN).status_code for _ in range(2)] == [200, 404]
+    assert client.get(path).status_code == 404
+
+    record_request(store, time.time(), "key_invalid", account_id="team/7", service="shop")
+    seen = client.get("/api/accounts/team%2F7").json()
+    assert (seen["registered"], seen["name"], seen["dark"]["code"]) == (False, None, "key_invalid")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tellwhy_services.errors import InputError
 from tellwhy_services.queries.pastes import parse_paste
 from tellwhy_services.queries.search import explain
 from tellwhy_services.queries.views import Matches
+from tellwhy_services.store.accounts import Accounts
 from tests.support.gateway import add_account
 from tests.support.records import record_request
 
@@ -135,6 +136,12 @@ def test_an_account_is_found_by_any_part_of_its_name_or_by_its_id(client, settin
         page = client.get("/api/accounts", params={"limit": 2, "after": after}).json()
         listed, after = listed + [one["name"] for one in page["accounts"]], page["next"]
     assert (listed, page["total"]) == ([names[i] for i in (2, 3, 4, 1, 0)], 5)
+
+    # Of many numbered customers, the one whose whole id was typed is not on page three.
+    for id_, name in (("420", "Ann"), ("42", "Zoe")):
+        Accounts(store, settings).add(id=id_, name=name)
+    page = client.post("/search", data={"q": "42"}).text
+    assert page.index("Zoe") < page.index("Ann")
 
 
 @given(st.text("0123456789abcdef-.… ()reqid:*\\u\x00", max_size=60) | st.text(max_size=60))
