@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 
 import click
 
@@ -7,6 +8,7 @@ from tellwhy_services.cli import output
 from tellwhy_services.cli.explain import print_requests
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.queries import views
+from tellwhy_services.queries.formatting import counted
 from tellwhy_services.queries.requests import Filter, list_failures
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
@@ -40,7 +42,11 @@ def command(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     with open_store(load_settings(config_path())) as store:
-        page = list_failures(store, Filter(since=start, until=end, **wanted), limit)
+        asked = Filter(since=start, until=end, **wanted)
+        page = list_failures(store, asked, limit)
+        # With an upstream that hangs, nothing fails, and the empty list would be an all-clear.
+        is_silent = not (page.total or asked.code)
+        cancelled = is_silent and list_failures(store, replace(asked, code="cancelled"), 1).total
     if as_json:
         output.print_json(views.as_json(page.failures))
     elif page.failures:
@@ -48,5 +54,8 @@ def command(
     else:
         filtered = since or until or any(wanted.values())
         click.echo("No failure matches." if filtered else "No request has failed.")
+    if cancelled:
+        hint = f"Callers hung up on {counted(cancelled, 'request')}. Add --code cancelled to see."
+        click.echo(hint, err=True)
     if page.next:
         click.echo(f"These are {limit:,} of {page.total:,}. Raise --limit for more.", err=True)
