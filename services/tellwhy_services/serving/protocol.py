@@ -2,11 +2,16 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from tellwhy import Code, Failure, error_response
 
@@ -32,6 +37,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._free_since = math.inf
         self._head_bytes = 0
         self._head_without_upgrade = b""
+        self._unanswered: deque[RequestResponseCycle] = deque()
 
     def is_idle_for(self, seconds: float) -> bool:
         return self._has_no_request() and self.loop.time() - self._free_since >= seconds
@@ -43,6 +49,10 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        # uvicorn tells only the latest request, which with pipelining is not the one under way.
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -90,7 +100,7 @@ class HttpProtocol(HttpToolsProtocol):
             if self.parser.get_http_version() == "1.1":
                 self.transport.write(STATUS_LINE[100] + b"\r\n")
         super().on_headers_complete()
-        cycle = self.cycle
+        self._unanswered.append(cycle := self.cycle)
         cycle.keep_alive &= self._on_request(self.scope["path"])
         if not cycle.keep_alive:
             cycle.transport = _LingeringTransport(self.transport)  # type: ignore[assignment]
@@ -110,6 +120,7 @@ class HttpProtocol(HttpToolsProtocol):
                 self.transport.close()
 
     def on_response_complete(self) -> None:
+        self._unanswered.popleft()
         self._free_since = self.loop.time()
         super().on_response_complete()
 

@@ -1,3 +1,5 @@
+import json
+import socket
 import threading
 
 import openai
@@ -105,6 +107,19 @@ def test_a_hang_up_before_the_answer_blames_nobody(gateway, upstream):
 
     with pytest.raises(openai.APITimeoutError):
         gateway.sdk(timeout=2, max_retries=0).chat.completions.create(**CHAT)
+
+    assert_cancelled(gateway, upstream)
+
+
+def test_a_hang_up_with_a_pipelined_request_waiting_blames_nobody(gateway, upstream):
+    upstream.script(Reply.stream(*[TEXT, 0.02] * 1000))
+    body = json.dumps(CHAT | {"stream": True})
+    head = f"host: x\r\nx-api-key: {gateway.key}\r\ncontent-length: {len(body)}"
+    request = f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode()
+
+    with socket.create_connection(("127.0.0.1", int(gateway.url.rpartition(":")[2]))) as caller:
+        caller.sendall(request * 2)
+        assert caller.recv(100).startswith(b"HTTP/1.1 200")
 
     assert_cancelled(gateway, upstream)
 
