@@ -166,8 +166,8 @@ class Proxy:
                     caller.account.id, upstream.name, demand.own_key, self.breaker.clock()
                 )
                 self.ownership.note(completion.stored_ids, owner)
-                if is_whole:
-                    await self.ownership.saved()
+                # A stream's first event gives the id away, and the caller may use it at once.
+                await self.ownership.saved()
 
         return on_answer
 

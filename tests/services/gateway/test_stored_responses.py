@@ -1,11 +1,13 @@
 """One account can never read, continue or delete another's stored response."""
 
 import json
+import time
 
 import pytest
 from sqlalchemy import text
 
 from tellwhy.testing import Reply
+from tellwhy_services.gateway import ownership
 from tests.support.gateway import connection
 from tests.support.processes import eventually
 
@@ -48,6 +50,21 @@ def test_it_is_its_owners_on_any_replica_straight_away(start, upstream, spare, s
         assert (stranger.status_code, len(spare.requests)) == (400, calls + 1), path
         assert "no stored response" in stranger.text
     assert len(upstream.requests) == 1
+
+
+def test_a_stream_can_be_cancelled_on_any_replica_after_its_first_event(
+    start, upstream, monkeypatch
+):
+    write = ownership.write_owners
+    monkeypatch.setattr(ownership, "write_owners", lambda *args: (time.sleep(0.3), write(*args)))
+    monkeypatch.setattr(ownership, "_MAX_WAIT_S", 30)
+    first, second = start(), start()
+    created = Reply.streamed_completion(route="/v1/responses").body[0]
+    upstream.script(Reply.stream(created, ending="stall"), Reply.completion(route="/v1/responses"))
+
+    with first.sdk().responses.create(model="m", stream=True, background=True) as stream:
+        path = f"/v1/responses/{next(stream).response.id}/cancel"
+        assert second.ask("POST", path, first.key).status_code == 200
 
 
 @pytest.mark.parametrize("path", ["resp_unknown", "..%2Fmodels", "x/../../files", "%00"])
