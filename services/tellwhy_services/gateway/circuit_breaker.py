@@ -112,7 +112,7 @@ class CircuitBreaker:
         open_ones = [upstream for upstream in candidates if upstream not in blocks]
         if not open_ones:
             return min(blocks.items(), key=lambda block: _end(block[1]))
-        chosen = min(open_ones, key=lambda one: (_is_lasting(cooling[one]), bool(cooling[one])))
+        chosen = min(open_ones, key=lambda one: _severity(cooling[one]))
         for key in demand.keys(chosen) if demand.route.operation else ():
             if key in self._troubles and self._troubles[key].cooldown_until:
                 self._probes[key] = demand.request_id
@@ -349,6 +349,11 @@ def _end(health: Health) -> float:
 def _is_lasting(rows: Sequence[Health]) -> bool:
     reasons = (REASONS.get(row.reason or "") for row in rows)
     return any(one and (one.lasting or one is GatewayReason.NOT_ANSWERING) for one in reasons)
+
+
+def _severity(rows: Sequence[Health]) -> tuple[bool, int]:
+    """Lowest for a healthy connection. One that has failed once beats one that keeps failing."""
+    return _is_lasting(rows), max((row.backoff_level for row in rows), default=-1)
 
 
 def _without_ids(detail: str) -> str:

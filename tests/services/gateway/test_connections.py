@@ -43,6 +43,20 @@ def test_the_next_request_prefers_a_healthy_connection_until_the_cooldown_ends(
     eventually(lambda: pair.troubles() == [])
 
 
+def test_a_spares_one_failure_does_not_send_everyone_back_to_a_connection_that_is_down(
+    pair, upstream, spare
+):
+    upstream.script(Reply.overloaded())
+    spare.script(Reply.completion(), Reply.overloaded(), Reply.completion())
+    pair.chat(pair.key)
+    pair.clock.advance(5)
+
+    statuses = [pair.chat(pair.key).status_code for _ in range(5)]
+
+    assert statuses == [503, 200, 503, 200, 200]
+    assert len(upstream.requests) == 2
+
+
 def test_a_dead_key_is_worth_a_retry_only_while_another_connection_is_left(pair, upstream, spare):
     upstream.script(Reply.dead_key())
     spare.script(Reply.dead_key())
