@@ -195,3 +195,18 @@ def test_a_refusal_belongs_to_its_account(gateway):
         ("key_invalid", "rotated_key", gateway.account.id),
         ("bad_request", "unknown_route", gateway.account.id),
     ]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<html><head><title>400 The plain HTTP request was sent to HTTPS port</title></head>",
+        "Client sent an HTTP request to an HTTPS server.\n",
+        "<html><h1>Bad Request</h1><p>Reason: You're speaking plain HTTP to an SSL-enabled "
+        "server port.<br /></p></html>",
+    ],
+)
+def test_http_in_place_of_https_is_the_operators_fault(pair, upstream, page):
+    upstream.script(Reply(400, page))
+
+    assert [pair.chat(pair.key).status_code for _ in range(2)] == [503, 200]

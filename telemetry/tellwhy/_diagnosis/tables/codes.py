@@ -164,6 +164,15 @@ DECISIVE = (
     ),
     Rule("route", Reason.UNKNOWN_ROUTE, says=["^(?:error )?cannot (?:post|get) /"]),
     Rule("route", Reason.UNKNOWN_ROUTE, says=[r"^invalid url \("]),
+    # How nginx, Apache and Go answer a base URL that has http in place of https.
+    Rule(
+        "wrong-scheme",
+        Reason.UNREACHABLE,
+        statuses=[400],
+        says=[
+            r"\bhttp (?:request )?(?:was sent )?to (?:an )?(?:https|ssl-enabled) (?:port|server)"
+        ],
+    ),
     # llama.cpp sends this as a 500.
     Rule("unparseable", Reason.UNPARSEABLE, says=[r"json\.exception\.parse_error"]),
     Rule("zero-quota", Reason.QUOTA_SPENT, says=[r"\blimit:? 0\b(?!\.\d)"], scope=Scope.MODEL),
