@@ -169,6 +169,8 @@ def test_last_weeks_file_is_listed_and_raises_no_alert(cli, inspector):
     (cli.folder / "tellwhy.toml").write_text(f"data_dir = {data_dir}")
     assert cli.json("import", "old.json")[0]["spans"] == 2
     assert [one["service"] for one in cli.json("failures", "--service", "llm")] == ["llm"]
+    inspector.send(Trace("hung").server(499))
+    assert "hung up on 1 request" in cli("failures", "--service", "hung").stderr
 
     inspector.send(Trace(ago=1200).server(402, {"tellwhy.account_id": "bob"} | SPENT))
     inspector.settle()
