@@ -68,7 +68,7 @@ class _Evidence:
     served_at: float = 0
     # Since then: the callers who gave up, and each account's latest "bad request".
     unanswered: int = 0
-    refusals: dict[str, str] = field(default_factory=dict)
+    refusals: dict[str, tuple[str, str]] = field(default_factory=dict)
     # For each route, its last two successes that differ in account or model, and when they were.
     routes: defaultdict[str, dict[tuple[str | None, str | None], float]] = field(
         default_factory=lambda: defaultdict(dict)
@@ -264,10 +264,11 @@ class CircuitBreaker:
                 return True
         refusals = self._evidence[key[0]].refusals
         refusals.pop(demand.account_id, None)
-        refusals[demand.account_id] = words
+        # With its row, because two unknown models may differ only in their digits.
+        refusal = refusals[demand.account_id] = key[1], words
         if len(refusals) > _MAX_REFUSED_ACCOUNTS:
             del refusals[next(iter(refusals))]
-        if list(refusals.values()).count(words) < _ACCOUNTS_TO_DOUBT_WORDS:
+        if list(refusals.values()).count(refusal) < _ACCOUNTS_TO_DOUBT_WORDS:
             return False
         refusals.clear()
         return True

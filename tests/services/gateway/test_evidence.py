@@ -116,6 +116,14 @@ def test_a_connection_that_serves_others_is_never_said_to_refuse_everyone(gatewa
         assert gateway.chat(gateway.key).status_code == 200
 
 
+def test_three_unknown_models_are_three_typos_even_if_only_their_digits_differ(gateway, upstream):
+    upstream.script(lambda one: Reply.error(404, f"The model {one.json()['model']} does not exist"))
+
+    codes = [told(gateway.chat(key, model=f"gpt-{n}"))[0] for n, key in enumerate(keys(gateway, 3))]
+
+    assert codes == ["bad_request"] * 3
+
+
 def test_three_long_prompts_are_three_long_prompts(gateway, upstream):
     upstream.script(Reply.context_too_long())
 
