@@ -115,7 +115,8 @@ ENTRIES = {
     ),
     "context_too_long": Entry(
         Code.BAD_REQUEST,
-        "The prompt is too long for the model's context[: it needs {tokens} tokens]"
+        # pydantic-ai matches "maximum context length".
+        "The prompt is too long for the model's maximum context length[: it needs {tokens} tokens]"
         "[ (the limit is {limit})].",
         "Shorten the prompt, ask for fewer output tokens, or use a model with a larger context.",
         facts=("tokens", "limit"),

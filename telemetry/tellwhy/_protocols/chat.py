@@ -101,11 +101,16 @@ class Chat(Protocol):
         }
 
     def sample_events(self, route: Route, words: Sequence[str]) -> list[bytes]:
-        chunks = [*(self.sample_chunk(route, word) for word in words)]
+        # The Node SDK's stream helper refuses a stream that names no role.
+        chunks = [
+            self.sample_chunk(route, word, is_first=not place) for place, word in enumerate(words)
+        ]
         return [*chunks, self.sample_chunk(route, "", "stop"), b"data: [DONE]\n\n"]
 
-    def sample_chunk(self, route: Route, text: str, finish_reason: str | None = None) -> bytes:
-        delta = {"delta": {"content": text}}
+    def sample_chunk(
+        self, route: Route, text: str, finish_reason: str | None = None, *, is_first: bool = False
+    ) -> bytes:
+        delta = {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
         return event_bytes(_sample(route, "chat.completion.chunk", delta, text, finish_reason))
 
 

@@ -116,7 +116,7 @@ def test_token_counts_reach_the_customer_and_the_upstreams_words_do_not(gateway,
 
     message = gateway.chat(gateway.key).json()["error"]["message"]
 
-    assert message.endswith("context: it needs 9000 tokens (the limit is 8192).")
+    assert message.endswith("context length: it needs 9000 tokens (the limit is 8192).")
 
 
 def test_the_wait_hint_is_passed_on_within_bounds(gateway, upstream):

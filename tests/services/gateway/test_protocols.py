@@ -238,3 +238,19 @@ def test_a_browser_may_call_from_a_listed_origin_and_read_errors(start):
     assert "access-control-allow-origin" not in other.headers and other.json()["error"]
     assert refused.headers["access-control-allow-origin"] == "https://app.example"
     assert "x-request-id" in refused.headers["access-control-expose-headers"]
+
+
+def test_the_context_sentence_has_the_words_of_each_client_that_matches_some(gateway, upstream):
+    upstream.script(Reply.context_too_long())
+
+    message = gateway.chat(gateway.key).json()["error"]["message"]
+
+    assert "prompt is too long" in message
+    assert "maximum context length" in message
+
+
+def test_a_scripted_stream_makes_a_whole_message(gateway):
+    with gateway.sdk().chat.completions.stream(**CHAT) as stream:
+        message = stream.get_final_completion().choices[0].message
+
+    assert (message.role, message.content) == ("assistant", "Hello there.")
