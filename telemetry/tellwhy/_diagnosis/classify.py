@@ -196,10 +196,12 @@ class _Evidence:
     def _unspoken(self) -> Mentions:
         """Concepts that the fields and the request show, and no words."""
         wait, model = self._longest_wait(), self.sent.model
+        # one-api puts its upstream's status in `param`.
+        param = self.error.fields.get("param", "")
         shown = {
             "LONG_WAIT": wait is not None and wait >= _LONG_WAIT_S,
             "SHORT_WAIT": wait is not None and wait <= _SHORT_WAIT_S,
-            "PARAM_FIELD": self.error.fields.get("param", "") not in ("", "None", "null", "model"),
+            "PARAM_FIELD": param not in ("", "None", "null", "model") and not param.isdecimal(),
             "MODEL": bool(model) and model in self.text,
         }
         return {concept: _NOWHERE for concept, is_shown in shown.items() if is_shown}

@@ -69,6 +69,7 @@ MEANINGS = {
     ],
     "weekly_cap": [(403, error("Key limit exceeded (weekly limit)"))],
     "quota_spent": [
+        (429, error("You reached the limit that you set, so the service is paused")),
         (403, error("Your subscription has expired")),
         (429, error("Your 5-hour limit is reached")),
         (429, error("Usage credits are required for this model")),
@@ -105,6 +106,8 @@ MEANINGS = {
         (200, error("No.", type="rate_limit_error")),
     ],
     "bad_key": [
+        (400, error("The auth token must be passed in a header")),
+        (400, error("Could not parse the API key")),
         (400, error("La clave de API ha caducado")),
         (400, error("Der API-Schlüssel ist abgelaufen")),
         (400, error("APIキーの有効期限が切れています")),
@@ -155,6 +158,7 @@ MEANINGS = {
         (500, error("the request exceeds the available context size")),
     ],
     "unknown_model": [
+        (400, error("Embedding does not work with the specified model")),
         (404, error("models/x-1.5 is not found for API version v1")),
         (410, error("The model has reached its end of life")),
         (404, error("The model `x-1` does not exist or you do not have access to it.")),
@@ -191,6 +195,7 @@ MEANINGS = {
         (200, '{"error": "Unknown endpoint: POST /chat"}'),
     ],
     "bad_request": [
+        (422, error("", param="422")),
         (404, error("Previous response with id 'resp_1' not found")),
         (400, ""),
         (422, "{}"),
@@ -213,6 +218,7 @@ MEANINGS = {
         (408, ""),
     ],
     "server_error": [
+        (500, error("Error starting the runner")),
         (400, error("No models loaded")),
         (400, error("The model has crashed")),
         (400, error("Backend error, please retry")),

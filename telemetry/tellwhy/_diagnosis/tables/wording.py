@@ -121,6 +121,15 @@ MEANINGS = (
         statuses=_but(404, 410, 413),
         unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING, SHORT_WAIT&PASSING",
     ),
+    # A throttle does not switch anything off.
+    Meaning(
+        "stopped-at-a-limit",
+        Reason.QUOTA_SPENT,
+        "LIMIT OVER~DOWN|BLOCKED",
+        Scope.MODEL,
+        statuses=[200, 403, 429],
+        unless="THROTTLED|PASSING|SHORT_WAIT|CONTEXT|ADDRESS",
+    ),
     # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
     Meaning("short-wait", Reason.THROTTLED, "SHORT_WAIT&QUOTA|THROTTLED|USAGE", statuses=_but(503)),
     Meaning(
@@ -210,6 +219,14 @@ MEANINGS = (
         Reason.BAD_KEY,
         "TOKEN+INVALID|NOT_FOUND|MISSING|UNAVAILABLE",
         unless="PARAMETER|JSON|NAME|PATH|UNPARSED",
+    ),
+    # The key travels in a header, so a rule about its form is not about the caller's body.
+    Meaning(
+        "bad-key",
+        Reason.BAD_KEY,
+        "KEY MALFORMED|REQUIRED|UNSUPPORTED|UNPARSED",
+        statuses=_UNEXPLAINED,
+        unless="PARAMETER|PATH|FEATURE",
     ),
     # What is asked for.
     Meaning(
