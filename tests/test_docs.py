@@ -10,6 +10,7 @@ import pytest
 import tellwhy
 from tellwhy import _attributes
 from tellwhy._errors.catalogue import ENTRIES
+from tellwhy._errors.reasons import GatewayReason
 from tellwhy._runtime.events import declared_events
 from tellwhy_lint.config import load_settings as load_lint_settings
 from tellwhy_lint.rules import RULES
@@ -58,12 +59,45 @@ def test_every_public_name_is_documented():
 def test_the_tables_say_what_the_code_does():
     for code in tellwhy.Code:
         assert f"| `{code}` | {code.status} | `{code.kind}` |" in page("reference")
+    for reason in GatewayReason:
+        assert f"| `{reason}` | {reason.summary}. | `{ENTRIES[reason.entry].code}` |" in page(
+            "reference"
+        )
+    for name, entry in ENTRIES.items():
+        catalogue = page("reference").partition("## Catalogue")[2]
+        row = next(line for line in catalogue.splitlines() if f"`{name}`" in line)
+        assert tuple(re.findall(r"`\{(\w+)\}`", row)) == entry.facts
     for rule in (*RULES.values(), *CHECKS):
         assert f"| {rule.code} | {rule.name} |" in page("lint")
     for name, event in declared_events().items():
         if event.__module__.startswith("tellwhy."):
             properties = ", ".join(f"`{field}`" for field in event.__annotations__)
             assert f"| `{name}` | {properties} |" in page("events")
+
+
+def test_the_readme_lists_every_page():
+    table = PAGES[ROOT / "README.md"].partition("## Manual")[2]
+    assert [
+        path.name for path in ROOT.glob("docs/*.md") if f"(docs/{path.name})" not in table
+    ] == []
+
+
+def test_each_way_in_takes_under_ten_commands():
+    ways = [part for part in page("tutorial").split("\n## ") if part.startswith("Way ")]
+    assert len(ways) == 3
+    for way in ways:
+        commands = "".join(re.findall(r"```sh\n(.*?)```", way, re.S)).replace("\\\n", "")
+        assert 0 < len(commands.splitlines()) < 10
+
+
+def test_the_architecture_names_files_that_exist():
+    files = [
+        f"/{path.as_posix()}"
+        for top in ("telemetry", "services", "lint_rules", "tests")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    named = set(re.findall(r"`([\w/]+\.py)`", page("architecture"))) - {"rerank.py"}
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 @every_page

@@ -105,7 +105,7 @@ def test_the_tutorial_and_the_workers_example_run(serve, cli, upstream):
         env = cli.env | {"PATH": f"{Path(sys.executable).parent}:{cli.env['PATH']}"}
         return subprocess.run(command, cwd=cli.folder, env=env, capture_output=True, text=True)
 
-    set_up, call, break_it = blocks_of("tutorial.md", "sh")
+    set_up, call, break_it, *_, find_the_cause = blocks_of("tutorial.md", "sh")
     set_up = set_up.replace("http://127.0.0.1:8080/v1", upstream.url).removesuffix(
         "tellwhy serve\n"
     )
@@ -119,10 +119,10 @@ def test_the_tutorial_and_the_workers_example_run(serve, cli, upstream):
     call = call.replace("http://127.0.0.1:8787", gateway.url).replace("the-key", key)
     (cli.folder / "example.py").write_text(*blocks_of("worker.md", "python"))
 
-    said = run("sh", "-c", f"{call}\npython example.py\n{break_it}").stdout
+    said = run("sh", "-c", f"{call}\npython example.py\n{break_it}\ntellwhy health").stdout
     assert said.startswith("Hello there.\nStarting.\nHello there.\n")
     assert "Latest error: Your subscription is past due" in said
-    assert "subscription_inactive" in said
+    eventually(lambda: "subscription_inactive" in run("sh", "-c", find_the_cause).stdout)
 
 
 def test_a_gateway_of_ones_own_gives_the_same_sentence_event_and_alert(serve, uvicorn, upstream):
