@@ -21,7 +21,9 @@ PIECE_BYTES = 256 << 10
 # Where the scope keeps the `send` that no middleware has wrapped.
 SERVERS_SEND = "tellwhy.send"
 _MAX_MODEL_LENGTH = 512
-_NOT_A_NUMBER = re.compile(rb"(?:NaN|Infinity)(?=\s{0,80}[,\]}])")
+_NOT_A_NUMBER = re.compile(rb"(?:NaN|Infinity)(?=\s{0,80}+[,\]}])")
+# Each replacement costs 200 bytes, and a body has room for millions.
+_MAX_NON_NUMBERS = 100_000
 
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
@@ -216,7 +218,9 @@ def _as_strict_json(body: bytes) -> bytes:
     """A copy for us to read. Lenient writers send NaN, and half an emoji where they cut a text."""
     # Both replacements are outside ASCII, so no name that we look for can appear or vanish.
     whole = body.replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
-    return _NOT_A_NUMBER.sub(b"0", whole) if b"NaN" in whole or b"Infinity" in whole else whole
+    if b"NaN" in whole or b"Infinity" in whole:
+        return _NOT_A_NUMBER.sub(b"0", whole, count=_MAX_NON_NUMBERS)
+    return whole
 
 
 def _unpack(body: bytes, encoding: bytes) -> bytes:

@@ -24,6 +24,7 @@ def test_a_body_that_cannot_be_routed_is_refused_with_the_reason(gateway, upstre
         b"": "it is empty",
         b'{"model": "m",': "not valid JSON",
         b"model=m": "not valid JSON",
+        b'{"model": "m", "x": [%b0]}' % (b"NaN," * 100_001): "not valid JSON",
         '{"model": "m"}'.encode("utf-16"): "not valid JSON",
         b'["model"]': "not a JSON object",
         b"null": "not a JSON object",
