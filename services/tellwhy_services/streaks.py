@@ -34,7 +34,7 @@ def clears(success_began: float, failed_at: float) -> bool:
     return success_began > failed_at
 
 
-class FailedCall(Struct, frozen=True, omit_defaults=True, gc=False):
+class StreakFailure(Struct, frozen=True, omit_defaults=True, gc=False):
     """`at` is when it ended. With `one_model`, it did not reach the whole connection."""
 
     at: float
@@ -63,8 +63,8 @@ class Streak(Struct, omit_defaults=True):
     cleared_until: float = 0.0
     last_success_at: float | None = None
     bursts: list[_Burst] = []
-    latest: FailedCall | None = None
-    latest_lasting: FailedCall | None = None
+    latest: StreakFailure | None = None
+    latest_lasting: StreakFailure | None = None
 
     @property
     def failures(self) -> int:
@@ -79,7 +79,7 @@ class Streak(Struct, omit_defaults=True):
         return counts(self.failures, lasting=self.latest_lasting is not None)
 
     @property
-    def worst(self) -> FailedCall | None:
+    def worst(self) -> StreakFailure | None:
         """The failure to show. A typo that came later does not hide a spent allowance."""
         return self.latest_lasting or self.latest
 
@@ -90,7 +90,7 @@ class Streak(Struct, omit_defaults=True):
         """Greater is worse: what cannot pass by itself, then more failures, then the longer."""
         return self.latest_lasting is not None, self.failures, -(self.since or 0)
 
-    def add_failure(self, failure: FailedCall) -> None:
+    def add_failure(self, failure: StreakFailure) -> None:
         if not clears(self.cleared_until, failure.at):
             insort(self.bursts, _Burst(failure.at, failure.at, 1))
             self.latest = _later(self.latest, failure)
@@ -109,7 +109,7 @@ class Streak(Struct, omit_defaults=True):
             if self.bursts:
                 self._drop_cleared()
 
-    def remove_failure(self, failure: FailedCall) -> None:
+    def remove_failure(self, failure: StreakFailure) -> None:
         """Take back one that was added. If it was the latest, what came before keeps its words."""
         for index, burst in reversed(list(enumerate(self.bursts))):
             if burst.first <= failure.at <= burst.last:
@@ -120,7 +120,7 @@ class Streak(Struct, omit_defaults=True):
             self.latest_lasting = None
         if self.latest == failure and self.bursts:
             at = self.bursts[-1].last
-            self.latest = FailedCall(at, False, failure.code, failure.cause, failure.reason)
+            self.latest = StreakFailure(at, False, failure.code, failure.cause, failure.reason)
         self._drop_cleared()
 
     def merge(self, other: "Streak") -> None:
@@ -177,7 +177,7 @@ def _rest(burst: _Burst, cleared_until: float) -> _Burst:
     return _Burst(burst.last, cleared_until, max(round(burst.size * share), 1))
 
 
-def _later(one: FailedCall | None, other: FailedCall | None) -> FailedCall | None:
+def _later(one: StreakFailure | None, other: StreakFailure | None) -> StreakFailure | None:
     if one is None or other is None:
         return one or other
     return max(one, other, key=lambda call: (call.at, call.request_id or ""))
@@ -216,13 +216,13 @@ class Activity(Struct, omit_defaults=True):
         if self.unanswered:
             self._drop_answered()
 
-    def add_failure(self, failure: FailedCall, *, on_key: bool, witnessed: bool = True) -> None:
+    def add_failure(self, failure: StreakFailure, *, on_key: bool, witnessed: bool = True) -> None:
         self.total_failures += 1
         (self.on_key if on_key else self.general).add_failure(failure)
         if witnessed:
             self._witness(failure.at)
 
-    def remove_failure(self, failure: FailedCall, *, on_key: bool) -> None:
+    def remove_failure(self, failure: StreakFailure, *, on_key: bool) -> None:
         self.total_failures -= 1
         (self.on_key if on_key else self.general).remove_failure(failure)
 
@@ -231,7 +231,7 @@ class Activity(Struct, omit_defaults=True):
         self.general.merge(self.on_key)
         self.on_key = Streak()
 
-    def add_unanswered(self, connection: str, failure: FailedCall) -> None:
+    def add_unanswered(self, connection: str, failure: StreakFailure) -> None:
         self.unanswered.setdefault(connection, Streak()).add_failure(failure)
         self._witness(failure.at)
         self._drop_answered()
@@ -278,7 +278,7 @@ class Activities(dict[Subject, Activity]):
         if record.cancelled and not record.code and (record.unanswered_s or 0) >= UNANSWERED_S:
             reason = GatewayReason.NOT_ANSWERING.value
             code = Code.UPSTREAM_UNAVAILABLE.value
-            hang = FailedCall(ended, False, code, Cause.OUTAGE.value, reason, None, record.id)
+            hang = StreakFailure(ended, False, code, Cause.OUTAGE.value, reason, None, record.id)
         if record.account_id:
             subject: Subject = "account", record.account_id
             if served:
@@ -305,13 +305,13 @@ def is_success(record: RequestRecord) -> bool:
     return record.inference and not (record.code or record.cancelled)
 
 
-def account_failure(record: RequestRecord) -> tuple[FailedCall, bool]:
+def account_failure(record: RequestRecord) -> tuple[StreakFailure, bool]:
     """The record as a failure of its account, and whether it is about the account's own key."""
     reason = REASONS.get(record.reason or "")
     of_a_key = record.cause in _LASTING_CAUSES
     # A caller is told to retry a dead shared key when another connection will take over.
     stays = (reason.lasting if reason else of_a_key) and not record.should_retry
-    failure = FailedCall(
+    failure = StreakFailure(
         record.time + record.duration_s,
         record.code in _LASTING_CODES or stays,
         record.code,
@@ -323,11 +323,13 @@ def account_failure(record: RequestRecord) -> tuple[FailedCall, bool]:
     return failure, record.own_key and (of_a_key or record.code == Code.ALLOWANCE_EXHAUSTED)
 
 
-def _connection_failure(record: RequestRecord, tried: ConnectionFailure) -> tuple[FailedCall, bool]:
+def _connection_failure(
+    record: RequestRecord, tried: ConnectionFailure
+) -> tuple[StreakFailure, bool]:
     reason = REASONS[tried.reason]
     cause = reason.cause or Cause.OUTAGE
     was_last = tried.connection == record.connection
-    failure = FailedCall(
+    failure = StreakFailure(
         # One that was passed over failed at the start, however long the answer then took.
         record.time + record.duration_s if was_last else record.time,
         # One spent model, or one missing route, does not show that the connection serves nobody.

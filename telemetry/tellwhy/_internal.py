@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tellwhy._diagnosis.response import parse_json as parse_json
     from tellwhy._errors.describe import transport_code as transport_code
     from tellwhy._errors.failure import DEFAULT_WAIT_S as DEFAULT_WAIT_S
-    from tellwhy._errors.failure import LONGEST_WAIT_S as LONGEST_WAIT_S
+    from tellwhy._errors.failure import MAX_RETRY_WAIT_S as MAX_RETRY_WAIT_S
     from tellwhy._errors.failure import render_sentence as render_sentence
     from tellwhy._errors.failure import wait_in_words as wait_in_words
     from tellwhy._errors.failure import wait_seconds as wait_seconds
@@ -96,7 +96,7 @@ _NAMES_IN = {
     "_errors.describe": ["transport_code"],
     "_errors.failure": [
         "DEFAULT_WAIT_S",
-        "LONGEST_WAIT_S",
+        "MAX_RETRY_WAIT_S",
         "render_sentence",
         "wait_in_words",
         "wait_seconds",

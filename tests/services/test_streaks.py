@@ -8,8 +8,8 @@ from tellwhy._internal import ConnectionFailure, RequestRecord
 from tellwhy_services.streaks import (
     Activities,
     Activity,
-    FailedCall,
     Streak,
+    StreakFailure,
     account_streak,
     connection_streak,
 )
@@ -78,7 +78,7 @@ def test_any_order_of_starts_ends_and_batches_gives_what_the_model_gives(calls, 
 def test_a_long_streak_stays_small_and_never_errs_on_whether_it_counts(times, success_began):
     streak = Streak()
     for at in times:
-        streak.add_failure(FailedCall(at))
+        streak.add_failure(StreakFailure(at))
     assert (streak.failures, streak.since) == (len(times), min(times))
     assert len(streak.bursts) <= 32
 

@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 from tellwhy._internal import to_wire
 from tellwhy_services.alerts.transitions import advance
 from tellwhy_services.background import repeat
-from tellwhy_services.queries.dark import Standing, read_streaks
+from tellwhy_services.queries.dark import SubjectStreak, read_streaks
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.activity import read_activities
@@ -77,7 +77,7 @@ def _changes(
 
 def _of_merged_accounts(
     db: Connection, settings: Settings, alerts: dict[Subject, Alert], gone: set[Subject]
-) -> dict[Subject, Standing]:
+) -> dict[Subject, SubjectStreak]:
     """An alert that named a merged account's old id ends when the customer is served again."""
     new_of: dict[Subject, Subject] = {
         old: ("account", one.merged_into)

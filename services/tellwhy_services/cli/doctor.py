@@ -3,7 +3,7 @@ import click
 from tellwhy import scrub
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
-from tellwhy_services.doctor import Check, State, examine
+from tellwhy_services.doctor import CheckResult, State, examine
 from tellwhy_services.settings import load_settings
 
 _STYLES = {State.OK: output.GOOD, State.WARNING: output.WARN, State.FAULT: output.BAD}
@@ -26,7 +26,7 @@ def command(as_json: bool) -> None:
     raise SystemExit(1 if any(check.state is State.FAULT for check in checks) else 0)
 
 
-def _row(check: Check) -> tuple[object, ...]:
+def _row(check: CheckResult) -> tuple[object, ...]:
     found = output.text(check.found)
     if check.what_to_do:
         found.append("\n").append(output.text(check.what_to_do, "bold"))

@@ -101,9 +101,9 @@ def _connection(url_flag: str, url: str, api_key_env: str | None) -> ConnectionS
     try:
         return ConnectionSection(name="main", base_url=url, api_key_env=api_key_env)
     except ValidationError as error:
-        mistake = error.errors()[0]
-        flag = url_flag if mistake["loc"][0] == "base_url" else "--api-key-env"
-        raise InputError(f"{flag}: {mistake['msg'].removeprefix('Value error, ')}.") from None
+        problem = error.errors()[0]
+        flag = url_flag if problem["loc"][0] == "base_url" else "--api-key-env"
+        raise InputError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
 
 
 def _starter(connection: ConnectionSection | None) -> str:

@@ -17,7 +17,7 @@ from tellwhy_services.store.opening import SQLITE_FILE, open_postgres, open_sqli
 @click.group()
 @config_option
 def command() -> None:
-    """Back up the store, move it to PostgreSQL, or renew the secret that seals upstream keys."""
+    """Back up the store, move it to PostgreSQL, or renew the secret that encrypts upstream keys."""
 
 
 @command.command()
@@ -28,7 +28,7 @@ def backup(file: Path, as_json: bool) -> None:
     """Write a consistent copy of the SQLite store to FILE, even while it is served.
 
     To restore it, stop the server and make it the only file in data_dir, as tellwhy.db. The secret
-    that seals upstream keys is not in it.
+    that encrypts upstream keys is not in it.
     """
     settings = load_settings(config_path())
     if settings.database_url or settings.database_url_env:

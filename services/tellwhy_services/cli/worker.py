@@ -15,7 +15,7 @@ from tellwhy._internal import printable
 from tellwhy_services import worker
 from tellwhy_services.cli.options import Duration, json_option
 from tellwhy_services.errors import InputError, SetupError
-from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, Settings
+from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, WorkerSettings
 
 _model_option = click.option("--model", help="The model to call.  [default: TELLWHY_MODEL]")
 
@@ -121,7 +121,7 @@ def run(
     """
     from tellwhy_services.worker import batch
 
-    settings = Settings.load(model=model)
+    settings = WorkerSettings.load(model=model)
     _start_telemetry()
     report = batch.run_file(jobs, out, settings, concurrency, timeout, retry_failed=retry_failed)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.in_words(out))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tellwhy_services.doctor.check import Check, State
+from tellwhy_services.doctor.check import CheckResult, State
 from tellwhy_services.doctor.connections import check_connections
 from tellwhy_services.doctor.setup import (
     check_config,
@@ -13,10 +13,10 @@ from tellwhy_services.doctor.setup import (
 )
 from tellwhy_services.settings import Settings
 
-__all__ = ["Check", "State", "examine"]
+__all__ = ["CheckResult", "State", "examine"]
 
 
-def examine(settings: Settings) -> Iterator[Check]:
+def examine(settings: Settings) -> Iterator[CheckResult]:
     """It sends no prompt and no event, so it costs nothing."""
     yield from check_config(settings)
     yield from check_store(settings)

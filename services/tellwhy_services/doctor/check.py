@@ -8,7 +8,7 @@ class State(StrEnum):
     FAULT = "fault"
 
 
-class Check(NamedTuple):
+class CheckResult(NamedTuple):
     """`what_to_do` is None when nothing is wrong, or when `found` already says it."""
 
     name: str

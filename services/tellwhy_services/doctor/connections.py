@@ -14,7 +14,7 @@ import aiohttp
 
 from tellwhy import Cause, Diagnosis, Reason, diagnose
 from tellwhy._internal import PROTOCOLS, Route, find_route, what_to_check
-from tellwhy_services.doctor.check import Check, State
+from tellwhy_services.doctor.check import CheckResult, State
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.downstream import ClientRequest
 from tellwhy_services.gateway.upstream import (
@@ -82,15 +82,15 @@ class _Probes(NamedTuple):
         return {name: self.by_protocol[name] for name in names}
 
 
-def check_connections(settings: Settings) -> list[Check]:
-    async def check_all() -> list[list[Check]]:
+def check_connections(settings: Settings) -> list[CheckResult]:
+    async def check_all() -> list[list[CheckResult]]:
         async with open_session() as session:
             return await asyncio.gather(*(_check(session, one) for one in settings.connections))
 
     return [check for checks in asyncio.run(check_all()) for check in checks]
 
 
-async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> list[Check]:
+async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> list[CheckResult]:
     name = f"connection {section.name}"
     try:
         upstream = Upstream(section)
@@ -98,31 +98,33 @@ async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> 
         made_up_key = f"sk-tellwhy-doctor-{secrets.token_hex(16)}"
         made_up = await _probe_all(session, upstream, made_up_key) if section.forward_keys else None
     except SetupError as error:
-        return [Check(name, State.FAULT, str(error))]
+        return [CheckResult(name, State.FAULT, str(error))]
     except TRANSPORT_ERRORS as error:
         diagnosis, code = diagnose_aiohttp(error, _TIMEOUT_S)
-        return [Check(name, State.FAULT, diagnosis.detail, what_to_check(diagnosis.reason, code))]
+        return [
+            CheckResult(name, State.FAULT, diagnosis.detail, what_to_check(diagnosis.reason, code))
+        ]
     return list(_checks(name, section, shared, made_up))
 
 
 def _checks(
     name: str, section: ConnectionSection, shared: _Probes | None, made_up: _Probes | None
-) -> Iterator[Check]:
+) -> Iterator[CheckResult]:
     probes = shared or made_up
     assert probes
     if not any(probes.speaks(one) is not False for one in probes.by_protocol):
         found = probes.by_protocol[section.protocols[0]].detail
-        yield Check(name, State.FAULT, found, what_to_check(Reason.UNUSABLE_RESPONSE))
+        yield CheckResult(name, State.FAULT, found, what_to_check(Reason.UNUSABLE_RESPONSE))
         return
     reached = _check_shared_key(name, section, shared) if shared else None
-    yield reached or Check(name, State.OK, "it answers")
+    yield reached or CheckResult(name, State.OK, "it answers")
     if reached and reached.state is State.FAULT:
         return
     yield _check_protocols(f"{name}: protocols", section, probes)
     if made_up:
         yield _check_made_up_key(f"{name}: forwarded keys", section, made_up)
     if not section.router and any(one.is_litellm for one in probes.by_protocol.values()):
-        yield Check(
+        yield CheckResult(
             f"{name}: router",
             State.FAULT if section.forward_keys else State.WARNING,
             "it is LiteLLM, and its providers' errors would be taken for its own",
@@ -130,23 +132,29 @@ def _checks(
         )
 
 
-def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) -> Check:
+def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) -> CheckResult:
     listing, responses = probes.listing, probes.of_routes_it_may_have(section)
     if refused := [protocol for protocol, one in responses.items() if one.refuses_key]:
         first = responses[refused[0]]
         advice = _advice_on_key(section, first)
         if len(refused) == len(responses):
-            return Check(name, State.FAULT, first.detail, advice)
-        return Check(name, State.WARNING, f"on {_listed(refused)} only: {first.detail}", advice)
+            return CheckResult(name, State.FAULT, first.detail, advice)
+        return CheckResult(
+            name, State.WARNING, f"on {_listed(refused)} only: {first.detail}", advice
+        )
     if not listing.diagnosis:
-        return Check(name, State.OK, "it answers, and refuses no key")
+        return CheckResult(name, State.OK, "it answers, and refuses no key")
     # What a listing and an empty request get alike is not about the request.
     if any(probes.speaks(one) and not responses[one].same_as(listing) for one in responses):
-        return Check(name, State.OK, "it answers and refuses no key, but does not list its models")
+        return CheckResult(
+            name, State.OK, "it answers and refuses no key, but does not list its models"
+        )
     if listing.cause is Cause.REQUEST:
-        return Check(name, State.FAULT, listing.detail, "Check its key, base_url and headers.")
+        return CheckResult(
+            name, State.FAULT, listing.detail, "Check its key, base_url and headers."
+        )
     state = State.WARNING if listing.cause is Cause.RATE else State.FAULT
-    return Check(name, state, listing.detail, what_to_check(listing.diagnosis.reason))
+    return CheckResult(name, state, listing.detail, what_to_check(listing.diagnosis.reason))
 
 
 def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str | None:
@@ -159,7 +167,7 @@ def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str | None
     return f'{advice} If the key is right, try another header for it than auth = "{section.auth}".'
 
 
-def _check_protocols(name: str, section: ConnectionSection, probes: _Probes) -> Check:
+def _check_protocols(name: str, section: ConnectionSection, probes: _Probes) -> CheckResult:
     spoken, absent, unknown = (
         [protocol for protocol in probes.by_protocol if probes.speaks(protocol) is verdict]
         for verdict in (True, False, None)
@@ -171,25 +179,27 @@ def _check_protocols(name: str, section: ConnectionSection, probes: _Probes) -> 
     )
     found = "; ".join(f"it {words} {_listed(names)}" for words, names in clauses if names)
     if not set(absent) & set(section.protocols):
-        return Check(name, State.OK, found)
+        return CheckResult(name, State.OK, found)
     usable = [protocol for protocol in section.protocols if protocol not in absent] or spoken
     state = State.FAULT if "protocols" in section.model_fields_set else State.WARNING
-    return Check(name, state, found, f"Set protocols = {json.dumps(usable)} on this connection.")
+    return CheckResult(
+        name, state, found, f"Set protocols = {json.dumps(usable)} on this connection."
+    )
 
 
-def _check_made_up_key(name: str, section: ConnectionSection, probes: _Probes) -> Check:
+def _check_made_up_key(name: str, section: ConnectionSection, probes: _Probes) -> CheckResult:
     responses = list(probes.of_routes_it_may_have(section).values()) or [probes.listing]
     if not (others := [one for one in responses if one.cause is not Cause.CREDENTIAL]):
-        return Check(name, State.OK, "it refuses a made-up key")
+        return CheckResult(name, State.OK, "it refuses a made-up key")
     other = others[0]
     if other.cause in (None, Cause.REQUEST) and not other.same_as(probes.listing):
-        return Check(
+        return CheckResult(
             name,
             State.FAULT,
             "it does not refuse a made-up key, so anyone could call it and get an account",
             "Turn on its authentication, or remove forward_keys.",
         )
-    return Check(
+    return CheckResult(
         name,
         State.WARNING,
         f"a made-up key gets an error that is not about the key: {other.detail}",

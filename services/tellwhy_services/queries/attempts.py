@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Double, Executable, bindparam, func, select, true, union_all
 
-from tellwhy._internal import LONGEST_WAIT_S
+from tellwhy._internal import MAX_RETRY_WAIT_S
 from tellwhy_services.queries.requests import RECORDS, Record
 from tellwhy_services.store.schema import requests
 
 _ALIKE = ("route", "model", "body_bytes")
-_MAX_PAUSE_S = LONGEST_WAIT_S + 10
+_MAX_PAUSE_S = MAX_RETRY_WAIT_S + 10
 _MAX_CALL_S = 3600
 _MAX_READ_EACH_WAY = 1000
 _MAX_ALIKE_EACH_WAY = 50
@@ -24,16 +24,16 @@ _MAX_ALIKE_EACH_WAY = 50
 _OVERLAP_S = 0.05
 
 
-class Call(NamedTuple):
+class AttemptGroup(NamedTuple):
     """`attempts` are in order, and the request that was asked about is among them."""
 
     attempts: list[Record]
     proven: bool
 
 
-def call_of(db: Connection, record: Record) -> Call:
+def call_of(db: Connection, record: Record) -> AttemptGroup:
     if record.attempt == 0 and not _can_be_retried(record):
-        return Call([record], proven=True)
+        return AttemptGroup([record], proven=True)
     # Received spans tell no size, so a trace's next call would pass for a retry.
     groups = dict.fromkeys(("trace_id", "client_request_id"), record.service is None)
     # Without the SDK's numbering, an account's next request is no hint at all.
@@ -43,8 +43,8 @@ def call_of(db: Connection, record: Record) -> Call:
         if getattr(record, name):
             chain = _chain(record, _alike(db, record, name))
             if len(chain) > 1:
-                return Call(chain, proves)
-    return Call([record], proven=True)
+                return AttemptGroup(chain, proves)
+    return AttemptGroup([record], proven=True)
 
 
 @cache

@@ -3,12 +3,12 @@
 import time
 
 from tellwhy._internal import GatewayReason, summarise, what_to_check
-from tellwhy_services.queries.dark import Standing, connection_streaks
+from tellwhy_services.queries.dark import SubjectStreak, connection_streaks
 from tellwhy_services.queries.views import Connection, ConnectionState, Moment, Trouble
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.health import Health, read_health, troubles_of
-from tellwhy_services.streaks import FailedCall, Streak
+from tellwhy_services.streaks import Streak, StreakFailure
 
 
 def list_connections(
@@ -37,7 +37,7 @@ def list_connections(
 
 
 def _state(
-    standing: Standing | None, troubles: list[Health], now: float, dark_after_s: float
+    standing: SubjectStreak | None, troubles: list[Health], now: float, dark_after_s: float
 ) -> ConnectionState:
     streak = standing.streak if standing else Streak()
     only_hangs = streak.worst is not None and streak.worst.reason == GatewayReason.NOT_ANSWERING
@@ -60,7 +60,7 @@ def _add_failures(shown: Connection, streak: Streak, troubles: list[Health]) -> 
         # The breaker writes apart from the records, and may be a moment ahead of them.
         health = next(health for health in troubles if not health.model)
         at = health.last_error_at or health.updated_at
-        worst = FailedCall(
+        worst = StreakFailure(
             at,
             cause=health.last_error_type,
             reason=health.reason,

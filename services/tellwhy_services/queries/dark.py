@@ -28,7 +28,7 @@ from tellwhy_services.streaks import (
 )
 
 
-class Standing(NamedTuple):
+class SubjectStreak(NamedTuple):
     activity: Activity
     streak: Streak
 
@@ -38,13 +38,15 @@ def read_streaks(
     settings: Settings,
     alerts: Mapping[Subject, Alert],
     only: Collection[Subject] | None = None,
-) -> dict[Subject, Standing]:
+) -> dict[Subject, SubjectStreak]:
     """Each configured connection that was ever called, and each account that may be dark or has
     an alert, unless it was removed. With `only`, just those, whether or not they fail.
     """
     connections = connection_streaks(db, settings)
     by_name = {name: standing.streak for name, standing in connections.items()}
-    found: dict[Subject, Standing] = {one.activity.subject: one for one in connections.values()}
+    found: dict[Subject, SubjectStreak] = {
+        one.activity.subject: one for one in connections.values()
+    }
     if only is None:
         activities = read_failing_accounts(db)
         activities.update(read_activities(db, alerts.keys() - activities.keys()))
@@ -57,15 +59,15 @@ def read_streaks(
         subject: Subject = "account", account_id
         activity, alert = activities[subject], alerts.get(subject)
         streak = account_streak(activity, by_name, alert.since if alert else None)
-        found[subject] = Standing(activity, streak)
+        found[subject] = SubjectStreak(activity, streak)
     return found
 
 
-def connection_streaks(db: Connection, settings: Settings) -> dict[str, Standing]:
+def connection_streaks(db: Connection, settings: Settings) -> dict[str, SubjectStreak]:
     configured = {connection.name for connection in settings.connections}
     dark_after_s = settings.alerts.dark_after.total_seconds()
     return {
-        name: Standing(activity, connection_streak(activity, dark_after_s))
+        name: SubjectStreak(activity, connection_streak(activity, dark_after_s))
         for (_, name), activity in read_connections(db).items()
         if name in configured
     }

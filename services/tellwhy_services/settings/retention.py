@@ -8,7 +8,7 @@ from pydantic.functional_validators import PlainValidator
 
 from tellwhy_services.settings.base import Section, TimeSpan
 
-_SMALLEST = 1_000_000
+_MIN_SIZE_BYTES = 1_000_000
 
 
 def _size(value: object) -> int:
@@ -19,7 +19,7 @@ def _size(value: object) -> int:
         size = None
     if size is None or not str(value).strip().upper().endswith("B") or "," in str(value):
         raise ValueError('write a size with its unit, like "500MB" or "1.5GB"')
-    if size < _SMALLEST:
+    if size < _MIN_SIZE_BYTES:
         raise ValueError('give at least "1MB"')
     return int(size)
 

@@ -38,12 +38,12 @@ def secret_source() -> str:
     return SECRET_VARIABLE if _from_env(SECRET_VARIABLE) else str(secret_file())
 
 
-def decrypt(sealed: str, *, register: bool = True) -> str:
+def decrypt(encrypted: str, *, register: bool = True) -> str:
     """Raises `SetupError` if none of the known secrets opens it.
 
     A key that is only checked, and then dropped, need not be registered with the scrubber.
     """
-    key = _decrypt(sealed, _known_secrets())
+    key = _decrypt(encrypted, _known_secrets())
     if register:
         register_secret(key)
     return key
@@ -90,8 +90,8 @@ class Cipher:
                 return present
         return fernet.encrypt(key.encode()).decode()
 
-    def decrypt(self, sealed: str) -> str:
-        return _decrypt(sealed, self._secrets)
+    def decrypt(self, encrypted: str) -> str:
+        return _decrypt(encrypted, self._secrets)
 
     def rotate(self) -> None:
         """Encrypt with a new secret from now on: the environment's, or one put in the key file."""
@@ -139,8 +139,10 @@ class Cipher:
         )
 
     def _check_against_stored_key(self) -> None:
-        sealed = accounts.c.sealed_upstream_key
-        latest = select(sealed).where(sealed.is_not(None)).order_by(accounts.c.revision.desc())
+        encrypted = accounts.c.sealed_upstream_key
+        latest = (
+            select(encrypted).where(encrypted.is_not(None)).order_by(accounts.c.revision.desc())
+        )
         try:
             if stored := self._db.scalar(latest.limit(1)):
                 self.decrypt(stored)
@@ -160,9 +162,9 @@ def _record(db: Connection, fingerprints: list[str]) -> None:
     db.execute(insert(secret_fingerprints), rows)
 
 
-def _decrypt(sealed: str, known: list[str]) -> str:
+def _decrypt(encrypted: str, known: list[str]) -> str:
     try:
-        return MultiFernet(map(_fernet, known)).decrypt(sealed).decode()
+        return MultiFernet(map(_fernet, known)).decrypt(encrypted).decode()
     except (InvalidToken, ValueError):
         raise SetupError(
             f"An account's upstream key was encrypted with a secret that is in neither "

@@ -41,7 +41,7 @@ class Selection:
 EVERYTHING = Selection()
 
 
-class Page(NamedTuple):
+class EventBatch(NamedTuple):
     """`numbers[i]` is the cursor just after `events[i]`. The next page starts after `cursor`."""
 
     events: list[WireEvent]
@@ -57,7 +57,7 @@ class Backlog(NamedTuple):
 
 def read_page(
     store: Store, after: int = 0, limit: int = PAGE_SIZE, selection: Selection = EVERYTHING
-) -> Page:
+) -> EventBatch:
     """The next events in their wire form, oldest first."""
     after = min(after, _HIGHEST_CURSOR)
     with store.read() as db:
@@ -69,12 +69,12 @@ def read_page(
     more, rows = len(rows) > limit, rows[:limit]
     numbers = [row.seq for row in rows]
     cursor = max(numbers, default=after) if more else max(end, after)
-    return Page(list(map(wire_form, rows)), numbers, cursor, more)
+    return EventBatch(list(map(wire_form, rows)), numbers, cursor, more)
 
 
 def read_pages(
     store: Store, after: int = 0, selection: Selection = EVERYTHING, size: int = PAGE_SIZE
-) -> Iterator[Page]:
+) -> Iterator[EventBatch]:
     """Pages up to the end of the stream: at least one, which may be empty."""
     more = True
     while more:

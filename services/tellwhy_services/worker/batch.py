@@ -22,7 +22,7 @@ from tellwhy_services.worker.batch_files import Job, JobFile, Results, open_resu
 from tellwhy_services.worker.calls import Call, log_failure, log_problem, outlasts_retries
 from tellwhy_services.worker.clients import exchange_async, open_http
 from tellwhy_services.worker.ledger import Ledger
-from tellwhy_services.worker.settings import Settings
+from tellwhy_services.worker.settings import WorkerSettings
 
 _OUTAGE_JOBS = 20
 
@@ -46,7 +46,7 @@ class Run:
     """`stopped_by` is the failure for which jobs were left unsent, if any were."""
 
     def __init__(
-        self, jobs: JobFile, results: Results, settings: Settings, *, retry_failed: bool
+        self, jobs: JobFile, results: Results, settings: WorkerSettings, *, retry_failed: bool
     ) -> None:
         self.stopped_by: Failure | None = None
         self._jobs = jobs
@@ -190,7 +190,7 @@ class Report:
 def run_file(
     source: BinaryIO,
     out: Path,
-    settings: Settings,
+    settings: WorkerSettings,
     concurrency: int,
     timeout: float,
     *,

@@ -17,7 +17,7 @@ from loguru import logger
 from tellwhy import Cause, Failure, Kind, describe_failure, scrub
 from tellwhy._internal import (
     DEFAULT_WAIT_S,
-    LONGEST_WAIT_S,
+    MAX_RETRY_WAIT_S,
     PROTOCOLS,
     ResponseReader,
     Route,
@@ -27,7 +27,7 @@ from tellwhy._internal import (
 from tellwhy_services.errors import SetupError
 from tellwhy_services.worker.files import json_bytes
 from tellwhy_services.worker.ledger import Ledger
-from tellwhy_services.worker.settings import MODEL, Settings
+from tellwhy_services.worker.settings import MODEL, WorkerSettings
 from tellwhy_services.worker.spans import CallSpans
 
 # Every route that takes a model, by what it adds to a base URL.
@@ -104,7 +104,7 @@ def wait_before_retry(failure: Failure, attempts: int) -> float | None:
 def outlasts_retries(failure: Failure) -> bool:
     """Whether the failure will still be there after any wait that a caller can sit through."""
     may_pass = failure.kind.retryable and failure.should_retry
-    return not may_pass or (failure.retry_after or 0) > LONGEST_WAIT_S
+    return not may_pass or (failure.retry_after or 0) > MAX_RETRY_WAIT_S
 
 
 class _Unclassified(Failure):
@@ -133,7 +133,7 @@ class Call:
     def __init__(
         self,
         request: Request,
-        settings: Settings,
+        settings: WorkerSettings,
         ledger: Ledger,
         on_failure: Callable[[Failure], None] = log_failure,
     ) -> None:

@@ -15,7 +15,7 @@ from tellwhy_services.errors import SetupError
 from tellwhy_services.tcp import KEEP_ALIVE_OPTIONS
 from tellwhy_services.worker.calls import CHAT, EMBEDDINGS, Answer, Call, Request, log_problem
 from tellwhy_services.worker.ledger import Ledger
-from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, Settings
+from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, WorkerSettings
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -25,7 +25,7 @@ Http = TypeVar("Http", httpx2.Client, httpx2.AsyncClient)
 
 
 class _CallFactory:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._ledger = Ledger(settings.home, log_problem)
 
@@ -64,7 +64,7 @@ class Client:
         timeout: float = DEFAULT_TIMEOUT_S,
         sleep: Callable[[float], object] = time.sleep,
     ) -> None:
-        settings = Settings.load(base_url, api_key, model, home)
+        settings = WorkerSettings.load(base_url, api_key, model, home)
         self._calls = _CallFactory(settings)
         self._http = open_http(httpx2.Client, settings, timeout)
         self._sleep = sleep
@@ -108,7 +108,7 @@ class AsyncClient:
         timeout: float = DEFAULT_TIMEOUT_S,
         sleep: Callable[[float], Awaitable[object]] = asyncio.sleep,
     ) -> None:
-        settings = Settings.load(base_url, api_key, model, home)
+        settings = WorkerSettings.load(base_url, api_key, model, home)
         self._calls = _CallFactory(settings)
         self._http = open_http(httpx2.AsyncClient, settings, timeout)
         self._sleep = sleep
@@ -139,7 +139,7 @@ class AsyncClient:
         return exchange_async(self._http, call, self._sleep)
 
 
-def open_http(kind: type[Http], settings: Settings, timeout: float) -> Http:
+def open_http(kind: type[Http], settings: WorkerSettings, timeout: float) -> Http:
     try:
         return kind(
             headers={

@@ -17,7 +17,7 @@ import msgspec
 
 from tellwhy import Code, Failure, Kind, scrub
 from tellwhy._internal import scrub_value
-from tellwhy_services.streaks import FailedCall, Streak
+from tellwhy_services.streaks import Streak, StreakFailure
 from tellwhy_services.times import iso
 from tellwhy_services.worker.files import replace_json, strict
 
@@ -196,7 +196,7 @@ def add_failure(record: Record, failure: Failure | str, now: float) -> None:
     if isinstance(failure, Failure):
         error |= {name: getattr(failure, name) for name in _ERROR_FIELDS if name != "at"}
     streak, is_blocking = _streak_of(record), error["kind"] in BLOCKING_KINDS
-    streak.add_failure(FailedCall(now, lasting=is_blocking))
+    streak.add_failure(StreakFailure(now, lasting=is_blocking))
     # Kept apart from the last error, so that a passing outage does not hide a spent allowance.
     record["blocked_by"] = error["kind"] if is_blocking else blocked_by(record)
     record["last_error"] = (record["last_error"] or {}) | error

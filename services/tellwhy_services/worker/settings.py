@@ -18,7 +18,7 @@ _EXAMPLE_URL = "http://127.0.0.1:8787/v1"
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class WorkerSettings:
     base_url: str
     api_key: str = field(repr=False)
     model: str | None

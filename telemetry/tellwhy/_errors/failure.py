@@ -12,7 +12,7 @@ from tellwhy._errors.reasons import REASONS, AnyReason
 
 DEFAULT_WAIT_S = 60
 # The stock openai SDK gives up, without a retry, when it is told to wait any longer.
-LONGEST_WAIT_S = 120
+MAX_RETRY_WAIT_S = 120
 
 
 def render_sentence(
@@ -35,7 +35,7 @@ def wait_seconds(hint: float | None) -> int:
     """The `Retry-After` that we send for an upstream's hint."""
     if hint is None or math.isnan(hint):
         return DEFAULT_WAIT_S
-    return math.ceil(min(max(hint, 1), LONGEST_WAIT_S))
+    return math.ceil(min(max(hint, 1), MAX_RETRY_WAIT_S))
 
 
 def wait_in_words(hint: float | None) -> str:

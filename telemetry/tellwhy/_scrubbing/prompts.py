@@ -49,7 +49,7 @@ def find_quoted_prompts(text: str, lowered: str) -> list[Found]:
     if not _MAY_QUOTE.search(lowered):
         return []
     found = []
-    echoes_input = _IS_VALIDATION_ERROR.search(text) is not None
+    repeats_input = _IS_VALIDATION_ERROR.search(text) is not None
     position = 0
     while field := _ECHO.search(text, position):
         start = position = field.end()
@@ -57,7 +57,7 @@ def find_quoted_prompts(text: str, lowered: str) -> list[Found]:
             # pydantic cuts the middle out of the value, so its quotes need not pair up.
             end = text.find(", input_type=", start)
             position = len(text) if end < 0 else end
-        elif echoes_input or not field["input"]:
+        elif repeats_input or not field["input"]:
             position = _end_of_literal(text, start)
         if text[start:position].strip("\"'") not in ("", MARK):
             is_string = text[start] in "\"'" and text[position - 1] == text[start]

@@ -148,12 +148,12 @@ class Accounts:
         with self._changing() as db:
             cipher = Cipher(db)
             cipher.rotate()
-            resealed = [
-                replace(account, sealed_upstream_key=cipher.encrypt(cipher.decrypt(sealed)))
+            changed = [
+                replace(account, sealed_upstream_key=cipher.encrypt(cipher.decrypt(encrypted)))
                 for account in map(_account, db.execute(query))
-                if (sealed := account.sealed_upstream_key)
+                if (encrypted := account.sealed_upstream_key)
             ]
-            return len(_write(db, resealed))
+            return len(_write(db, changed))
 
     @contextmanager
     def _changing(self) -> Iterator[Connection]:
