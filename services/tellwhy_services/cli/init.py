@@ -7,7 +7,7 @@ from jinja2 import Environment
 from pydantic import ValidationError
 
 from tellwhy_services.cli.options import config_option, config_path
-from tellwhy_services.errors import InputError, SetupError
+from tellwhy_services.errors import InputError
 from tellwhy_services.settings import DEFAULT_PATH
 from tellwhy_services.settings.gateway import OPTIONAL_PROTOCOLS, ConnectionSection
 
@@ -82,9 +82,9 @@ def command(
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
-        raise SetupError(f"{path} exists. Edit it, or name another file with --config.") from None
+        raise InputError(f"{path} exists. Edit it, or name another file with --config.") from None
     except OSError as error:
-        raise SetupError(f"{path} cannot be written: {error.strerror}.") from None
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
     flag = f" --config {path}" if config_path() else ""
     click.echo(_NEXT_STEPS[set_up].format(path=path, flag=flag))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Table, func, insert, select
 
-from tellwhy_services.errors import Conflict, SetupError
+from tellwhy_services.errors import Conflict, InputError
 from tellwhy_services.store import schema
 from tellwhy_services.store.database import Store
 
@@ -29,7 +29,7 @@ def back_up(source: Path, target: Path) -> None:
         draft.rename(target)
     except (OSError, sqlite3.Error) as error:
         why = error.strerror if isinstance(error, OSError) else error
-        raise SetupError(f"{target} cannot be written: {why}.") from None
+        raise InputError(f"{target} cannot be written: {why}.") from None
 
 
 def copy_store(source: Store, target: Store, on_rows: Callable[[int], object]) -> dict[str, int]:

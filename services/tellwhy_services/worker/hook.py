@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from tellwhy_services.errors import SetupError
+from tellwhy_services.errors import InputError
 from tellwhy_services.worker.files import replace_json
 from tellwhy_services.worker.ledger import Record
 from tellwhy_services.worker.settings import HOME, from_env, home_folder
@@ -71,7 +71,7 @@ def install(path: Path, command: str) -> Outcome:
         reason = getattr(error, "strerror", None) or error
         if isinstance(error, json.JSONDecodeError | UnicodeError):
             reason = f"it is not valid JSON ({error})"
-        raise SetupError(
+        raise InputError(
             f"{path} was left as it is: {reason}. Repair it, or name another with --settings."
         ) from None
     return outcome
