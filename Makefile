@@ -7,8 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: .venv/.base  ## Replay the incident through the real services
 	@$(BIN)/tellwhy demo
 
-test: .venv/.dev  ## Run every test
-	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal
+test: .venv/.dev  ## Run every test, four at a time, as most of them wait for a server
+	$(BIN)/python -m pytest -q -rfEs -n 4 --dist worksteal
 
 check: .venv/.dev  ## Style, types and our own guardrails
 	$(BIN)/ruff check .

@@ -105,7 +105,8 @@ class StoredAccounts:
             this_read.set()
             await asyncio.sleep(_PAUSE_S)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._read_wanted.wait(), _POLL_S)
+                async with asyncio.timeout(_POLL_S):
+                    await self._read_wanted.wait()
 
     async def keep_saving(self) -> None:
         outage = Outage("Making accounts for forwarded keys")

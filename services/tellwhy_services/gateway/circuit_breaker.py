@@ -209,7 +209,8 @@ class CircuitBreaker:
     async def keep_in_sync(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _READ_S)
+                async with asyncio.timeout(_READ_S):
+                    await self._changed.wait()
             self._changed.clear()
             await self.sync()
             await asyncio.sleep(_PAUSE_S)
@@ -256,7 +257,9 @@ class CircuitBreaker:
         return any(self.clock() - at < _ROUTE_WORKS_FOR_S for at in recent.values())
 
     def _refuses_everyone(self, key: _Key, demand: Demand, diagnosis: Diagnosis) -> bool:
-        if not demand.account_id or diagnosis.reason in _CALLERS_OWN:
+        # An error that names one of the caller's parameters has read the request, and is its fix.
+        is_callers_own = diagnosis.reason in _CALLERS_OWN or "parameter" in diagnosis.facts
+        if is_callers_own or not demand.account_id:
             return False
         words, known = _without_ids(diagnosis.detail), self._troubles.get(key)
         if known and known.reason == GatewayReason.REFUSES_EVERYONE:

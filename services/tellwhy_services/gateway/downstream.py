@@ -218,8 +218,8 @@ def _as_strict_json(body: bytes) -> bytes:
     """A copy for us to read. Lenient writers send NaN, and half an emoji where they cut a text."""
     # Both replacements are outside ASCII, so no name that we look for can appear or vanish.
     whole = body.replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
-    if b"NaN" in whole or b"Infinity" in whole:
-        return _NOT_A_NUMBER.sub(b"0", whole, count=_MAX_NON_NUMBERS)
+    if 0 < whole.count(b"NaN") + whole.count(b"Infinity") <= _MAX_NON_NUMBERS:
+        return _NOT_A_NUMBER.sub(b"0", whole)
     return whole
 
 

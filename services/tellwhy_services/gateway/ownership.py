@@ -59,7 +59,8 @@ class Ownership:
         if self._unsaved and not self._outage.ongoing:
             self._wanted.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._next_save.wait(), _MAX_WAIT_S)
+                async with asyncio.timeout(_MAX_WAIT_S):
+                    await self._next_save.wait()
 
     async def keep_saving(self) -> None:
         while True:

@@ -147,11 +147,11 @@ def open_results(path: Path) -> Iterator["Results"]:
             # A run that has just ended may have put a new file in the place of the one opened here.
             is_ours = lock_descriptor(file.fileno(), blocking=False)
             if not (is_ours and os.path.samestat(os.fstat(file.fileno()), path.stat())):
-                raise SetupError(f"Another run is writing {path}. Wait for it to end.")
+                raise InputError(f"Another run is writing {path}. Wait for it to end.")
             results = Results(file, path)
         except OSError as error:
             reason = error.strerror or error
-            raise SetupError(f"{path} cannot hold the results: {reason}. {_OTHER_FILE}") from None
+            raise InputError(f"{path} cannot hold the results: {reason}. {_OTHER_FILE}") from None
         yield results
         os.fsync(file.fileno())
         results.drop_superseded()
@@ -196,7 +196,7 @@ class Results:
                 numbered = enumerate(old, start=1)
                 new.writelines(line for n, line in numbered if n not in self._superseded_lines)
         except OSError as error:
-            raise SetupError(
+            raise InputError(
                 f"{self._path} holds every result, but the failures that they replace could not "
                 f"be removed: {error.strerror}. Fix that and run again."
             ) from None
@@ -227,7 +227,7 @@ class Results:
         except OSError as error:
             self._write_error = error
         if self._write_error:
-            raise SetupError(
+            raise InputError(
                 f"{self._path} cannot be written: {self._write_error.strerror}. "
                 "Fix that and run again to go on."
             )

@@ -124,10 +124,12 @@ def test_three_unknown_models_are_three_typos_even_if_only_their_digits_differ(g
     assert codes == ["bad_request"] * 3
 
 
-def test_three_long_prompts_are_three_long_prompts(gateway, upstream):
-    upstream.script(Reply.context_too_long())
+def test_what_is_plainly_each_callers_own_fault_stays_theirs(gateway, upstream):
+    accounts = keys(gateway, 4)
+    for reply in (Reply.context_too_long(), Reply.error(400, "Unsupported parameter: 'max_tokens'")):
+        upstream.script(reply)
 
-    assert {told(gateway.chat(key))[0] for key in keys(gateway, 4)} == {"bad_request"}
+        assert {told(gateway.chat(key, max_tokens=9))[0] for key in accounts} == {"bad_request"}
 
 
 def test_a_connection_on_which_callers_give_up_is_passed_over(pair, upstream, spare):
