@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tellwhy import Cause, Code, Event
 from tellwhy._internal import AccountDark, AccountRecovered, ConnectionDark, ConnectionRecovered
-from tellwhy_services.settings.alerts import AlertsSection
+from tellwhy_services.settings.inspector import AlertsSection
 from tellwhy_services.store.alerts import Alert
 from tellwhy_services.streaks import Activity, Streak
 

@@ -17,7 +17,7 @@ from tellwhy import Rule
 from tellwhy._internal import RequestRecord, find_route
 from tellwhy._internal import attributes as names
 from tellwhy_services.ingest.span_errors import CODES, name_in, number_in, with_failure
-from tellwhy_services.settings.ingest import IngestSection
+from tellwhy_services.settings.inspector import IngestSection
 from tellwhy_services.store.rows import Row
 
 # As OpenTelemetry's own SDKs name it.

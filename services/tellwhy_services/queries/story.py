@@ -23,7 +23,7 @@ from tellwhy_services.queries.views import (
     Story,
     view_of,
 )
-from tellwhy_services.settings.ingest import IngestSection
+from tellwhy_services.settings.inspector import IngestSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.schema import events, logs, requests
 

@@ -8,13 +8,15 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from tellwhy import Catalogue
 from tellwhy_services.errors import SetupError
-from tellwhy_services.settings.alerts import AlertsSection
 from tellwhy_services.settings.analytics import AnalyticsSection
 from tellwhy_services.settings.base import Section, VariableName
 from tellwhy_services.settings.gateway import ConnectionSection, GatewaySection, ProductSection
-from tellwhy_services.settings.ingest import IngestSection
-from tellwhy_services.settings.inspector import InspectorSection
-from tellwhy_services.settings.retention import RetentionSection
+from tellwhy_services.settings.inspector import (
+    AlertsSection,
+    IngestSection,
+    InspectorSection,
+    RetentionSection,
+)
 from tellwhy_services.settings.rules import DiagnosisSection
 from tellwhy_services.settings.validation import describe_errors
 

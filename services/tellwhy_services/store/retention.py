@@ -35,7 +35,7 @@ from sqlalchemy import (
 
 from tellwhy_services.background import repeat
 from tellwhy_services.settings import Settings
-from tellwhy_services.settings.retention import RetentionSection
+from tellwhy_services.settings.inspector import RetentionSection
 from tellwhy_services.store.database import Store
 from tellwhy_services.store.schema import (
     JsonText,

@@ -126,7 +126,10 @@ def test_three_unknown_models_are_three_typos_even_if_only_their_digits_differ(g
 
 def test_what_is_plainly_each_callers_own_fault_stays_theirs(gateway, upstream):
     accounts = keys(gateway, 4)
-    for reply in (Reply.context_too_long(), Reply.error(400, "Unsupported parameter: 'max_tokens'")):
+    for reply in (
+        Reply.context_too_long(),
+        Reply.error(400, "Unsupported parameter: 'max_tokens'"),
+    ):
         upstream.script(reply)
 
         assert {told(gateway.chat(key, max_tokens=9))[0] for key in accounts} == {"bad_request"}

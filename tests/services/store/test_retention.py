@@ -6,7 +6,7 @@ from sqlalchemy import select
 from tellwhy._internal import RequestRecord
 from tellwhy._runtime.events import CapExhausted, to_wire
 from tellwhy_services.settings import Settings
-from tellwhy_services.settings.retention import RetentionSection
+from tellwhy_services.settings.inspector import RetentionSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.events import read_page
 from tellwhy_services.store.requests import add_requests
