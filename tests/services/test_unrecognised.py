@@ -73,6 +73,24 @@ def test_the_block_is_one_rule_that_matches_the_error(sqlite_store, status, body
     assert list_unrecognised(sqlite_store, [rule]) == []
 
 
+@pytest.mark.parametrize(
+    ("status", "stored", "guess"),
+    [
+        (400, ["bad_request", "refuses_everyone"], "forbidden"),
+        (400, ["refuses_everyone", "bad_request"], "forbidden"),
+        (400, ["bad_request"], "bad_request"),
+        (404, ["wrong_path"], "unknown_route"),
+    ],
+)
+def test_the_guess_and_its_rule_agree_with_what_the_gateway_saw(store, status, stored, guess):
+    for reason in stored:
+        store_error(store, status, error(EXPIRED.format("k1")), reason=reason)
+    [found] = list_unrecognised(store)
+    [rule] = rules_in(found.rule)
+    assert (found.reason, rule.reason) == (guess, guess)
+    assert ("every account was refused" in found.rule) == ("refuses_everyone" in stored)
+
+
 def test_a_replay_under_the_same_rules_changes_nothing(sqlite_store):
     store_error(sqlite_store, 429, error("Slow down"), {"retry-after": "90000"})
     store_error(sqlite_store, 429, error("No.", type="a_error", code="insufficient_quota"))

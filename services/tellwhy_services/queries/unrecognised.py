@@ -17,7 +17,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, func, select
 
 from tellwhy import Diagnosis, Reason, Rule, diagnose
-from tellwhy._internal import printable
+from tellwhy._internal import GatewayReason, printable
 from tellwhy_services.queries.views import Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import requests
@@ -54,7 +54,10 @@ class ErrorGroup(Struct, kw_only=True):
 
 
 class UnrecognisedError(ErrorGroup, kw_only=True):
-    """`reason` is the guess. `rule` is a `[[diagnosis.rules]]` block that matches these errors."""
+    """`rule` is a `[[diagnosis.rules]]` block that matches these errors.
+
+    `reason` is the guess that the rule proposes, which need not be what was stored.
+    """
 
     rule: str
 
@@ -78,7 +81,7 @@ def list_unrecognised(
     """Errors that only their status decided, and that no rule covers now. The commonest first."""
     guessed = func.coalesce(requests.c.basis, "").not_in(("field", "wording"))
     unrecognised = (
-        UnrecognisedError(**group.fields(), rule=_rule_block(group.error, now))
+        _with_rule(group, now.reason)
         for group, now in _replay(store, rules, [guessed], since, until, by_reason=False)
         if now.basis == "status"
     )
@@ -126,6 +129,7 @@ class _Group:
     last: float
     first: float = 0
     count: int = 0
+    refused_everyone: bool = False
     accounts: Counter[str | None] = field(default_factory=Counter)
     connections: Counter[str | None] = field(default_factory=Counter)
 
@@ -173,6 +177,7 @@ def _replay(
             group = groups[kind] = _Group(error, detail, reason, basis, id_, time)
         group.first = time
         group.count += 1
+        group.refused_everyone |= reason == GatewayReason.REFUSES_EVERYONE
         group.accounts[account] += 1
         group.connections[connection] += 1
     for group in sorted(groups.values(), key=lambda group: -group.count):
@@ -191,7 +196,16 @@ def _parse(detail: str) -> _StoredError | None:
     return _StoredError(status, "" if message == "no message" else message, ())
 
 
-def _rule_block(error: _StoredError, guess: Diagnosis) -> str:
+def _with_rule(group: _Group, guess: Reason) -> UnrecognisedError:
+    note = "a guess"
+    # A rule cannot give the gateway's own reason, and must not blame the request again.
+    if group.refused_everyone:
+        guess, note = Reason.FORBIDDEN, "a guess, because every account was refused"
+    fields = group.fields() | {"reason": guess.value}
+    return UnrecognisedError(**fields, rule=_rule_block(group.error, guess, note))
+
+
+def _rule_block(error: _StoredError, guess: Reason, note: str) -> str:
     """Provider text stands only inside a TOML string, and `says` reads it as a plain phrase."""
     pieces = (piece.strip(" .,:;([") for piece in _PHRASE_BREAK.split(printable(error.message)))
     phrase = max(pieces, key=len)
@@ -206,5 +220,5 @@ def _rule_block(error: _StoredError, guess: Diagnosis) -> str:
         f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in conditions.items()
     ]
     name = f"error-{error.status}-{zlib.crc32(''.join(lines).encode()):08x}"
-    reason = f'reason = "{guess.reason}"  # a guess: put the true reason here'
+    reason = f'reason = "{guess}"  # {note}: put the true reason here'
     return "\n".join(["[[diagnosis.rules]]", f'name = "{name}"', reason, *lines])
