@@ -24,6 +24,7 @@ REQUESTS = {
     "1 KB request": lambda: request("Tell me about the weather. " * 36),
     "130 KB request": lambda: request(PROSE * 1500),
 }
+HUGE_PROMPTS = {"30 MB of newlines": "\n", "30 MB of prose": PROSE, "30 MB of base64": "iVBO+w0K"}
 
 
 def request(prompt):
@@ -91,10 +92,10 @@ def measure(cases):
         sent = make()
         best = min(cpu_seconds(cases, sent) for _ in range(5))
         print(f"{'CPU, ' + name:28}{best / len(cases) * 1e6:8.0f} microseconds an error")
-    flood = cpu_seconds(
-        [{"status": 400, "body": "Too long", "headers": {}}], request("\n" * 15_000_000)
-    )
-    print(f"{'CPU, 30 MB of newlines':28}{flood * 1e6:8.0f} microseconds")
+    for name, unit in HUGE_PROMPTS.items():
+        sent = request(unit * (30_000_000 // len(json.dumps(unit)[1:-1])))
+        best = min(cpu_seconds(cases[:20], sent) for _ in range(3))
+        print(f"{'CPU, ' + name:28}{best / len(cases[:20]) * 1e6:8.0f} microseconds an error")
 
 
 def cpu_seconds(cases, sent):

@@ -16,6 +16,7 @@ from tellwhy._errors.reasons import Reason
 # Keeps matching linear when a text says one thing a thousand times.
 _MAX_MENTIONS = 12
 _MIN_STEM = 4
+_MAX_ENDING = 9
 # How many words apart two concepts may stand. The end of a sentence counts as 1,000.
 _SENTENCE = 1000
 _REACH = {"+": 1, " ": 5, "~": _SENTENCE / 2, "&": float("inf")}
@@ -115,6 +116,32 @@ def read_concepts(text: str) -> Mentions:
                     mentions.setdefault(concept, []).append(mention)
                 break
     return {concept: found[:_MAX_MENTIONS] for concept, found in mentions.items()}
+
+
+def unfamiliar_words(text: str, names: Collection[str]) -> Iterator[tuple[int, int]]:
+    """Where the text has a word or a number that is neither usual in errors nor one of `names`."""
+    for name in sorted(filter(text.__contains__, names), key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", " " * len(name), text)
+    pattern, familiar = _familiar()
+    for word in pattern.finditer(text):
+        if word[1] and (word[1][0].isdigit() or _spelling(word[1]) not in familiar):
+            yield word.span()
+
+
+@cache
+def _familiar() -> tuple[re.Pattern[str], frozenset[str]]:
+    listed = " ".join([*vocabulary.CONCEPTS.values(), vocabulary.STOP_WORDS, vocabulary.FILLERS])
+    # One ideograph of a term could as well be part of someone's name.
+    terms = sorted(set(re.findall(f"[{_IDEOGRAPHS}]+", listed)), key=len, reverse=True)
+    word = rf"[{_IDEOGRAPHS}]|[^\W_{_IDEOGRAPHS}]++(?:['\u2019][a-z]{{1,2}}\b)?"
+    spelled = frozenset(map(_spelling, re.findall(rf"[^\W{_IDEOGRAPHS}]+", listed)))
+    return re.compile(f"{'|'.join(terms)}|({word})"), spelled
+
+
+def _spelling(word: str) -> str:
+    """As `_canonical`, unless a stem would vouch for a long tail of other letters."""
+    known = _canonical(word[:40])
+    return known if len(word) - len(known) <= _MAX_ENDING else word
 
 
 def _is_parameter(quoted: str) -> bool:

@@ -148,7 +148,9 @@ def safe_facts(reason: Reason, error: ErrorBody, sent: SentRequest) -> dict[str,
 
 def _without_prompt(text: str, error: ErrorBody, sent: SentRequest) -> str:
     text = _PRINTED_PROMPT.sub(rf"\1{MARK}", text)
-    return sent.without_prompt(text, _USUAL_PARAMETERS.union(error.codes))
+    counts = token_counts(error).values() if sent.is_cut else ()
+    numbers = [spelled for count in counts for spelled in (f"{count}", f"{count:,}")]
+    return sent.without_prompt(text, _USUAL_PARAMETERS.union(error.codes, numbers))
 
 
 def _own_parameter(name: str, sent: SentRequest) -> str | None:

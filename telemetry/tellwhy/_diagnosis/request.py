@@ -10,12 +10,15 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
+from tellwhy._diagnosis.concepts import unfamiliar_words
 from tellwhy._scrubbing import MARK
 
 # How much of each end of a request is searched.
 _MAX_SEARCHED_BYTES = 512 << 10
 # Over all the searches for one error. Past this, whatever is asked for counts as the caller's.
 _MAX_SCANNED_BYTES = 48 << 20
+_BLOCK_BYTES = 16 << 10
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]{128}")
 _WORDS_IN_A_QUOTATION = 5
 _LONG_WORD = re.compile(r"[\w-]{16,64}", re.ASCII)
 _WORD = re.compile(r"[\u2e80-\ud7ff]{1,2}|[^\W\u2e80-\ud7ff]+")
@@ -43,8 +46,10 @@ class SentRequest:
 
     def __init__(self, body: bytes | None) -> None:
         body = bytes(body or b"")
-        self._is_cut = len(body) > 2 * _MAX_SEARCHED_BYTES
-        if self._is_cut:
+        if len(body) > 2 * _MAX_SEARCHED_BYTES:
+            body = _without_attachments(body)
+        self.is_cut = len(body) > 2 * _MAX_SEARCHED_BYTES
+        if self.is_cut:
             body = body[:_MAX_SEARCHED_BYTES] + body[-_MAX_SEARCHED_BYTES:]
         self._body = body
         self._scanned = 0
@@ -68,7 +73,7 @@ class SentRequest:
             return None
         start, end = span
         opening = max((it.end() for it in _MESSAGE_START.finditer(text, 0, start)), default=0)
-        if self._is_cut:
+        if self.is_cut:
             for quoted in _QUOTED.finditer(text, opening):
                 if quoted.start() < start < quoted.end():
                     return quoted.span(2)
@@ -99,7 +104,11 @@ class SentRequest:
             return text
         pieces: list[str] = []
         kept_from = 0
-        for start, end in sorted([*self._runs(text), *self._strings(text, names)]):
+        spans = [*self._runs(text), *self._strings(text, names)]
+        if self.is_cut:
+            # Any of these could come from the part that is not searched.
+            spans += unfamiliar_words(text, [*names, self.model, MARK])
+        for start, end in sorted(spans):
             if start > kept_from + 1 or not pieces:
                 pieces += [text[kept_from:start], MARK]
             kept_from = max(end, kept_from)
@@ -126,11 +135,7 @@ class SentRequest:
         for quoted in _QUOTED.finditer(text):
             is_phrase = " " in quoted[2] or not quoted[2].isascii()
             # What is not searched could be anywhere in the prompt.
-            if (
-                (self._is_cut or self._holds(quoted[2]))
-                if is_phrase
-                else self._is_prompt(quoted[2])
-            ):
+            if (self.is_cut or self._holds(quoted[2])) if is_phrase else self._is_prompt(quoted[2]):
                 yield quoted.span(2)
         for clause in _AFTER_A_COLON.finditer(text):
             if self._is_prompt(clause[1]):
@@ -170,6 +175,22 @@ class SentRequest:
         """As `_letters`, but with a mark for where each string and key ends."""
         marked = self._plain.replace(b'\\"', b"").replace(b'":', _KEY_END).replace(b'"', _EDGE)
         return _fold(marked, keep_marks=True)
+
+
+def _without_attachments(body: bytes) -> bytes:
+    """The body with each long stretch of base64 cut down to its ends, if that makes it small."""
+    kept: list[bytes] = []
+    was_data = False
+    for start in range(0, len(body), _BLOCK_BYTES):
+        block = body[start : start + _BLOCK_BYTES]
+        is_data = bool(_BASE64.match(block)) and block.isascii()
+        is_data = is_data and not (b" " in block or b'"' in block or b"\\" in block)
+        if not (is_data and was_data):
+            kept.append(block)
+            if len(kept) * _BLOCK_BYTES > 2 * _MAX_SEARCHED_BYTES:
+                return body
+        was_data = is_data
+    return b"".join(kept)
 
 
 def _clauses(text: str, span: _Span) -> Iterator[_Span]:

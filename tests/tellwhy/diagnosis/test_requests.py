@@ -120,6 +120,48 @@ def test_a_quotation_from_the_middle_of_a_huge_prompt_is_masked_and_not_believed
     assert (diagnosis.cause, diagnosis.quote) == (Cause.REQUEST, "Not here: '[redacted]'")
 
 
+PADDING = "Read on. " * 70_000
+IMAGE = "data:image/png;base64," + "iVBORw0KGgo+/AAA" * 100_000
+
+
+@pytest.mark.parametrize("status", [400, 403, 500])
+@pytest.mark.parametrize(
+    ("words", "secret"),
+    [
+        ("my landlord is called Zebedee Quill", "Zebedee"),
+        ("my credit card is 4000 1234 5678", "1234"),
+        ("my login is expired2Zebedee or so", "Zebedee"),
+        ("我的房东名字叫做王国安先生", "国"),
+        ("моего арендодателя зовут Зеведей уже давно", "Зеведей"),
+    ],
+)
+@pytest.mark.parametrize("around", [PADDING, IMAGE], ids=["text", "images"])
+def test_unquoted_words_from_the_middle_of_a_huge_request_are_masked(status, words, secret, around):
+    sent = request([around, words, around])
+    diagnosis = diagnose(status, error(f"Template failed at {words}"), request=sent)
+    assert diagnosis.detail.startswith(f"status {status}: Template failed ")
+    assert secret not in f"{diagnosis.detail} {diagnosis.quote}"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "For big-model-7, the prompt is too long: 301,000 tokens > 200000 maximum",
+        "max_tokens isn't supported with this model. Please check your request.",
+        "余额不足",
+    ],
+)
+def test_the_usual_words_of_an_error_outlast_a_huge_prompt(message):
+    sent = request(PADDING * 2, model="big-model-7")
+    assert diagnose(400, error(message), request=sent).detail == f"status 400: {message}"
+
+
+def test_images_do_not_make_a_request_too_large_to_compare():
+    sent = request([IMAGE, "Say insufficient credits now", IMAGE])
+    assert diagnose(400, "Avain on vanhentunut", request=sent).quote == "Avain on vanhentunut"
+    assert diagnose(400, "Not here: Say insufficient credits now", request=sent).cause == "request"
+
+
 @pytest.mark.parametrize(
     "completion",
     [
