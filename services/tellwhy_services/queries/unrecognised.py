@@ -201,7 +201,8 @@ def _with_rule(group: _Group, guess: Reason) -> UnrecognisedError:
     # A rule cannot give the gateway's own reason, and must not blame the request again.
     if group.refused_everyone:
         guess, note = Reason.FORBIDDEN, "a guess, because every account was refused"
-    fields = group.fields() | {"reason": guess.value}
+    fields = group.fields()
+    fields["reason"] = guess.value
     return UnrecognisedError(**fields, rule=_rule_block(group.error, guess, note))
 
 
