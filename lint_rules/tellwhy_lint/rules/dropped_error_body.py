@@ -17,6 +17,7 @@ from tellwhy_lint.facts.names import last_word, mentions, name_of, vocabulary
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import Channel, emissions
+from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.control_flow import ancestors, can_follow, contains, ends_in_exit, within
@@ -27,6 +28,7 @@ from tellwhy_lint.syntax.values import Call, Items, Member, Name, Parameter, Val
 _STATUS = re.compile(rb"\.(?:ok|status|status_code|statusCode|is_success|is_\w{0,7}error)\b")
 _STATUS_OF_AN_ERROR = re.compile(rb"\.response[?!]?\.status")
 _READ_BEFORE_RAISING = re.compile(rb"(?s)\.(?:text|content|json|a?read)\b.{0,2000}raise_for_status")
+_RAISER = re.compile(r"\b(\w+)\.raise_for_status\(")
 _STATUS_FIELDS = vocabulary("status status_code statusCode statusText reason reason_phrase")
 # What else a response or its error can be asked that gives nothing of the body.
 _NOT_BODY = _STATUS_FIELDS | vocabulary("""
@@ -43,9 +45,14 @@ _PROBES = vocabulary("""
     health healthy healthcheck ping alive ready readiness probe reachable exists available online
     wait download picture avatar favicon
 """)
+_FILES = vocabulary("healthz livez readyz image img media icon asset assets cdn githubusercontent")
+_FILE_NAME = re.compile(r"\.(?:json|ya?ml|txt|md|html|xml|csv|zip|gz|pdf|png|jpg|svg)['\"`]$")
+_NOT_A_PLAIN_GET = re.compile(r"(?i)\b(?:post|put|patch|delete|body)\b|auth|key|token")
+_READ_AS_BYTES = re.compile(rb"\.(?:arrayBuffer|blob|iter_content|a?iter_bytes|iter_chunked)\(")
+_LOOK_AHEAD = 400
 _SELF_EXPLAINING = {404, 405, 409, 410, 412, 413, 416}
 # A branch for one of these knows what it means, unless it just repeats the number.
-_WELL_KNOWN = {401, 429}
+_WELL_KNOWN = {401, 403, 429}
 
 _TESTS = {"if_statement", "elif_clause"}
 _ACCESSES = {"attribute", "member_expression"}
@@ -59,11 +66,30 @@ _MAX_USES = 300
 
 def check(source: Source) -> Iterator[Violation]:
     for node, name in (*_after_a_test(source), *_in_a_handler(source), *_raised_by_aiohttp(source)):
-        if not mentions(source.scopes.around(node).name, _PROBES):
+        scope = source.scopes.around(node)
+        if not mentions(scope.name, _PROBES):
             message = (
                 f"This reports that `{name}` failed, and its body, which says why, is never read."
             )
-            yield Violation(node, message)
+            yield Violation(node, EXEMPT if _fetches_a_file(source, scope, node) else message)
+
+
+def _fetches_a_file(source: Source, scope: Scope, report: Node) -> bool:
+    """Whether the last request before the report is a plain GET of a file or a health page."""
+    calls = (source.reader.value(c) for c in scope.own("call") if c.end_byte <= report.start_byte)
+    requests = [each for each in calls if isinstance(each, Call) and _is_request(source, each)]
+    if not requests or not requests[-1].args:
+        return False
+    request = requests[-1]
+    if _NOT_A_PLAIN_GET.search(source.reader.text(request.node)):
+        return False
+    address = children(request.node.child_by_field_name("arguments"))[0]
+    after = source.reader.source[report.end_byte : min(scope.end, report.end_byte + _LOOK_AHEAD)]
+    return bool(
+        mentions(source.reader.text(address), _PROBES | _FILES)
+        or _FILE_NAME.search(source.reader.text(address))
+        or _READ_AS_BYTES.search(after)
+    )
 
 
 def _after_a_test(source: Source) -> Iterator[tuple[Node, str]]:
@@ -98,6 +124,12 @@ def _in_a_handler(source: Source) -> Iterator[tuple[Node, str]]:
             continue
         uses = _uses(source, handler.name, handler.body) if handler.name.isidentifier() else []
         if _READ_BEFORE_RAISING.search(code, *tried.byte_range):
+            continue
+        # The handler can also take the body from the variable that the error came out of.
+        raisers = _RAISER.findall(source.reader.text(tried))
+        if any(
+            _reaches_the_body(source, u) for n in raisers for u in _uses(source, n, handler.body)
+        ):
             continue
         reads = [
             u for u in uses if _reaches_the_body(source, u) and not _is_only_printed(source, u)

@@ -16,7 +16,7 @@ from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.control_flow import ancestors, block_of, can_follow, contains, within
 from tellwhy_lint.syntax.parsing import start_of
 from tellwhy_lint.syntax.reader import children
-from tellwhy_lint.syntax.values import Call
+from tellwhy_lint.syntax.values import Call, Catch, Literal
 
 _MESSAGE = "This handler logs at error level and raises again."
 _EXITS = ("SystemExit", "Exit", "Abort", "StopIteration", "StopAsyncIteration")
@@ -37,7 +37,8 @@ def check(source: Source) -> Iterator[Violation]:
         after = [raised for raised in raises if any(can_follow(log, raised) for log in own_logs)]
         if after:
             is_last = _can_carry_on(handler.body, own_logs) or all(
-                _is_a_response(source, raised) for raised in after
+                _is_a_response(source, raised) or _drops_the_cause(source, handler, raised)
+                for raised in after
             )
             yield Violation(handler.node, EXEMPT if is_last else _MESSAGE)
 
@@ -80,6 +81,18 @@ def _is_a_response(source: Source, raised: Node) -> bool:
             if has_status or source.name(made)[:1].islower():
                 return is_route(source, source.scopes.around(raised))
     return False
+
+
+def _drops_the_cause(source: Source, handler: Catch, raised: Node) -> bool:
+    """If the new error holds nothing of the old one, the handler's line is its only record."""
+    if source.is_python:
+        is_cut_off = source.reader.text(raised.child_by_field_name("cause")) == "None"
+    else:
+        is_cut_off = raised.type == "throw_statement" and bool(handler.name)
+    error = source.reader.read_inner(raised)
+    if not is_cut_off or not isinstance(error, Call):
+        return False
+    return all(isinstance(each, Literal) for each in error.args) and not error.keywords
 
 
 def _raises(source: Source, body: Node) -> Iterator[Node]:

@@ -1,4 +1,8 @@
-"""TW009: a catch-all handler that drops the error without a trace."""
+"""TW009: a catch-all handler that drops the error without a trace.
+
+Much code fails quietly on purpose. So only an empty handler is reported for its shape alone. Any
+other is reported when the code that it guards does work that would be missed.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import codes_of
+from tellwhy_lint.facts.effects import Effect, effect_of, is_cleanup, is_expendable
 from tellwhy_lint.facts.errors import handlers
 from tellwhy_lint.facts.flow import parts_of
-from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
+from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import emissions
@@ -25,36 +30,29 @@ _RECORDING = vocabulary("""
     failed failure failures record report capture notify alert metric metrics counter inc incr
     increment statsd span reject exit abort toast
 """)
-# Calls that fail on input of the wrong form, or on something that is not there.
 _PARSING = vocabulary("""
-    parse loads json text url reg_exp int float decimal uuid big_int atob b_64_decode decode
-    decode_uri_component decode_uri urlparse literal_eval fromisoformat strptime ip_address
-    ip_network stringify dumps stat stat_sync lstat lstat_sync access access_sync realpath_sync
-    require import import_module model_validate model_validate_json validate_python validate_json
-    read_file_sync readdir_sync readlink_sync safe_load urlsafe_b_64_decode
+    parse loads json url int float decimal uuid decode urlparse eval fromisoformat strptime validate
+    stringify dumps import require
 """)
-_PARSING_WORDS = vocabulary("parse validate decode")
-# Calls that can stand beside those, because they do nothing but look at a value or collect it.
-_PURE = vocabulary("""
-    str string number bool boolean len list dict set isinstance getattr hasattr is_array get has
-    strip trim lower upper to_lower_case to_upper_case split join replace slice substring
-    startswith endswith starts_with ends_with includes index_of match test group to_string from
-    encode all any map filter items keys values entries append push clone is_file is_directory
-    exists read_file search char_code_at text_decoder
-""")
-_PREDICATES = vocabulary("""
-    is has can should supports exists valid validate verify check test alive available reachable
-    online health healthy ping probe
-""")
-_CLEANUP = vocabulary("""
-    close aclose end rm unlink remove kill terminate cancel abort destroy release quit disconnect
-    rollback cleanup stop del delete
-""")
+# A refusal, or a few words that are meant for a person.
 _TELLING = re.compile(
     rb"""(?i)(?:bad_?request|unauthori[sz]ed|forbidden|not_?found)\w{0,20}\(
-        |\.(?:textContent|innerText|innerHTML)\ =\ ["'`][^"'`]""",
+        |["'`]\w+,?\ \w+,?\ \w""",
     re.VERBOSE,
 )
+_ON_PURPOSE = re.compile(
+    rb"""(?i)best.effort|fire.and.forget|non.?(?:fatal|critical)|fails?.(?:open|soft|safe)
+        |(?:never|not|n't)\ (?:raise|throw|fail|break|crash|affect)|silently|swallow
+        |(?:error|failure|exception)s?\ (?:are|is)\ ignored
+        |ignor\w+\ (?:\w+\ )?(?:error|failure)""",
+    re.VERBOSE,
+)
+_AWAITS_A_TASK = re.compile(r"await [\w.]*task")
+_EMPTY = ("pass_statement", "continue_statement", "empty_statement")
+_VERDICT = re.compile(r"(?:return |[\w.]+ = )?(?:[Tt]rue|[Ff]alse);?")
+# A handler that only undoes, waits or resets the page has not dealt with the failure.
+_TIDYING = vocabulary("rollback sleep set clear")
+_BLOCKS = ("block", "statement_block")
 _LOOPS = ("for_statement", "while_statement")
 _HANDLERS = ("except_clause", "catch_clause")
 _COMMENT_MARK = re.compile(rb"#|//|/\*")
@@ -81,19 +79,72 @@ def check(source: Source) -> Iterator[Violation]:
     for handler in source.facts(handlers):
         if _catches_all(source, handler.error.types) and not within(traces, handler.body):
             if not _uses_the_error(source, handler) and not _records(source, handler):
-                excuses = (_falls_back, _is_a_probe, _is_secondary, _tells_the_user)
-                is_meant = _gives_a_reason(source, handler.node) or any(
-                    each(source, handler) for each in excuses
-                )
-                yield Violation(handler.node, EXEMPT if is_meant else _MESSAGE)
+                is_lost = _loses_a_failure(source, handler)
+                yield Violation(handler.node, _MESSAGE if is_lost else EXEMPT)
     for call in source.calls("catch".__eq__):
         if any(name_of(arg).lower() in ("noop", "ignore") for arg in call.args):
-            yield Violation(call.node, _MESSAGE)
+            yield _judge_shorthand(source, call.node, call.node)
     for call in source.calls("suppress".__eq__):
         if call.args and _catches_all(source, call.args):
-            is_secondary = any(each.type in _HANDLERS for each in ancestors(call.node))
-            is_meant = is_secondary or _gives_a_reason(source, call.node)
-            yield Violation(call.node, EXEMPT if is_meant else _MESSAGE)
+            block = next((up for up in ancestors(call.node) if up.type == "with_statement"), None)
+            yield _judge_shorthand(source, call.node, _body(block) if block else call.node)
+
+
+def _loses_a_failure(source: Source, handler: Catch) -> bool:
+    guarded = _guarded(handler)
+    if _is_explained(source, handler.node, guarded) or _is_secondary(source, handler.node, guarded):
+        return False
+    if handler.node.type in _HANDLERS and _is_empty(source, handler):
+        return not _is_one_of_several_tries(source, handler, guarded)
+    if _deals_with_it(source, handler):
+        return False
+    effects = _effects(source, guarded)
+    if _VERDICT.fullmatch(source.reader.text(_last_statement(handler))):
+        return Effect.WRITE in effects  # Otherwise it asks whether something works, and is told.
+    # A bare `except:` also drops Ctrl-C and cancellation, in all but the instant of a parse.
+    is_bare = source.is_python and not handler.error.types
+    return bool(effects) or (is_bare and not _parses(source, guarded))
+
+
+def _judge_shorthand(source: Source, shorthand: Node, guarded: Node) -> Violation:
+    """`suppress(Exception)` and `.catch(noop)` have no body to look into."""
+    is_meant = _is_explained(source, shorthand, guarded) or _is_secondary(
+        source, shorthand, guarded
+    )
+    return Violation(shorthand, _MESSAGE if not is_meant and _effects(source, guarded) else EXEMPT)
+
+
+def _effects(source: Source, guarded: Node) -> set[Effect]:
+    """What the guarded code does that somebody would miss."""
+    if is_expendable(source.scopes.around(guarded).name):
+        return set()
+    calls = map(source.reader.value, source.scopes.inside("call", guarded))
+    found = {effect_of(source, call) for call in calls if isinstance(call, Call)}
+    if guarded.type in _BLOCKS and len(children(guarded)) > 1:
+        # Among several statements, nothing says that an unknown call is what the handler is for.
+        found.discard(None if b"await " in (guarded.text or b"") else Effect.ACTION)
+    return set(filter(None, found))
+
+
+def _is_explained(source: Source, handler: Node, guarded: Node) -> bool:
+    """By any comment in the handler, or by words such as "best effort" above it in its function."""
+    if _gives_a_reason(source, handler):
+        return True
+    scope = source.scopes.around(guarded)
+    statement = next((up for up in ancestors(handler) if up.type.endswith("statement")), handler)
+    # Python's grammar puts a comment above a block's first statement outside the block.
+    above = statement.prev_named_sibling or (statement.parent or statement).prev_named_sibling
+    prose = [above, *statement.children, *guarded.children]
+    if scope.parent:
+        holder = scope.node.parent
+        is_exported = holder is not None and holder.type == "export_statement"
+        prose.append((holder if holder and is_exported else scope.node).prev_named_sibling)
+        prose += (each.child(0) for each in children(_body(scope.node))[:1] if source.is_python)
+    return any(
+        _ON_PURPOSE.search(source.reader.source, *each.byte_range)
+        for each in prose
+        if each and each.type in ("comment", "string")
+    )
 
 
 def _gives_a_reason(source: Source, handler: Node) -> bool:
@@ -109,97 +160,89 @@ def _gives_a_reason(source: Source, handler: Node) -> bool:
     return False
 
 
-def _falls_back(source: Source, handler: Catch) -> bool:
-    """Whether it ends with another way to get the value. A plain `None` or `[]` is no such way."""
-    is_block = handler.body.type in ("block", "statement_block")
-    last = (children(handler.body) or [handler.body])[-1] if is_block else handler.body
-    if within(source.nodes["catch"], handler.body) or _waits_to_retry(source, handler):
+def _is_empty(source: Source, handler: Catch) -> bool:
+    return all(
+        each.type in _EMPTY or source.reader.text(each) == "..." for each in children(handler.body)
+    )
+
+
+def _is_one_of_several_tries(source: Source, handler: Catch, guarded: Node) -> bool:
+    """If this parse or this candidate works, it is the result. If not, the next one is tried."""
+    if source.reader.text(_last_statement(handler)).startswith("continue"):
+        is_search = re.search(r"\b(?:return|break)\b", source.reader.text(guarded))
+        return bool(is_search) or not _effects(source, guarded)
+    after = handler.node.parent and handler.node.parent.next_named_sibling
+    has_next = after is not None and after.type != "return_statement"
+    returns = bool(within(source.nodes["return"], guarded))
+    return returns and has_next and _parses(source, guarded)
+
+
+def _parses(source: Source, guarded: Node) -> bool:
+    names = map(source.reader.callee_name, within(source.nodes["call"], guarded))
+    return any(mentions(name, _PARSING) for name in names)
+
+
+def _deals_with_it(source: Source, handler: Catch) -> bool:
+    """Whether it tells somebody, tries again or takes another way. `None` or `[]` is no way."""
+    if _TELLING.search(source.reader.source, *handler.body.byte_range):
         return True
+    if within(source.facts(_answers), handler.body):
+        return False
+    names = list(map(source.reader.callee_name, within(source.nodes["call"], handler.body)))
+    if "sleep" in names and any(each.type in _LOOPS for each in ancestors(handler.node)):
+        return True
+    if not all(mentions(name, _TIDYING) for name in names):
+        return True
+    last = _last_statement(handler)
     if last.type == "expression_statement" and "assignment" in children(last)[0].type:
         last = children(last)[0].child_by_field_name("right") or last
     elif last.type == "return_statement":
         last = next(iter(children(last)), last)
-    elif is_block:
-        return False
-    if within(source.facts(_response_nodes), handler.body):
-        return False
     value = source.reader.value(last)
     parts = parts_of(value) if isinstance(value, Record | Items) else [value]
-    return any(isinstance(each, Name | Member | Call | Text | Choice) for each in parts)
+    return any(isinstance(each, Name | Member | Text | Choice) for each in parts)
 
 
-def _waits_to_retry(source: Source, handler: Catch) -> bool:
-    names = map(source.reader.callee_name, within(source.nodes["call"], handler.body))
-    return "sleep" in names and any(each.type in _LOOPS for each in ancestors(handler.node))
-
-
-def _is_a_probe(source: Source, handler: Catch) -> bool:
-    """Whether the failure is the answer: the code only parses or asks, and carries on without."""
-    statements = [source.reader.text(each).rstrip(";") for each in children(handler.body)]
-    if (promise := _promise_of(source, handler)) is not None:
-        # A promise that is kept in a variable is awaited, and its error seen, somewhere else.
-        is_kept = isinstance(promise, Name | Member)
-        says_no = source.reader.text(handler.body) == "false"
-        return is_kept or says_no or snake(name_of(promise)) in _PARSING
-    tried = _tried(handler)
-    names = {snake(source.reader.callee_name(call)) for call in within(source.nodes["call"], tried)}
-    parsers = {name for name in names if name in _PARSING or mentions(name, _PARSING_WORDS)}
-    returns = bool(within(source.nodes["return"], tried))
-    if statements in ([], ["pass"], ["..."]):
-        # One attempt to parse among several: if it works it returns, and else the next one runs.
-        after = handler.node.parent and handler.node.parent.next_named_sibling
-        return bool(parsers and returns and after) and "return" not in source.reader.text(after)[:6]
-    is_predicate = mentions(source.scopes.around(tried).name, _PREDICATES)
-    if is_predicate and statements in (["return False"], ["return false"]):
+def _is_secondary(source: Source, handler: Node, guarded: Node) -> bool:
+    """What fails in a log line, another handler or a clean-up must not hide the real error."""
+    around = {each.type for each in ancestors(handler)}
+    if not around.isdisjoint(_HANDLERS) or source.scopes.around(handler).name == "__del__":
         return True
-    if statements == ["continue"] and returns:
-        return True  # It tries one candidate after another.
-    if not names:
-        return bool(within(source.nodes["import"], tried))
-    # JavaScript cannot catch one kind of error, so this is its only way to try a parse.
-    is_synchronous = not source.is_python and "await " not in source.reader.text(tried)
-    return bool(parsers) and (is_synchronous or names <= parsers | _PURE)
-
-
-def _is_secondary(source: Source, handler: Catch) -> bool:
-    """What fails in telemetry, another handler or a clean-up must not hide the real error."""
-    around = {each.type for each in ancestors(handler.node)}
-    if not around.isdisjoint(_HANDLERS) or source.scopes.around(handler.node).name == "__del__":
-        return True
-    if (promise := _promise_of(source, handler)) is not None:
-        return "finally_clause" in around and mentions(name_of(promise), _CLEANUP)
-    statements = children(_tried(handler))
-    logs = {each.parent for each in within(source.facts(_emission_nodes), _tried(handler))}
+    statements = children(guarded)
+    logs = {each.parent for each in within(source.facts(_emission_nodes), guarded)}
     if statements and logs.issuperset(statements):
         return True
-    names = [source.reader.callee_name(c) for c in within(source.nodes["call"], _tried(handler))]
-    return "finally_clause" in around and bool(names) and all(mentions(n, _CLEANUP) for n in names)
+    if _AWAITS_A_TASK.fullmatch(source.reader.text(guarded)):
+        return True  # It waits for the end of a task, which is cancelled or watched elsewhere.
+    names = list(map(source.reader.callee_name, within(source.nodes["call"], guarded)))
+    return "finally_clause" in around and bool(names) and all(map(is_cleanup, names))
 
 
-def _response_nodes(source: Source) -> Iterator[Node]:
-    return iter(sorted((each.node for each in source.facts(responses)), key=start_of))
+def _guarded(handler: Catch) -> Node:
+    """The body of the `try`, or the promise before `.catch`."""
+    holder = handler.node.parent or handler.node
+    callee = holder.parent.child_by_field_name("function") if holder.parent else None
+    promise = callee.child_by_field_name("object") if callee else None
+    return promise if promise and holder.type == "arguments" else _body(holder)
+
+
+def _body(statement: Node) -> Node:
+    return statement.child_by_field_name("body") or statement
+
+
+def _last_statement(handler: Catch) -> Node:
+    is_block = handler.body.type in _BLOCKS
+    return (children(handler.body) or [handler.body])[-1] if is_block else handler.body
+
+
+def _answers(source: Source) -> Iterator[Node]:
+    """Responses that surely end a request, unlike a call of any helper named `send...`."""
+    found = (each.node for each in source.facts(responses) if each.bodies or not source.is_python)
+    return iter(sorted(found, key=start_of))
 
 
 def _emission_nodes(source: Source) -> Iterator[Node]:
     return iter(sorted((each.node for each in source.facts(emissions)), key=start_of))
-
-
-def _tried(handler: Catch) -> Node:
-    return (handler.node.parent or handler.node).child_by_field_name("body") or handler.node
-
-
-def _promise_of(source: Source, handler: Catch) -> Value | None:
-    """What stands before `.catch`, if the handler is a callback."""
-    holder = handler.node.parent
-    match source.reader.value(holder.parent) if holder and holder.type == "arguments" else None:
-        case Call(Member(promise)):
-            return promise
-    return None
-
-
-def _tells_the_user(source: Source, handler: Catch) -> bool:
-    """With a refusal, or with words on the page."""
-    return _TELLING.search(source.reader.source, *handler.body.byte_range) is not None
 
 
 def _catches_all(source: Source, types: Sequence[Value]) -> bool:

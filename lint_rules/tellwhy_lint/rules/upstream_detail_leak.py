@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from msgspec.structs import replace
+from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import codes_of
 from tellwhy_lint.facts.errors import UNTYPED, holds_exception, is_exception
@@ -25,7 +26,7 @@ from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.findings import EXEMPT, Finding, Helper, position
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import conditions
+from tellwhy_lint.syntax.control_flow import ancestors, conditions
 from tellwhy_lint.syntax.values import Call, Caught, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
@@ -46,6 +47,16 @@ _ERROR_WORDS = vocabulary("error errors err exception exc fail failure")
 _ABOUT_THE_INPUT = re.compile(
     r"^ValueError$|Valid|Invalid|Zod|Decode|Pars|Syntax|(?<!File)NotFound|BadRequest|Conflict|Exists|Unsupported|Not(?:Configured|Allowed)"
 )
+# Errors whose text comes from the runtime, a database or another server. "" is any error.
+_FOREIGN = re.compile(
+    r"""^(?:|any|unknown|Any|object|(?:Base)?Exception)$
+    |^(?:Runtime|Key|Type|Index|Attribute|OS|IO|File\w+|URL)?Error$
+    |API|Api|HTTP(?!Exception)|Http|Client|Connect|Request|Response|Timeout|Upstream|Provider|LLM
+    |Gateway|Axios|Fetch|Network|Transport|Process|RateLimit|Authentication|OpenAI|Anthropic|Stripe
+    |SQL|Database|Integrity|Operational|Prisma|Redis""",
+    re.VERBOSE,
+)
+_ONLY_PARSES = re.compile(r"\{\s*[\w ]+= (?:await )?[\w.]+\.(?:parse|json)\(.*\s*\}")
 _INSTANCE_TEST = re.compile(
     r"(?:isinstance)?\((?P<name>[\w$]+)(?:,| instanceof) (?P<class>[\w.]+)\)"
 )
@@ -159,12 +170,12 @@ def _leaks(source: Source, response: Response) -> Iterator[str]:
 
 
 def _tells_of_bad_input(source: Source, response: Response, values: list[Value]) -> bool:
-    """A 4xx that quotes a validation error tells the caller what to change, as it should."""
+    """A 4xx that quotes a parser, or the program's own words, tells the caller what to change."""
     if max(codes_of(source, response.statuses), default=400) >= 500:
         return False
     roots = {root for root in map(root_of, values) if isinstance(root, Name)}
     kinds = [kind for root in roots for kind in _classes(source, root)]
-    return bool(kinds) and all(map(_ABOUT_THE_INPUT.search, kinds))
+    return bool(kinds) and all(_ABOUT_THE_INPUT.search(k) or not _FOREIGN.search(k) for k in kinds)
 
 
 def _classes(source: Source, name: Name) -> Iterator[str]:
@@ -177,11 +188,19 @@ def _classes(source: Source, name: Name) -> Iterator[str]:
         if narrowed := [test["class"] for test in tested if test["name"] == name.name]:
             yield narrowed[0]
         elif isinstance(value, Caught):
-            yield from [source.name(each) for each in value.types] or [""]
+            named = [source.name(each) for each in value.types]
+            yield from named or ["SyntaxError" if _guards_a_parse(source, name.node) else ""]
         elif isinstance(value, Parameter):
             decorators = source.decorators.get(source.scopes.around(value.function), ())
             handled = [arg for each in decorators if isinstance(each, Call) for arg in each.args]
             yield source.name(handled[0]) if handled else value.annotation
+
+
+def _guards_a_parse(source: Source, use: Node) -> bool:
+    """JavaScript cannot catch one kind of error, but a `try` may hold nothing except a parse."""
+    clause = next((each for each in ancestors(use) if each.type == "catch_clause"), None)
+    tried = clause.parent.child_by_field_name("body") if clause and clause.parent else None
+    return tried is not None and _ONLY_PARSES.fullmatch(source.reader.text(tried)) is not None
 
 
 def _is_error_text(source: Source, value: Value) -> bool:
