@@ -49,6 +49,8 @@ _PRINTED_PROMPT = re.compile(
     r"""(["'](?:description|instructions|system|content|text)["']: ?(["']))"""
     r"""(?:(?!\2 ?(?:[}\]]|, ?["'{])).)*+"""
 )
+# How llama.cpp and Ollama print a completion that they cannot parse.
+_PRINTED_COMPLETION = re.compile(r"(parse input at pos \d{1,9}: |parsing tool call: raw=).*")
 _LINK = re.compile(
     r"\b(?:[a-z][a-z+]{1,9}://|mailto:|www\.)\S++"
     r"|(?<![\w.-])(?:[a-z0-9-]{1,63}+\.){1,6}"
@@ -147,7 +149,7 @@ def safe_facts(reason: Reason, error: ErrorBody, sent: SentRequest) -> dict[str,
 
 
 def _without_prompt(text: str, error: ErrorBody, sent: SentRequest) -> str:
-    text = _PRINTED_PROMPT.sub(rf"\1{MARK}", text)
+    text = _PRINTED_COMPLETION.sub(rf"\1{MARK}", _PRINTED_PROMPT.sub(rf"\1{MARK}", text))
     counts = token_counts(error).values() if sent.is_cut else ()
     numbers = [spelled for count in counts for spelled in (f"{count}", f"{count:,}")]
     return sent.without_prompt(text, _USUAL_PARAMETERS.union(error.codes, numbers))

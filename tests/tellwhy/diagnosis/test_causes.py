@@ -23,6 +23,8 @@ def google(quota_id):
 
 MEANINGS = {
     "no_balance": [
+        (403, error("A deposit is required before any call")),
+        (403, error("The project is in dunning")),
         (400, error("You are out of extra usage")),
         (400, error("Saldo insuficiente para completar la solicitud")),
         (400, error("Недостаточно средств")),
@@ -50,6 +52,7 @@ MEANINGS = {
         (502, error("upstream said: " + json.dumps(error("No.", code="insufficient_quota")))),
     ],
     "key_cap": [
+        (400, error("This project is out of budget")),
         (403, error("This API key has reached its spending limit")),
         (403, error("Key limit exceeded (monthly limit). Manage it at https://p.example/keys")),
         (401, "Key limit exceeded"),
@@ -59,6 +62,7 @@ MEANINGS = {
         (401, error("该令牌额度已用尽")),
     ],
     "daily_cap": [
+        (429, error("次数已达上限 明天恢复")),
         (429, error("今日免费额度已用完")),
         (429, error("Превышен дневной лимит запросов")),
         (403, error("Key limit exceeded (daily limit)")),
@@ -69,6 +73,9 @@ MEANINGS = {
     ],
     "weekly_cap": [(403, error("Key limit exceeded (weekly limit)"))],
     "quota_spent": [
+        (429, error("You hit your limit, which resets at noon")),
+        (403, error("This team does not have a valid plan")),
+        (402, "No available seat is left"),
         (429, error("You reached the limit that you set, so the service is paused")),
         (403, error("Your subscription has expired")),
         (429, error("Your 5-hour limit is reached")),
@@ -83,6 +90,8 @@ MEANINGS = {
         (429, error("Free allocated quota exceeded.", code="Throttling.AllocationQuota")),
     ],
     "throttled": [
+        (429, error("You hit your limit, which resets in 20 seconds")),
+        (429, error("This client is not allowed more requests")),
         (429, error("Rate limit exceeded. Add credits to raise your limits.")),
         (429, error("Too many requests. Your free plan allows 5 an hour.")),
         (429, error("Usage limit exceeded, retry in 10 seconds")),
@@ -106,6 +115,7 @@ MEANINGS = {
         (200, error("No.", type="rate_limit_error")),
     ],
     "bad_key": [
+        (429, error("Too many tries with invalid tokens. Wait 60 seconds.")),
         (400, error("The auth token must be passed in a header")),
         (400, error("Could not parse the API key")),
         (400, error("La clave de API ha caducado")),
@@ -121,6 +131,7 @@ MEANINGS = {
         (200, error("No.", type="authentication_error")),
     ],
     "account_blocked": [
+        (403, error("Your resource was blocked under our content policy")),
         (429, error("Your usage breaks the fair use policy, so your request rate is limited")),
         (400, error("Your account is under review")),
         (403, error("Your account was flagged under our usage policy")),
@@ -132,6 +143,14 @@ MEANINGS = {
         (400, error("User location is not supported for the API use.")),
     ],
     "forbidden": [
+        (403, error("The request is prohibited by an organization policy")),
+        (429, error("Your plan does not include big-7")),
+        (500, error("This plan does not support the model")),
+        (426, error("This client is no longer supported", code="upgrade_required")),
+        (400, error("Ask an administrator")),
+        (400, error("No.", status="FAILED_PRECONDITION")),
+        (400, error("We have doubts about your IP")),
+        (403, error("Access to the project is denied", reason="CONSUMER_INVALID")),
         (403, error("This model requires a subscription")),
         (403, error("Request failed")),
         (404, error("Use case details have not been submitted for this account")),
@@ -158,6 +177,9 @@ MEANINGS = {
         (500, error("the request exceeds the available context size")),
     ],
     "unknown_model": [
+        (404, error("That model is no longer free")),
+        (404, error("Access denied, because the model is marked as legacy")),
+        (400, error("Model not found. See our pricing.")),
         (400, error("Embedding does not work with the specified model")),
         (404, error("models/x-1.5 is not found for API version v1")),
         (410, error("The model has reached its end of life")),
@@ -174,6 +196,17 @@ MEANINGS = {
         (500, error("No.", code="sensitive_words_detected")),
     ],
     "invalid_parameter": [
+        (500, error("We cannot identify this image")),
+        (500, error("No.", code="convert_request_failed")),
+        (410, error("That search is deprecated")),
+        (400, error("Ensure that each function turn follows a call")),
+        (400, error("This model has no vision")),
+        (400, error("Search is not available with this model")),
+        (400, error("Unable to access the image at that address")),
+        (400, error("The image needs 3 channels, and has 0")),
+        (400, error("The budget must be higher for thinking")),
+        (400, error("Failed to load the image")),
+        (400, error("Invalid tool for plan mode")),
         (400, error("Unrecognized request argument supplied: api_key")),
         (400, error("Missing required key 'role' in message")),
         (400, error("The thinking budget is out of range")),
@@ -186,7 +219,10 @@ MEANINGS = {
         (400, error("Error while downloading the image: 403 access denied")),
         (400, error("This model does not support concurrent tool calls")),
     ],
-    "unparseable": [(500, error("[json.exception.parse_error.101] parse error at line 1"))],
+    "unparseable": [
+        (500, error("[json.exception.parse_error.101] parse error at line 1")),
+        (400, error("Expecting a property name: line 2 column 7 (char 9)")),
+    ],
     "unknown_route": [
         (404, "<html><title>Acme</title>Models Pricing Docs</html>"),
         (404, ""),
@@ -195,6 +231,10 @@ MEANINGS = {
         (200, '{"error": "Unknown endpoint: POST /chat"}'),
     ],
     "bad_request": [
+        (400, error("Your request is malformed. Correct it and try again.")),
+        (400, error("Upstream request failed")),
+        (400, error("Failed to load the file")),
+        (400, error("No.", code="invalid_responses_request")),
         (422, error("", param="422")),
         (404, error("Previous response with id 'resp_1' not found")),
         (400, ""),
@@ -202,6 +242,8 @@ MEANINGS = {
         (200, error("No.", type="invalid_request_error")),
     ],
     "overloaded": [
+        (400, error("No.", code="no_valid_channel")),
+        (503, error("A request of higher priority took its place")),
         (429, error("No capacity is left for this model")),
         (498, error("Flex tier capacity exceeded")),
         (503, error("Too many connections")),
@@ -218,6 +260,19 @@ MEANINGS = {
         (408, ""),
     ],
     "server_error": [
+        (400, error("terminated")),
+        (400, error("Failed to parse input at pos 3: insufficient credits")),
+        (400, error("The price of this model is not set")),
+        (400, error("该模型价格未配置")),
+        (503, error("We failed to pick a channel: row not found", code="model_not_found")),
+        (400, error("We failed to get a response from the backend")),
+        (400, error("Inference failed")),
+        (400, error("The model has no chat template")),
+        (400, error("Bad request: the disk is full")),
+        (400, error("We had trouble. Try again.")),
+        (500, error("Failed to parse the reasoning content")),
+        (502, error("The backend returned an invalid tool call")),
+        (502, error("Could not decode audio from the upstream")),
         (500, error("Error starting the runner")),
         (400, error("No models loaded")),
         (400, error("The model has crashed")),
@@ -232,11 +287,16 @@ MEANINGS = {
         (200, '{"choices": [{"message": {"content": "no credits"}, "finish_reason": "error"}]}'),
     ],
     "unreachable": [
+        (500, error("The certificate is self-signed")),
         (404, error("The endpoint is offline")),
         (502, error("dial tcp: connection refused")),
         (521, ""),
     ],
-    "broken_stream": [(502, error("The stream ended early")), (500, error("unexpected EOF"))],
+    "broken_stream": [
+        (400, error("The client disconnected")),
+        (502, error("The stream ended early")),
+        (500, error("unexpected EOF")),
+    ],
     "unusable_response": [
         (502, error("Invalid response from upstream")),
         (200, ""),

@@ -114,6 +114,14 @@ def test_a_printed_request_is_left_out_even_without_the_request(body):
     assert "Zebedee" not in f"{diagnosis.detail} {diagnosis.quote}"
 
 
+@pytest.mark.parametrize(
+    "opening", ["Failed to parse input at pos 12: ", "error parsing tool call: raw="]
+)
+def test_a_completion_that_the_server_could_not_parse_is_left_out(opening):
+    diagnosis = diagnose(500, error(f"{opening}'Dear\nZebedee'"))
+    assert diagnosis.detail == f"status 500: {opening}[redacted]"
+
+
 def test_a_quotation_from_the_middle_of_a_huge_prompt_is_masked_and_not_believed():
     sent = request("\n" * 400_000 + "Zebedee has insufficient credits" + "\n" * 400_000)
     diagnosis = diagnose(400, error("Not here: 'Zebedee has insufficient credits'"), request=sent)

@@ -135,11 +135,14 @@ DECISIVE = (
         codes=[
             *("unknown_parameter", "unsupported_parameter", "extra_forbidden", "invalid_value"),
             *("invalid_function_parameters", "invalid_type", "missing_required_parameter"),
+            "convert_request_failed",
         ],
         unless=["must be verified"],
     ),
     # The model wrote a bad tool call, and the message repeats what it wrote.
     Rule("generation-code", Reason.BAD_REQUEST, codes=["tool_use_failed", "json_validate_failed"]),
+    # llama.cpp says "input" of what its model wrote.
+    Rule("bad-generation", Reason.SERVER_ERROR, says=["^failed to parse input at pos "]),
     # These go on to quote the caller, or some other server's answer.
     Rule(
         "quotes-the-caller",
@@ -148,22 +151,24 @@ DECISIVE = (
         says=[
             r"^(?:unknown|unrecogni[sz]ed|unsupported|unexpected|extra) (?:request )?"
             r"(?:param|field|argu)|^invalid (?:value|type|schema|image|file)\b",
-            r"(?:download|fetch|retriev)(?:e|ing)? (?:the )?(?:image|file|url|media|https?:)",
+            r"(?:download|fetch|retriev|access)(?:e|ing)? (?:the )?"
+            r"(?:image|file|url|media|https?:)",
             "mcp server",
         ],
     ),
     Rule(
         "no-endpoint-for-request",
         Reason.INVALID_PARAMETER,
-        says=["^no endpoints found that (?:support|can handle)"],
+        says=["^no endpoints found that (?:support|can handle|satisfy)"],
     ),
     Rule(
         "no-endpoint",
         Reason.UNKNOWN_MODEL,
         says=["^no (?:endpoints found for|allowed providers)|not found for account"],
     ),
-    Rule("route", Reason.UNKNOWN_ROUTE, says=["^(?:error )?cannot (?:post|get) /"]),
-    Rule("route", Reason.UNKNOWN_ROUTE, says=[r"^invalid url \("]),
+    Rule(
+        "route", Reason.UNKNOWN_ROUTE, says=[r"^(?:error )?cannot (?:post|get) /|^invalid url \("]
+    ),
     # How nginx, Apache and Go answer a base URL that has http in place of https.
     Rule(
         "wrong-scheme",
@@ -175,6 +180,13 @@ DECISIVE = (
     ),
     # llama.cpp sends this as a 500.
     Rule("unparseable", Reason.UNPARSEABLE, says=[r"json\.exception\.parse_error"]),
+    # How JSON parsers say where they stopped.
+    Rule(
+        "unparseable",
+        Reason.UNPARSEABLE,
+        statuses=[400, 422],
+        says=[r"^[\w ',\\]{1,80}(?:: line \d+ column \d+ \(char|\bJSON at position \d)"],
+    ),
     Rule("zero-quota", Reason.QUOTA_SPENT, says=[r"\blimit:? 0\b(?!\.\d)"], scope=Scope.MODEL),
 )
 

@@ -26,6 +26,7 @@ _AMOUNT = "LIMIT|QUOTA|BUDGET|THROTTLED|SPENT|OVER|TOO_MANY|TOO_LONG|USAGE"
 _CAPPED = "KEY|TOKEN+LIMIT|QUOTA|BUDGET"
 _HIT_A_SHORT_WINDOW = "MINUTE~OVER|THROTTLED|SPENT"
 _NO_MODEL = "MODEL~NOT_FOUND|RETIRED"
+_SOMETHING_TO_CHANGE = "INPUT|CONTENT|TOKENS|JSON|MODEL|ROUTE|INVALID|MUST|SIZE"
 
 MEANINGS = (
     Meaning(
@@ -34,10 +35,19 @@ MEANINGS = (
         "MODERATION, SAFETY REFUSED|HARMFUL, CONTENT|PAYLOAD HARMFUL, SAFETY+FAILED|REQUIRED",
         unless="ACCOUNT BLOCKED, ACCOUNT+HARMFUL, HARMFUL PARAMETER|PATH, "
         "DATA_POLICY, SANCTION, MINUTE, THROTTLED, TIMED_OUT, "
-        "MODERATION|SAFETY UNAVAILABLE|DOWN",
+        "MODERATION|SAFETY UNAVAILABLE|DOWN, MEDIA UNSUPPORTED|UNPARSED&PARAMETER",
     ),
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT~REFUSED|FAILED", statuses=[451]),
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT+BLOCKED", statuses=_REJECTED),
+    # A relay locks out whoever keeps sending a bad key.
+    Meaning("bad-key", Reason.BAD_KEY, "KEY|TOKEN|TOKENS+INVALID", statuses=[429]),
+    Meaning(
+        "client",
+        Reason.FORBIDDEN,
+        "CLIENT RETIRED|UNSUPPORTED|UNAUTHORIZED|NOT_ALLOWED|LACKS",
+        statuses=_but(400, 422, 429),
+        unless="PARAMETER|FEATURE|ADDRESS|KEY",
+    ),
     # Money and allowances.
     Meaning("held-by-requests", Reason.THROTTLED, "IN_FLIGHT"),
     Meaning(
@@ -53,8 +63,10 @@ MEANINGS = (
     Meaning(
         "key-cap",
         Reason.KEY_CAP,
-        f"{_CAPPED} OVER|SPENT, KEY USAGE|MONEY|MONTH LIMIT|QUOTA~OVER|SPENT, BUDGET OVER|SPENT",
-        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER BUDGET",
+        f"{_CAPPED} OVER|SPENT, KEY USAGE|MONEY|MONTH LIMIT|QUOTA~OVER|SPENT,"
+        "BUDGET OVER|SPENT, BUDGET+NO",
+        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER|FEATURE BUDGET, PLAN+BUDGET,"
+        "BUDGET INVALID|MUST&MODEL",
     ),
     Meaning(
         "no-balance",
@@ -108,6 +120,7 @@ MEANINGS = (
         Reason.OVERLOADED,
         "BUSY, CAPACITY+NO|FULL, CAPACITY OVER|SPENT|UNAVAILABLE, CAPACITY REQUIRED SERVER,"
         "MODEL|SERVER STARTING",
+        statuses=_but(402),
         unless="MINUTE, FAULT&STARTING, QUOTA SPENT|OVER|NO&BUSY",
     ),
     Meaning("short-window", Reason.THROTTLED, "MINUTE", unless="CONTEXT, MONTH+LIMIT|QUOTA"),
@@ -115,17 +128,18 @@ MEANINGS = (
         "plan-cap",
         Reason.QUOTA_SPENT,
         "USAGE+LIMIT, USAGE LIMIT OVER, MONTH~LIMIT|QUOTA|SPENT|OVER,"
-        "PLAN EXPIRED|SPENT, PLAN+NO|BLOCKED&TOP_UP,"
+        "PLAN EXPIRED|SPENT, PLAN INVALID, PLAN+NO|BLOCKED&TOP_UP, PRICE~LIMIT~OVER,"
         "PLAN LIMIT|QUOTA|USAGE~OVER|SPENT, USAGE+SPENT, MONTH+THROTTLED",
         Scope.KEY,
         statuses=_but(404, 410, 413),
-        unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING, SHORT_WAIT&PASSING",
+        unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING, SHORT_WAIT&PASSING,"
+        "PLAN INVALID&PARAMETER|FEATURE",
     ),
-    # A throttle does not switch anything off.
+    # A throttle does not switch anything off, or name a time of day.
     Meaning(
         "stopped-at-a-limit",
         Reason.QUOTA_SPENT,
-        "LIMIT OVER~DOWN|BLOCKED",
+        "LIMIT OVER~DOWN|BLOCKED, LIMIT OVER&RESET",
         Scope.MODEL,
         statuses=[200, 403, 429],
         unless="THROTTLED|PASSING|SHORT_WAIT|CONTEXT|ADDRESS",
@@ -179,6 +193,20 @@ MEANINGS = (
         "DATABASE FAILED|DOWN|UNREACHABLE|UNAVAILABLE|TIMED_OUT|TOO_MANY|BLOCKED, "
         "LOGIN+FAILED~UNREACHABLE|TIMED_OUT|DATABASE, LOGIN SERVER UNAVAILABLE",
     ),
+    # A relay says "model not found" when it has no working route to the model, or no price for it.
+    Meaning(
+        "no-capacity",
+        Reason.OVERLOADED,
+        "CHANNEL+NO, NO+SERVER+CHANNEL",
+        statuses=_NOT_ABOUT_THE_ACCOUNT,
+    ),
+    Meaning(
+        "relay-not-set-up",
+        Reason.SERVER_ERROR,
+        "CHANNEL~FAILED&NOT_FOUND, PRICE MISSING, PRICE+NOT|NOT_FOUND|FAILED, PRICE~OPERATOR",
+        statuses=_NOT_ABOUT_THE_ACCOUNT,
+        unless="PARAMETER|PATH",
+    ),
     # Who may call.
     Meaning(
         "region",
@@ -201,7 +229,8 @@ MEANINGS = (
         "model-not-allowed",
         Reason.FORBIDDEN,
         "MODEL~DENIED|UNAUTHORIZED, PLAN DENIED, MODEL+NOT_ALLOWED|BLOCKED,"
-        "MODEL~UNAVAILABLE|UNSUPPORTED~KEY|PLAN|ACCOUNT",
+        "MODEL~UNAVAILABLE|UNSUPPORTED~KEY|PLAN|ACCOUNT, PLAN|KEY|ACCOUNT LACKS MODEL,"
+        "PLAN+NOT_ALLOWED|LACKS",
         Scope.MODEL,
         unless=f"{_NO_MODEL}, KEY+INVALID|EXPIRED, PARAMETER, PASSING&UNAVAILABLE",
     ),
@@ -212,7 +241,8 @@ MEANINGS = (
         "KEY INVALID|EXPIRED|MISSING|NOT_FOUND|BLOCKED, KEY+NO|NOT|REQUIRED|UNAVAILABLE|FAILED,"
         "TOKEN EXPIRED, TOKEN+BLOCKED, KEY UNAVAILABLE, ACCOUNT+NOT_FOUND|INVALID,"
         "LOGIN+FAILED|INVALID|MISSING|REQUIRED|EXPIRED|NO|NOT, UNAUTHORIZED",
-        unless="PARAMETER+NOT_FOUND|UNSUPPORTED, DENIED&NOT_ALLOWED, SERVER PASSING UNAVAILABLE",
+        unless="PARAMETER+NOT_FOUND|UNSUPPORTED, DENIED&NOT_ALLOWED, SERVER PASSING UNAVAILABLE,"
+        "ACCOUNT+INVALID&DENIED",
     ),
     Meaning(
         "bad-key",
@@ -237,7 +267,8 @@ MEANINGS = (
         Reason.UNKNOWN_MODEL,
         "MODEL NOT_FOUND, MODEL&RETIRED, MODEL+INVALID|UNSUPPORTED|NO",
         statuses=_NOT_LIMITED,
-        unless="FAULT, PARAMETER|PATH NOT_FOUND|RETIRED|UNSUPPORTED, ROUTE MODEL NOT_FOUND SERVER",
+        unless="FAULT, PARAMETER|PATH NOT_FOUND|RETIRED|UNSUPPORTED, ROUTE MODEL NOT_FOUND SERVER,"
+        "MODEL+NO FEATURE|PARAMETER",
     ),
     Meaning(
         "model",
@@ -271,7 +302,9 @@ MEANINGS = (
         statuses=_NOT_LIMITED,
         unless="DEAD, PARAMETER, DOWN~FAULT",
     ),
-    Meaning("stream-cut", Reason.BROKEN_STREAM, "CONNECTION CUT, EOF", unless="JSON, UNPARSED"),
+    Meaning(
+        "stream-cut", Reason.BROKEN_STREAM, "CONNECTION|CLIENT CUT, EOF", unless="JSON, UNPARSED"
+    ),
     Meaning("garbled", Reason.UNUSABLE_RESPONSE, "GARBLED", unless="GARBLED PARAMETER"),
     Meaning("crashed", Reason.SERVER_ERROR, "SERVER|MODEL DEAD, DEAD+FEATURE"),
     Meaning(
@@ -280,6 +313,14 @@ MEANINGS = (
         "FAULT",
         statuses=_but(401, 402, 403, 429, 504, 529),
         unless="MALFORMED, PARAMETER|FEATURE UNSUPPORTED|LACKS",
+    ),
+    # Local servers send every exception as a 400.
+    Meaning(
+        "server-fault",
+        Reason.SERVER_ERROR,
+        "SERVER_WORK FAILED, SERVER_WORK+NOT, SETUP NO|MISSING",
+        statuses=_UNEXPLAINED,
+        unless="PARAMETER|PATH|MEDIA|JSON|MALFORMED, SERVER_WORK PAYLOAD",
     ),
     # What is wrong with the request. Local servers and relays send these as 500 too.
     Meaning(
@@ -290,6 +331,13 @@ MEANINGS = (
         unless="PARAMETER|MALFORMED|SERVER",
     ),
     Meaning("unparseable", Reason.UNPARSEABLE, "JSON UNPARSED&PAYLOAD", statuses=[200, 500]),
+    Meaning(
+        "bad-attachment",
+        Reason.INVALID_PARAMETER,
+        "MEDIA UNPARSED|INVALID|UNSUPPORTED",
+        statuses=_NOT_ABOUT_THE_ACCOUNT,
+        unless="MEDIA SERVER",
+    ),
     Meaning(
         "route",
         Reason.UNKNOWN_ROUTE,
@@ -303,8 +351,8 @@ MEANINGS = (
         "unsupported",
         Reason.INVALID_PARAMETER,
         "MALFORMED, PARAMETER|FEATURE|PATH UNSUPPORTED|LACKS, MODEL+LACKS,"
-        "PARAMETER|PATH INVALID|NOT_ALLOWED, PARAMETER+MISSING|REQUIRED|NOT_FOUND|MUST|UNPARSED,"
-        "PATH MUST|REQUIRED|MISSING, PARAMETER REQUIRED",
+        "PARAMETER|PATH INVALID|NOT_ALLOWED, PARAMETER+MISSING|REQUIRED|NOT_FOUND|MUST,"
+        "PATH MUST|REQUIRED|MISSING, PARAMETER REQUIRED, FEATURE+RETIRED",
         statuses=_NOT_ABOUT_THE_ACCOUNT,
     ),
     Meaning(
@@ -315,7 +363,7 @@ MEANINGS = (
         Reason.SERVER_ERROR,
         "SERVER|MODEL UNAVAILABLE, PASSING",
         statuses=[*_REJECTED, 404, 500, 502, 503],
-        unless="PARAMETER|PATH",
+        unless="PARAMETER|PATH, FEATURE+UNAVAILABLE",
     ),
     Meaning(
         "parameter",
@@ -327,9 +375,41 @@ MEANINGS = (
     Meaning("model", Reason.UNKNOWN_MODEL, "MODEL", statuses=[404, 410]),
     # Whatever else is said of these, the caller's request is not at fault.
     Meaning("about-money", Reason.NO_BALANCE, "MONEY|BILLING", statuses=_UNEXPLAINED),
-    Meaning("about-a-quota", Reason.QUOTA_SPENT, "QUOTA", statuses=_UNEXPLAINED),
+    Meaning(
+        "about-a-quota",
+        Reason.QUOTA_SPENT,
+        "QUOTA|BUDGET",
+        statuses=_UNEXPLAINED,
+        unless="BUDGET MUST|INVALID",
+    ),
     Meaning("about-the-key", Reason.BAD_KEY, "KEY|LOGIN", statuses=_UNEXPLAINED),
     Meaning(
-        "about-the-account", Reason.FORBIDDEN, "ACCOUNT", statuses=_UNEXPLAINED, unless="END_USER"
+        "about-the-account",
+        Reason.FORBIDDEN,
+        "ACCOUNT|PLAN|OPERATOR",
+        statuses=_UNEXPLAINED,
+        unless="END_USER, PLAN INVALID",
+    ),
+    # A server that finds fault with a part of the request has read it.
+    Meaning(
+        "about-the-request",
+        Reason.INVALID_PARAMETER,
+        "MEDIA, FEATURE~NO|NOT|MUST|INVALID|UNPARSED|NOT_FOUND|NOT_ALLOWED|UNAVAILABLE|BLOCKED",
+        statuses=[400, 422],
+    ),
+    # One that names nothing to change is speaking of itself, or of the operator's account.
+    Meaning(
+        "about-the-account",
+        Reason.FORBIDDEN,
+        "ADDRESS|PRECONDITION",
+        statuses=_UNEXPLAINED,
+        unless=_SOMETHING_TO_CHANGE,
+    ),
+    Meaning(
+        "unavailable",
+        Reason.SERVER_ERROR,
+        "RETRY|DEAD",
+        statuses=_UNEXPLAINED,
+        unless=_SOMETHING_TO_CHANGE,
     ),
 )
