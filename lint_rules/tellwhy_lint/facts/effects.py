@@ -84,12 +84,10 @@ def is_expendable(name: str) -> bool:
 
 
 def _is_result_unused(source: Source, call: Node) -> bool:
-    for parent in ancestors(call):
-        if parent.type == "expression_statement":
-            return True
-        link = source.reader.value(parent)
-        link = link.callee if isinstance(link, Call) else link
-        is_caught = isinstance(link, Member) and link.name in ("then", "catch")
-        if not is_caught and parent.type not in _WRAPPERS:
-            break
-    return False
+    """It is a statement, alone or with just a handler after it."""
+    is_followed = call.parent is not None and call.parent.type == "member_expression"
+    match source.reader.value(call.parent.parent) if is_followed and call.parent else None:
+        case Call(Member(_, "catch"), _, _, whole) | Call(Member(_, "then"), [_, _], _, whole):
+            call = whole
+    holder = next((each for each in ancestors(call) if each.type not in _WRAPPERS), call)
+    return holder.type == "expression_statement"

@@ -1,5 +1,6 @@
 """TW008: a handler that logs at error level and raises again."""
 
+import re
 from collections.abc import Iterator
 
 from tree_sitter import Node
@@ -19,6 +20,7 @@ from tellwhy_lint.syntax.reader import children
 from tellwhy_lint.syntax.values import Call, Catch, Literal
 
 _MESSAGE = "This handler logs at error level and raises again."
+_BODY = re.compile(r"(?i)resp(?:onse)?\??\.(?:text|content|json|data)\b")
 _EXITS = ("SystemExit", "Exit", "Abort", "StopIteration", "StopAsyncIteration")
 
 
@@ -37,7 +39,9 @@ def check(source: Source) -> Iterator[Violation]:
         after = [raised for raised in raises if any(can_follow(log, raised) for log in own_logs)]
         if after:
             is_last = _can_carry_on(handler.body, own_logs) or all(
-                _is_a_response(source, raised) or _drops_the_cause(source, handler, raised)
+                _is_a_response(source, raised)
+                or _drops_the_cause(source, handler, raised)
+                or _drops_the_body(source, own_logs, raised)
                 for raised in after
             )
             yield Violation(handler.node, EXEMPT if is_last else _MESSAGE)
@@ -93,6 +97,12 @@ def _drops_the_cause(source: Source, handler: Catch, raised: Node) -> bool:
     if not is_cut_off or not isinstance(error, Call):
         return False
     return all(isinstance(each, Literal) for each in error.args) and not error.keywords
+
+
+def _drops_the_body(source: Source, logs: list[Node], raised: Node) -> bool:
+    """An HTTP client's error prints only its status, so a line with the body is no repetition."""
+    is_unchanged = not isinstance(source.reader.read_inner(raised), Call)
+    return is_unchanged and any(_BODY.search(source.reader.text(log)) for log in logs)
 
 
 def _raises(source: Source, body: Node) -> Iterator[Node]:

@@ -1,12 +1,15 @@
 """TW006: a whole exception object that is serialised or dumped."""
 
+import re
 from collections.abc import Iterator
 
 from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
+from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
+from tellwhy_lint.syntax.control_flow import ancestors
 from tellwhy_lint.syntax.values import Call, Items, Member, Text, Value
 
 _SERIALISERS = vocabulary("""
@@ -22,7 +25,7 @@ def check(source: Source) -> Iterator[Violation]:
         lambda name: snake(name) in _SERIALISERS or name in (*_OF_MODULE, "toJSON")
     ):
         if _holds_whole_error(source, _serialised(source, call)) and not _is_picked_from(call):
-            yield Violation(call.node, _MESSAGE)
+            yield Violation(call.node, EXEMPT if _is_last_resort(source, call) else _MESSAGE)
     for node in source.find(b"__dict__" if source.is_python else b"..."):
         whole = node.parent
         if whole is None or (whole.parent and whole.parent.type in ("attribute", "subscript")):
@@ -51,6 +54,19 @@ def _holds_whole_error(source: Source, values: list[Value]) -> bool:
 
     found = source.flow.reach(values, inside=True, stop=is_reduced)
     return any(is_exception(source, each) for each in found)
+
+
+def _is_last_resort(source: Source, call: Call) -> bool:
+    """In `error.message ?? JSON.stringify(error)`, what is serialised was no real exception."""
+    name = name_of(call.args[0]) if call.args else ""
+    for holder in ancestors(call.node):
+        if holder.type in ("binary_expression", "ternary_expression"):
+            before = source.reader.source[holder.start_byte : call.node.start_byte].decode()
+            if re.search(rf"\b{re.escape(name)}\??\.message\s*(?:\|\||\?\?)", before):
+                return True
+        elif holder.type != "parenthesized_expression":
+            break
+    return False
 
 
 def _is_picked_from(call: Call) -> bool:

@@ -37,7 +37,7 @@ _PARSING = vocabulary("""
 # A refusal, or a few words that are meant for a person.
 _TELLING = re.compile(
     rb"""(?i)(?:bad_?request|unauthori[sz]ed|forbidden|not_?found)\w{0,20}\(
-        |["'`]\w+,?\ \w+,?\ \w""",
+        |(?:["'`]|\}:?\ )\w+,?\ \w+,?\ \w""",
     re.VERBOSE,
 )
 _ON_PURPOSE = re.compile(
@@ -83,11 +83,12 @@ def check(source: Source) -> Iterator[Violation]:
                 yield Violation(handler.node, _MESSAGE if is_lost else EXEMPT)
     for call in source.calls("catch".__eq__):
         if any(name_of(arg).lower() in ("noop", "ignore") for arg in call.args):
-            yield _judge_shorthand(source, call.node, call.node)
+            yield _judge_shorthand(source, call.node, call.node, _promise(call.node))
     for call in source.calls("suppress".__eq__):
         if call.args and _catches_all(source, call.args):
-            block = next((up for up in ancestors(call.node) if up.type == "with_statement"), None)
-            yield _judge_shorthand(source, call.node, _body(block) if block else call.node)
+            holders = (each for each in ancestors(call.node) if each.type == "with_statement")
+            whole = next(holders, call.node)
+            yield _judge_shorthand(source, call.node, whole, _body(whole))
 
 
 def _loses_a_failure(source: Source, handler: Catch) -> bool:
@@ -106,12 +107,10 @@ def _loses_a_failure(source: Source, handler: Catch) -> bool:
     return bool(effects) or (is_bare and not _parses(source, guarded))
 
 
-def _judge_shorthand(source: Source, shorthand: Node, guarded: Node) -> Violation:
-    """`suppress(Exception)` and `.catch(noop)` have no body to look into."""
-    is_meant = _is_explained(source, shorthand, guarded) or _is_secondary(
-        source, shorthand, guarded
-    )
-    return Violation(shorthand, _MESSAGE if not is_meant and _effects(source, guarded) else EXEMPT)
+def _judge_shorthand(source: Source, call: Node, whole: Node, guarded: Node) -> Violation:
+    """`suppress(Exception)` and `.catch(noop)` have no body, so any comment in `whole` counts."""
+    is_meant = _is_explained(source, whole, guarded) or _is_secondary(source, call, guarded)
+    return Violation(call, _MESSAGE if not is_meant and _effects(source, guarded) else EXEMPT)
 
 
 def _effects(source: Source, guarded: Node) -> set[Effect]:
@@ -131,7 +130,8 @@ def _is_explained(source: Source, handler: Node, guarded: Node) -> bool:
     if _gives_a_reason(source, handler):
         return True
     scope = source.scopes.around(guarded)
-    statement = next((up for up in ancestors(handler) if up.type.endswith("statement")), handler)
+    around = (handler, *ancestors(handler))
+    statement = next((each for each in around if each.type.endswith("statement")), handler)
     # Python's grammar puts a comment above a block's first statement outside the block.
     above = statement.prev_named_sibling or (statement.parent or statement).prev_named_sibling
     prose = [above, *statement.children, *guarded.children]
@@ -148,14 +148,17 @@ def _is_explained(source: Source, handler: Node, guarded: Node) -> bool:
 
 
 def _gives_a_reason(source: Source, handler: Node) -> bool:
-    """Whether a comment inside it has words for a reader, and not only orders for a tool."""
+    """Whether there is a comment inside it, other than orders for a tool."""
     start, end = handler.byte_range
+    if handler.parent and handler.parent.type == "arguments":  # `.catch(() => null /* why */)`
+        end = handler.parent.end_byte
     if source.is_python:  # With no closing brace, it runs to the end of its last line.
         end += len(source.reader.source[end : end + _MAX_LINE_BYTES].partition(b"\n")[0])
     for mark in _COMMENT_MARK.finditer(source.reader.source, start, end):
         node = source.root.descendant_for_byte_range(*mark.span())
         if node and node.type == "comment" and node.start_byte == mark.start():
-            if _WORD.search(_DIRECTIVE.sub("", source.reader.text(node))):
+            words, orders = _DIRECTIVE.subn("", source.reader.text(node))
+            if not orders or _WORD.search(words):
                 return True
     return False
 
@@ -221,9 +224,13 @@ def _is_secondary(source: Source, handler: Node, guarded: Node) -> bool:
 def _guarded(handler: Catch) -> Node:
     """The body of the `try`, or the promise before `.catch`."""
     holder = handler.node.parent or handler.node
-    callee = holder.parent.child_by_field_name("function") if holder.parent else None
-    promise = callee.child_by_field_name("object") if callee else None
-    return promise if promise and holder.type == "arguments" else _body(holder)
+    is_callback = holder.type == "arguments"
+    return _promise(holder.parent) if is_callback and holder.parent else _body(holder)
+
+
+def _promise(call: Node) -> Node:
+    callee = call.child_by_field_name("function") or call
+    return callee.child_by_field_name("object") or call
 
 
 def _body(statement: Node) -> Node:

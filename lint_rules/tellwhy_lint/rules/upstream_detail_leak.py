@@ -27,7 +27,16 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.findings import EXEMPT, Finding, Helper, position
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.control_flow import ancestors, conditions
-from tellwhy_lint.syntax.values import Call, Caught, Member, Name, Parameter, Value
+from tellwhy_lint.syntax.values import (
+    Call,
+    Caught,
+    Definition,
+    Imported,
+    Member,
+    Name,
+    Parameter,
+    Value,
+)
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
 _DESCRIBING = vocabulary("describe format message stringify serialize vars")
@@ -163,19 +172,30 @@ def _leaks(source: Source, response: Response) -> Iterator[str]:
             yield "A traceback"
         elif is_exception(source, value) or _is_error_text(source, value):
             if is_expected is None:
-                is_expected = _tells_of_bad_input(source, response, found)
+                is_expected = _is_meant_for_the_caller(source, response, found)
             yield EXEMPT if is_expected else _EXCEPTION
         elif _is_upstream_body(source, value) and reports_failure(source, response):
             yield "An upstream's body"
 
 
-def _tells_of_bad_input(source: Source, response: Response, values: list[Value]) -> bool:
-    """A 4xx that quotes a parser, or the program's own words, tells the caller what to change."""
-    if max(codes_of(source, response.statuses), default=400) >= 500:
-        return False
+def _is_meant_for_the_caller(source: Source, response: Response, values: list[Value]) -> bool:
+    """The program's own words are meant for the caller, and in a 4xx so are a parser's."""
     roots = {root for root in map(root_of, values) if isinstance(root, Name)}
     kinds = [kind for root in roots for kind in _classes(source, root)]
+    if max(codes_of(source, response.statuses), default=400) >= 500:
+        return bool(kinds) and all(_is_own(source, k) and not _FOREIGN.search(k) for k in kinds)
     return bool(kinds) and all(_ABOUT_THE_INPUT.search(k) or not _FOREIGN.search(k) for k in kinds)
+
+
+def _is_own(source: Source, class_name: str) -> bool:
+    """Whether the class is defined in this file, or imported by a path inside the project."""
+    for binding in source.scopes.module.bindings.get(class_name, ()):
+        match binding.read():
+            case Definition():
+                return True
+            case Imported(module):
+                return module.startswith((".", "@/", "~/"))
+    return False
 
 
 def _classes(source: Source, name: Name) -> Iterator[str]:
