@@ -209,6 +209,9 @@ class Proxy:
             has_alternative=self.breaker.has_alternative(upstream, candidates, demand),
             quote=self._quote,
         )
+        if "{id}" in demand.route.path and (call.status, call.source) == (200, "response"):
+            # The stored response has failed, and will have failed however often it is read.
+            failure.should_retry = False
         call.end(diagnosis if untried else failure, held_against)
         return failure
 

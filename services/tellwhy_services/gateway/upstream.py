@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import re
 import socket
 import urllib.request
@@ -19,10 +20,10 @@ from tellwhy._internal import Protocol, diagnose_transport, transport_code
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.downstream import ClientRequest, RawHeaders
 from tellwhy_services.keys import key_from_env, value_from_env
+from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_REDIRECTS, redirect_target
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.gateway import ConnectionSection
 from tellwhy_services.store.accounts import MINTED_PREFIX
-from tellwhy_services.tcp import KEEP_ALIVE_OPTIONS
 
 # What aiohttp raises when the network, and not our code, is at fault.
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -107,14 +108,30 @@ class Upstream:
         headers.update(trace_headers or {})
         if not forwarded:
             headers.update(self._credentials(own_key))
-        return await session.request(
-            request.route.method,
-            self._url(request),
-            data=request.body,
-            headers=headers,
-            proxy=self._proxy,
-            allow_redirects=False,
-        )
+        method, url, body = request.route.method, self._url(request), request.body
+        for redirects in itertools.count():
+            try:
+                response = await session.request(
+                    method,
+                    url,
+                    data=body,
+                    headers=headers,
+                    proxy=self._proxy,
+                    allow_redirects=False,
+                )
+            except CONNECT_ERRORS as error:
+                if method == request.route.method:
+                    raise
+                # After a 303 the upstream has the request, so it must not be sent again.
+                raise aiohttp.ClientConnectionError("cannot fetch the answer") from error
+            target = redirect_target(method, url, response.status, response.headers.get("location"))
+            if not target or redirects == MAX_REDIRECTS:
+                break
+            response.release()
+            url = target
+            if response.status == 303:
+                method, body = "GET", None
+        return response
 
     def headers_down(
         self,

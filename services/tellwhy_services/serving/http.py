@@ -14,11 +14,11 @@ from starlette.types import ASGIApp
 
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import SetupError
+from tellwhy_services.network import KEEP_ALIVE_OPTIONS
 from tellwhy_services.serving.protocol import HttpProtocol
 from tellwhy_services.serving.workers import WorkerStatus
 from tellwhy_services.settings.base import Address
 from tellwhy_services.settings.gateway import GatewaySection
-from tellwhy_services.tcp import KEEP_ALIVE_OPTIONS
 
 _BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.

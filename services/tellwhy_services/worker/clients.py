@@ -12,7 +12,7 @@ import httpx2
 from tellwhy import describe_failure
 from tellwhy._internal import Route
 from tellwhy_services.errors import SetupError
-from tellwhy_services.tcp import KEEP_ALIVE_OPTIONS
+from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_REDIRECTS, redirect_target
 from tellwhy_services.worker.calls import CHAT, EMBEDDINGS, Answer, Call, Request, log_problem
 from tellwhy_services.worker.ledger import Ledger
 from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, WorkerSettings
@@ -165,6 +165,10 @@ def exchange(
             try:
                 with call.attempt() as headers:
                     response = http.send(_build(http, call, headers), stream=True)
+                    for _ in range(MAX_REDIRECTS):
+                        if following := _redirected(response):
+                            response.close()
+                            response = http.send(following, stream=True)
                 with closing(response):
                     call.start_reading(response)
                     for chunk in response.iter_bytes():
@@ -189,6 +193,10 @@ async def exchange_async(
             try:
                 with call.attempt() as headers:
                     response = await http.send(_build(http, call, headers), stream=True)
+                    for _ in range(MAX_REDIRECTS):
+                        if following := _redirected(response):
+                            await response.aclose()
+                            response = await http.send(following, stream=True)
                 async with aclosing(response):
                     call.start_reading(response)
                     async for chunk in response.aiter_bytes():
@@ -215,6 +223,14 @@ def _build(
     return http.build_request(
         "POST", call.url, content=call.request.content, headers=headers, extensions={"trace": trace}
     )
+
+
+def _redirected(response: httpx2.Response) -> httpx2.Request | None:
+    sent, following = response.request, response.next_request
+    if following is None:
+        return None
+    allowed = redirect_target(sent.method, str(sent.url), response.status_code, str(following.url))
+    return following if allowed else None
 
 
 def _keep_alive(event: str, facts: Mapping[str, Any]) -> None:

@@ -58,7 +58,7 @@ def test_the_stock_sdk_gets_embeddings_and_models(gateway):
         (Reply(429, ["half"], ending="cut"), (429, "rate_limited", "true"), "same"),
         (Reply(400, [b"x" * 2**20], ending="stall"), (400, "bad_request", "false"), "same"),
         (Reply(502, "Bad Gateway"), (503, "upstream_unavailable", "true"), "same"),
-        (Reply(307, "", {"location": "/v1/else"}), (503, "upstream_unavailable", "true"), "same"),
+        (Reply(307), (503, "upstream_unavailable", "true"), "same"),
         (Reply(200, ""), (503, "upstream_unavailable", "true"), "same"),
         (Reply(200, "<html>Sign in</html>"), (503, "upstream_unavailable", "true"), "same"),
     ],

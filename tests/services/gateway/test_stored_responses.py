@@ -3,6 +3,7 @@
 import json
 import time
 
+import openai
 import pytest
 from sqlalchemy import text
 
@@ -99,3 +100,16 @@ def test_a_paid_answer_outlives_a_store_that_is_away(gateway):
 
     rename("away", "stored_responses")
     assert eventually(lambda: gateway.rows("stored_responses", id=response.id))
+
+
+def test_polling_a_response_that_has_failed_is_told_once(gateway, upstream):
+    response = store_one(gateway)
+    error = {"code": "server_error", "message": "Shard 7 fell over."}
+    upstream.script(Reply(200, json.dumps({"id": response.id, "status": "failed", "error": error})))
+
+    with pytest.raises(openai.InternalServerError) as raised:
+        gateway.sdk().responses.retrieve(response.id)
+
+    assert "Shard" not in str(raised.value)
+    assert len(upstream.requests) == 2
+    assert gateway.troubles() == []

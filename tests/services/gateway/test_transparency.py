@@ -143,6 +143,25 @@ def test_an_odd_request_arrives_as_it_was_written(gateway, upstream):
         assert upstream.requests[-1].body == body
 
 
+@pytest.mark.parametrize(("status", "method"), [(303, "GET"), (307, "POST"), (308, "POST")])
+def test_a_redirect_within_the_upstream_is_followed(gateway, upstream, status, method):
+    upstream.script(Reply(status, "", {"location": "/later?id=a%2Bb"}), Reply.completion("Hi."))
+
+    assert gateway.sdk().chat.completions.create(**CHAT).choices[0].message.content == "Hi."
+    first, second = upstream.requests
+    assert (second.method, second.path, second.key) == (method, "/later?id=a%2Bb", first.key)
+    assert second.body == (first.body if method == "POST" else b"")
+
+
+def test_no_redirect_leads_to_another_server_or_round_for_ever(gateway, upstream, spare):
+    host = spare.url.removeprefix("http:")
+    for location, calls in [(spare.url, 1), (host, 1), ("http://[", 1), ("/again", 6)]:
+        upstream.requests.clear()
+        upstream.script(Reply(307, "", {"location": location}))
+        assert (gateway.chat(gateway.key).status_code, len(upstream.requests)) == (503, calls)
+    assert spare.requests == []
+
+
 def test_the_size_limit_counts_after_unpacking(gateway, upstream):
     packed = gzip.compress(json.dumps(CHAT).encode() + b" " * MAX_REQUEST_BYTES, 1)
     for body, encoding, says in [

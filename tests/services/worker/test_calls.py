@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tellwhy import Failure, Kind
-from tellwhy.testing import Reply
+from tellwhy.testing import Reply, ScriptedUpstream
 from tellwhy_services.worker import AsyncClient, Client, with_warning
 
 KEY = "fake-worker-key-0001"
@@ -130,3 +130,16 @@ def test_a_providers_error_that_uses_one_of_our_codes_is_diagnosed_and_scrubbed(
     assert (asked.returncode, error["code"]) == (1, None)
     assert error["message"].startswith("Upstream quota exhausted (status 402): Insufficient")
     assert not any(one in asked.stdout + asked.stderr for one in (KEY, other, "ann@"))
+
+
+@pytest.mark.parametrize("status", [303, 307, 308])
+def test_a_redirect_is_followed_only_within_the_server(ask, upstream, status):
+    upstream.script(Reply(status, "", {"location": "/later"}), Reply.completion("Hi."))
+    assert (ask(), ask.waits, upstream.requests[-1].key) == ("Hi.", [], KEY)
+
+    with ScriptedUpstream() as other:
+        for location in (other.url, "/again"):
+            upstream.script(Reply(status, "", {"location": location}))
+            with pytest.raises(Failure, match=str(status)):
+                ask()
+        assert other.requests == []

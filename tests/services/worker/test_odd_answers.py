@@ -10,6 +10,7 @@ import time
 import zlib
 from http.client import parse_headers
 
+import httpx2
 import openai
 import pytest
 
@@ -36,7 +37,7 @@ class _Handler(socketserver.StreamRequestHandler):
     def handle(self):
         self.rfile.readline()
         self.rfile.read(int(parse_headers(self.rfile)["content-length"]))
-        for piece in self.server.pieces:
+        for piece in self.server.queued.pop(0) if self.server.queued else self.server.pieces:
             if isinstance(piece, float):
                 time.sleep(piece)
             else:
@@ -45,9 +46,13 @@ class _Handler(socketserver.StreamRequestHandler):
 
 @pytest.fixture(scope="module")
 def raw():
-    """Answers every request with its `pieces`: bytes, and pauses in seconds."""
+    """Answers every request with its `pieces`: bytes, and pauses in seconds.
+
+    Any answers that are `queued` go first, one for each request.
+    """
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_address[1]}/v1"
+        server.queued = []
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -157,6 +162,37 @@ def test_what_the_stock_sdk_reads_the_worker_reads_the_same(raw, tmp_path):
             chance, (body, by_sdk, by_worker) = random.Random(seed), cases[seed % len(cases)]
             raw.pieces = odd_response(chance, body(chance), as_json + as_events)
             assert by_worker() == by_sdk(), seed
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+def test_a_job_keeps_the_answer_that_the_stock_sdk_reads(raw, cli, route):
+    seeds = range(40)
+
+    def answer(seed):
+        chance = random.Random(f"{route} {seed}")
+        labels = [["application/json"], ["text/plain"], ["text/event-stream"], []]
+        return odd_response(chance, odd_body(chance, route), labels)
+
+    with openai.OpenAI(base_url=raw.url, api_key=KEY, max_retries=0) as sdk:
+        path, expected = route.removeprefix("/v1"), []
+        for seed in seeds:
+            raw.pieces = answer(seed)
+            expected.append(sdk.post(path, body={}, cast_to=httpx2.Response).json())
+    raw.queued = [answer(seed) for seed in seeds]
+    jobs = (json.dumps({"custom_id": str(seed), "url": route, "body": {}}) for seed in seeds)
+    env = {"TELLWHY_BASE_URL": raw.url, "TELLWHY_API_KEY": KEY, "TELLWHY_MODEL": "m"}
+    arguments = ("-", "--out", "results.jsonl", "--concurrency", "1")
+
+    ran = cli("worker", "run", *arguments, env=env, input="\n".join(jobs))
+
+    assert ran.returncode == 0, ran.stderr
+    lines = (cli.folder / "results.jsonl").read_bytes().splitlines()
+    kept = [json.loads(line)["response"]["body"] for line in lines]
+    assert list(map(text_of, kept)) == list(map(text_of, expected))
+
+
+def text_of(body):
+    return (body["output"][0] if "output" in body else body)["content"][0]["text"]
 
 
 def test_a_stream_in_place_of_a_whole_answer_is_a_failure_but_not_the_reverse(upstream, tmp_path):
