@@ -25,11 +25,11 @@ from tellwhy._internal import (
     refusal,
     scrubbed_excerpt,
 )
-from tellwhy_services.gateway.call import STREAM_HEADERS, Job
+from tellwhy_services.gateway.call import STREAM_HEADERS, AdmittedRequest
 from tellwhy_services.gateway.callers import (
-    Caller,
-    Callers,
+    Authenticator,
     ForwardedKeys,
+    Identity,
     StoredAccounts,
     unusable_keys,
 )
@@ -94,7 +94,9 @@ class Gateway:
         self._rules = settings.diagnosis.as_rules()
         self._accounts = StoredAccounts(Accounts(store, settings), clock)
         self._forwards = any(connection.forward_keys for connection in settings.connections)
-        self._callers: Callers = ForwardedKeys(self._accounts) if self._forwards else self._accounts
+        self._authenticator: Authenticator = (
+            ForwardedKeys(self._accounts) if self._forwards else self._accounts
+        )
         self._proxy = Proxy(settings, store, self._accounts, clock)
         self._protocols = [
             protocol
@@ -150,10 +152,10 @@ class Gateway:
         context.on_record = self._recorder.add_request
         context.protocol = context.protocol or _OTHER
         headers = dict(scope["headers"])
-        key = self._callers.presented_key(headers)
+        key = self._authenticator.presented_key(headers)
         try:
             route, named_id = self._route(scope, key)
-            caller = await self._admit(scope, route, key)
+            identity = await self._admit(scope, route, key)
             holder = context.account_id or _STRANGERS
             self._requests.take(holder, 1)
         except Failure:
@@ -168,17 +170,17 @@ class Gateway:
             with Downstream(scope, receive, send, self._bytes, holder) as downstream:
                 request = await self._read(scope, headers, route, named_id, downstream)
                 timeout_s = self._settings.gateway.timeout_s
-                job = Job(context, request, downstream, self._rules, timeout_s)
-                job.is_forwarded = caller.is_forwarded
+                admitted = AdmittedRequest(context, request, downstream, self._rules, timeout_s)
+                admitted.is_forwarded = identity.is_forwarded
                 downstream.watch()
                 if route.protocol.name == "models":
-                    return await self._proxy.list_models(job, caller, named_id)
+                    return await self._proxy.list_models(admitted, identity, named_id)
                 if request.stream:
                     # These wait for the first event, and go out alone only if that is late.
                     context.keep_alive_s = self._keep_alive_s
                     start = {"status": 200, "headers": STREAM_HEADERS}
                     await send({"type": "http.response.start", **start})
-                await self._proxy.serve(job, caller)
+                await self._proxy.serve(admitted, identity)
         except asyncio.CancelledError:
             if not self.draining:
                 raise
@@ -207,19 +209,19 @@ class Gateway:
         asked = scrubbed_excerpt(f"{scope['method']} {scope['path']}")
         return refusal(Reason.UNKNOWN_ROUTE, f"there is no route {asked}", routes=served)
 
-    async def _admit(self, scope: Scope, route: Route, key: bytes) -> Caller:
+    async def _admit(self, scope: Scope, route: Route, key: bytes) -> Identity:
         """The key, then the subscription, then the rate limit."""
         if not key:
             raise refusal(GatewayReason.MISSING_KEY, "the request has no key")
         try:
-            caller = await self._callers.identify(key)
+            identity = await self._authenticator.identify(key)
         except Failure:
             if route.protocol is not _OTHER:
                 raise
             raise self._unknown_route(scope) from None
-        if route.protocol is _OTHER and not caller.is_forwarded:
+        if route.protocol is _OTHER and not identity.is_forwarded:
             raise self._unknown_route(scope)
-        if account := caller.account:
+        if account := identity.account:
             trialing = account.status is Status.TRIALING
             set_account(account.id, trialing=trialing, limit_usd=account.limit_usd)
             if account.status not in SERVED:
@@ -229,7 +231,7 @@ class Gateway:
                 limit = "its own rate_limit" if account.rate_limit else "gateway.rate_limit"
                 detail = f"the account is over {limit}"
                 raise refusal(GatewayReason.ACCOUNT_RATE_LIMIT, detail, retry_after=wait_s)
-        return caller
+        return identity
 
     async def _read(
         self,

@@ -50,7 +50,7 @@ OnAnswer = Callable[[Completion, bool], Awaitable[None]]
 
 
 @dataclass(slots=True)
-class Job:
+class AdmittedRequest:
     """An admitted request: what stays the same from one try to the next."""
 
     context: RequestContext
@@ -62,7 +62,7 @@ class Job:
     is_forwarded: bool = False
 
 
-class Call:
+class ProxyCall:
     """`make` gives a success to the caller, or gives back a diagnosis. Then `end` it.
 
     A success's last bytes are left in `unsent`, because sending them makes the request's record.
@@ -72,7 +72,7 @@ class Call:
 
     def __init__(
         self,
-        job: Job,
+        admitted: AdmittedRequest,
         upstream: Upstream,
         on_answer: OnAnswer | None,
     ) -> None:
@@ -83,19 +83,19 @@ class Call:
         # No upstream took the request, so it may be sent again.
         self.was_refused = self.met_dead_socket = False
         self.has_answer = False
-        self._job = job
+        self._admitted = admitted
         self._upstream = upstream
         self._on_answer = on_answer
         self._upstream_request_id: str | None = None
         self._reader: ResponseReader | None = None
         self._started_at = time.monotonic()
-        self._span = _start_span(job, upstream)
+        self._span = _start_span(admitted, upstream)
 
     async def make(self, session: aiohttp.ClientSession) -> Diagnosis | None:
-        job, new_sockets = self._job, watch_new_sockets()
+        admitted, new_sockets = self._admitted, watch_new_sockets()
         try:
             async with asyncio.timeout(None) as timeout:
-                with _Watchdog(timeout, job.timeout_s) as watchdog:
+                with _Watchdog(timeout, admitted.timeout_s) as watchdog:
                     async with await self._send(session) as response:
                         watchdog.response = response
                         return await self._relay(response, watchdog)
@@ -105,7 +105,7 @@ class Call:
                 self._reader.close()
                 self.source = "response"
                 return self._reader.failure
-            diagnosis, self.transport_code = diagnose_aiohttp(error, job.timeout_s)
+            diagnosis, self.transport_code = diagnose_aiohttp(error, admitted.timeout_s)
             self.was_refused = isinstance(error, CONNECT_ERRORS)
             self.met_dead_socket = (
                 not (new_sockets or self._reader or self.was_refused)
@@ -144,7 +144,7 @@ class Call:
             span.set_status(StatusCode.ERROR, outcome.reason and outcome.reason.value)
         span.set_attributes({name: value for name, value in known.items() if value is not None})
         span.end()
-        self._job.context.calls.append(
+        self._admitted.context.calls.append(
             UpstreamCall(
                 self._upstream.name,
                 self.source,
@@ -159,13 +159,17 @@ class Call:
         )
 
     async def _send(self, session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
-        job = self._job
+        admitted = self._admitted
         headers: dict[str, str] = {}
         if self._upstream.section.propagate:
             propagate.inject(headers, trace.set_span_in_context(self._span))
-            headers["x-request-id"] = job.context.id
+            headers["x-request-id"] = admitted.context.id
         response = await self._upstream.send(
-            session, job.request, job.own_key, forwarded=job.is_forwarded, trace_headers=headers
+            session,
+            admitted.request,
+            admitted.own_key,
+            forwarded=admitted.is_forwarded,
+            trace_headers=headers,
         )
         self.status = response.status
         self._upstream_request_id = upstream_request_id(response.headers)
@@ -174,13 +178,13 @@ class Call:
     async def _relay(
         self, response: aiohttp.ClientResponse, watchdog: "_Watchdog"
     ) -> Diagnosis | None:
-        job, read = self._job, response.content.readany
-        request, is_ok = job.request, 200 <= response.status < 300
+        admitted, read = self._admitted, response.content.readany
+        request, is_ok = admitted.request, 200 <= response.status < 300
         reader = self._reader = ResponseReader(
             response.status,
             response.headers,
             route=request.route,
-            rules=job.rules,
+            rules=admitted.rules,
             request=request.body,
         )
         if not is_ok:
@@ -194,7 +198,7 @@ class Call:
             if reader.is_stream:
                 self.source = "stream"
             elif (size := size + len(piece)) > PIECE_BYTES:
-                job.downstream.hold(len(piece))
+                admitted.downstream.hold(len(piece))
         if good and self._on_answer:
             return await self._relay_stream(response, reader, good, watchdog)
         whole = good + reader.close()
@@ -213,14 +217,14 @@ class Call:
         return None
 
     async def _begin_plain(self, response: aiohttp.ClientResponse, body: bytes) -> Diagnosis | None:
-        if self._job.context.status:
+        if self._admitted.context.status:
             detail = "a stream was asked for, and a plain answer came after it had begun"
             reason = Reason.UNUSABLE_RESPONSE
             return Diagnosis(Cause.OUTAGE, reason, Scope.REQUEST, None, detail, "gateway")
         headers = self._headers(response)
         if not any(name == b"content-type" for name, _ in headers):
             headers.append((b"content-type", b"application/json"))
-        self.unsent = await self._job.downstream.begin_plain(response.status, headers, body)
+        self.unsent = await self._admitted.downstream.begin_plain(response.status, headers, body)
         return None
 
     async def _relay_stream(
@@ -230,10 +234,10 @@ class Call:
         good: bytes,
         watchdog: "_Watchdog",
     ) -> Diagnosis | None:
-        job, send, events = self._job, self._job.downstream.send, 0
+        admitted, send, events = self._admitted, self._admitted.downstream.send, 0
         await self._start_stream(response, reader)
         with Splice(
-            response.content, reader, job.downstream.servers_send, job.context, watchdog
+            response.content, reader, admitted.downstream.servers_send, admitted.context, watchdog
         ) as source:
             while not reader.completion.ended:
                 # A slow caller is not counted against the upstream.
@@ -259,7 +263,7 @@ class Call:
 
     async def _start_stream(self, response: aiohttp.ClientResponse, reader: ResponseReader) -> None:
         self.has_answer = True
-        self._job.context.stream = reader
+        self._admitted.context.stream = reader
         waited_s = time.monotonic() - self._started_at
         self._span.set_attribute("gen_ai.response.time_to_first_chunk", waited_s)
         if self._on_answer:
@@ -268,12 +272,12 @@ class Call:
         theirs = (pair for pair in self._headers(response) if pair[0] not in ours)
         headers: RawHeaders = [*STREAM_HEADERS, *theirs]
         start = {"type": "http.response.start", "status": 200, "headers": headers}
-        await self._job.downstream.send(start)
+        await self._admitted.downstream.send(start)
 
     async def _end_stream(
         self, reader: ResponseReader, last: bytes, rest: aiohttp.StreamReader | None = None
     ) -> None:
-        downstream = self._job.downstream
+        downstream = self._admitted.downstream
         if self._on_answer:
             await self._on_answer(reader.completion, True)
         if len(last) > PIECE_BYTES:
@@ -291,7 +295,7 @@ class Call:
 
     async def _relay_opaque(self, response: aiohttp.ClientResponse, watchdog: "_Watchdog") -> None:
         """Audio or a file, which holds no error that we could read."""
-        downstream, self.has_answer, self.source = self._job.downstream, True, "response"
+        downstream, self.has_answer, self.source = self._admitted.downstream, True, "response"
         start = {"status": response.status, "headers": self._headers(response)}
         await downstream.send({"type": "http.response.start", **start})
         while piece := await response.content.readany():
@@ -301,7 +305,7 @@ class Call:
             watchdog.feed()
 
     async def _send_large(self, events: bytes) -> None:
-        downstream, context = self._job.downstream, self._job.context
+        downstream, context = self._admitted.downstream, self._admitted.context
         downstream.hold(len(events))
         context.is_inside_event = True
         await downstream.send_in_pieces(events)
@@ -309,12 +313,12 @@ class Call:
         downstream.let_go(len(events))
 
     def _headers(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-        job = self._job
+        admitted = self._admitted
         return self._upstream.headers_down(
             response,
-            job.request.route.protocol,
-            own_key=bool(job.own_key),
-            forwarded=job.is_forwarded,
+            admitted.request.route.protocol,
+            own_key=bool(admitted.own_key),
+            forwarded=admitted.is_forwarded,
         )
 
 
@@ -352,21 +356,21 @@ class _Watchdog:
             self._timeout.reschedule(0)
 
 
-def _start_span(job: Job, upstream: Upstream) -> trace.Span:
+def _start_span(admitted: AdmittedRequest, upstream: Upstream) -> trace.Span:
     """Our own, because an instrumentation's span ends at the headers and misses a broken stream."""
-    route, payload = job.request.route, job.context.payload
+    route, payload = admitted.request.route, admitted.context.payload
     known: dict[str, Any] = {
         "http.request.method": route.method,
         "url.full": upstream.shown_url + route.path.removeprefix("/v1"),
         "server.address": upstream.host,
         "server.port": upstream.port,
-        attributes.REQUEST_ID: job.context.id,
+        attributes.REQUEST_ID: admitted.context.id,
         attributes.CONNECTION: upstream.name,
     }
-    if job.context.account_id:
-        known[attributes.ACCOUNT_ID] = job.context.account_id
-    if job.context.calls and route.names_model:
-        known["http.request.resend_count"] = len(job.context.calls)
+    if admitted.context.account_id:
+        known[attributes.ACCOUNT_ID] = admitted.context.account_id
+    if admitted.context.calls and route.names_model:
+        known["http.request.resend_count"] = len(admitted.context.calls)
     name = route.method
     if route.operation and payload:
         name = f"{route.operation} {payload.model}"

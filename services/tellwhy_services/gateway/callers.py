@@ -22,7 +22,7 @@ _MAX_UNSAVED_KEYS = 10_000
 _MAX_KEY_BYTES = 8192
 
 
-class Caller(NamedTuple):
+class Identity(NamedTuple):
     """`account` is None for a forwarded key that no upstream has yet shown that it knows."""
 
     account: Account | None
@@ -30,11 +30,11 @@ class Caller(NamedTuple):
     is_forwarded: bool = False
 
 
-class Callers(Protocol):
+class Authenticator(Protocol):
     def presented_key(self, headers: Mapping[bytes, bytes]) -> bytes:
         """Empty if there is none."""
 
-    async def identify(self, key: bytes) -> Caller:
+    async def identify(self, key: bytes) -> Identity:
         """Raises a `Failure` if the key is refused."""
 
 
@@ -70,7 +70,7 @@ class StoredAccounts:
         bearer = token.strip() if scheme.lower() == b"bearer" else b""
         return bearer or (headers.get(b"x-api-key") or headers.get(b"api-key", b"")).strip()
 
-    async def identify(self, key: bytes) -> Caller:
+    async def identify(self, key: bytes) -> Identity:
         """It calls a key invalid only if the store has just said so."""
         key_hash = hash_key(key)
         account = self.owner(key_hash)
@@ -85,7 +85,7 @@ class StoredAccounts:
         if account.is_unclaimed and not account.sealed_upstream_key:
             detail = "the key was another gateway's to judge, and no connection forwards keys now"
             raise refusal(GatewayReason.UNKNOWN_KEY, detail)
-        return Caller(account, key_hash)
+        return Identity(account, key_hash)
 
     def add_forwarded(self, key_hash: str) -> None:
         """Make the account of a key that an upstream knows, off the request's path."""
@@ -155,7 +155,7 @@ class ForwardedKeys:
         theirs = headers.get(b"x-litellm-api-key", b"").strip().removeprefix(b"Bearer ")
         return theirs or self._stored.presented_key(headers)
 
-    async def identify(self, key: bytes) -> Caller:
+    async def identify(self, key: bytes) -> Identity:
         key_hash = hash_key(key)
         if account := self._stored.owner(key_hash):
             is_ours = account.minted or account.sealed_upstream_key or account.key_hash != key_hash
@@ -165,7 +165,7 @@ class ForwardedKeys:
             return await self._stored.identify(key)
         if len(key) > _MAX_KEY_BYTES or not key.isascii():
             raise refusal(GatewayReason.UNKNOWN_KEY, "the key is too long, or is not ASCII")
-        return Caller(account, key_hash, is_forwarded=True)
+        return Identity(account, key_hash, is_forwarded=True)
 
 
 def unusable_keys(accounts: Iterable[Account], settings: Settings) -> list[str]:

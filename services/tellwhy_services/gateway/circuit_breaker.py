@@ -39,7 +39,7 @@ _IDS_AND_TIMES = re.compile(r"\b[A-Za-z_]*+\d\w*+", re.ASCII)
 _Key = tuple[str, str]
 
 
-class Demand(NamedTuple):
+class Routing(NamedTuple):
     """Who wants what of a connection."""
 
     request_id: str
@@ -62,7 +62,7 @@ class Demand(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Evidence:
+class _Observed:
     """What this process has seen of one connection."""
 
     served_at: float = 0
@@ -83,7 +83,7 @@ class CircuitBreaker:
         self.clock = clock
         self._store = store
         self._digests = {upstream.name: upstream.config_digest for upstream in upstreams}
-        self._evidence = {upstream.name: _Evidence() for upstream in upstreams}
+        self._evidence = {upstream.name: _Observed() for upstream in upstreams}
         self._troubles: dict[_Key, Health] = {}
         # A cooldown that holds for one account, until a second account has met the same words.
         self._private: dict[_Key, dict[str | None, Health]] = {}
@@ -95,57 +95,57 @@ class CircuitBreaker:
         self._adopt(read_health(store))
 
     def choose(
-        self, candidates: Sequence[Upstream], demand: Demand
+        self, candidates: Sequence[Upstream], routing: Routing
     ) -> tuple[Upstream, Health | None]:
         """The connection to call or, with the trouble that blocks it, the first to come back."""
-        if not self._troubles or demand.own_key:
+        if not self._troubles or routing.own_key:
             return candidates[0], None
         now = self.clock()
-        cooling = {upstream: self._cooling(upstream, demand, now) for upstream in candidates}
+        cooling = {upstream: self._cooling(upstream, routing, now) for upstream in candidates}
         # A probe only makes others prefer another connection. It turns nobody away.
         blocks = {
             upstream: max(blocking, key=_end)
             for upstream, rows in cooling.items()
             if (blocking := [row for row in rows if row.blocking and now < _end(row)])
-            and demand.route.operation
+            and routing.route.operation
         }
         open_ones = [upstream for upstream in candidates if upstream not in blocks]
         if not open_ones:
             return min(blocks.items(), key=lambda block: _end(block[1]))
         chosen = min(open_ones, key=lambda one: _severity(cooling[one]))
-        for key in demand.keys(chosen) if demand.route.operation else ():
+        for key in routing.keys(chosen) if routing.route.operation else ():
             if key in self._troubles and self._troubles[key].cooldown_until:
-                self._probes[key] = demand.request_id
+                self._probes[key] = routing.request_id
         return chosen, None
 
     def has_alternative(
-        self, failed: Upstream, candidates: Sequence[Upstream], demand: Demand
+        self, failed: Upstream, candidates: Sequence[Upstream], routing: Routing
     ) -> bool:
         """Whether a retry would go to another connection that might serve it."""
         now = self.clock()
-        others = (self._cooling(other, demand, now) for other in candidates if other != failed)
-        return bool(self._cooling(failed, demand, now)) and not all(map(_is_lasting, others))
+        others = (self._cooling(other, routing, now) for other in candidates if other != failed)
+        return bool(self._cooling(failed, routing, now)) and not all(map(_is_lasting, others))
 
-    def answering(self, upstream: Upstream, demand: Demand) -> None:
+    def answering(self, upstream: Upstream, routing: Routing) -> None:
         """The connection has sent good data, which may be only the start of a stream."""
         evidence, now = self._evidence[upstream.name], self.clock()
-        recent = evidence.routes[demand.route_row]
-        recent.pop((demand.account_id, demand.model), None)
-        recent[demand.account_id, demand.model] = now
+        recent = evidence.routes[routing.route_row]
+        recent.pop((routing.account_id, routing.model), None)
+        recent[routing.account_id, routing.model] = now
         if len(recent) > 2:
             del recent[next(iter(recent))]
-        if demand.route.operation:
+        if routing.route.operation:
             evidence.served_at, evidence.unanswered = now, 0
             evidence.refusals.clear()
-            evidence.models[demand.model_row] = None
+            evidence.models[routing.model_row] = None
             if len(evidence.models) > _MAX_MODEL_ROWS:
                 evidence.models.popitem(last=False)
-        self.end_probe(upstream, demand)
+        self.end_probe(upstream, routing)
 
-    def succeeded(self, upstream: Upstream, demand: Demand, started_at: float) -> None:
-        self.answering(upstream, demand)
-        keys = demand.keys(upstream) if self._troubles else []
-        for key in keys if demand.route.operation else keys[-1:]:
+    def succeeded(self, upstream: Upstream, routing: Routing, started_at: float) -> None:
+        self.answering(upstream, routing)
+        keys = routing.keys(upstream) if self._troubles else []
+        for key in keys if routing.route.operation else keys[-1:]:
             if not (health := self._troubles.get(key)):
                 continue
             # A call that began before the failure says nothing of what came after. But these two
@@ -156,20 +156,20 @@ class CircuitBreaker:
             about_shared_key = health.last_error_type != Cause.OUTAGE and (
                 health.cooldown_until or key in self._private
             )
-            if not (demand.own_key and about_shared_key):
+            if not (routing.own_key and about_shared_key):
                 self._set(Health(*key, updated_at=self.clock()))
 
     def failed(
-        self, upstream: Upstream, demand: Demand, call: FailedCall, *, on_operators_key: bool
+        self, upstream: Upstream, routing: Routing, call: FailedCall, *, on_operators_key: bool
     ) -> tuple[FailedCall, ConnectionFailure | None]:
         """The call with the reason that the evidence gives, and what it counts against."""
-        call, row = self._weigh(upstream, demand, call, on_operators_key)
+        call, row = self._weigh(upstream, routing, call, on_operators_key)
         if row is None:
             return call, None
         key, now = (upstream.name, row), self.clock()
-        health = self._troubles.get(key) or self._new_row(key, demand.account_id)
-        if (demand.own_key and call.source != "transport") or (
-            call.diagnosis.only_wording and not self._words_are_confirmed(key, demand, call, now)
+        health = self._troubles.get(key) or self._new_row(key, routing.account_id)
+        if (routing.own_key and call.source != "transport") or (
+            call.diagnosis.only_wording and not self._words_are_confirmed(key, routing, call, now)
         ):
             health = cooldown.noted(call, health, now)
         else:
@@ -178,13 +178,13 @@ class CircuitBreaker:
         # A connection that lacks its only route, or refuses everyone, is failing as a whole.
         is_whole = call.reason is GatewayReason.REFUSES_EVERYONE or (
             call.reason is GatewayReason.WRONG_PATH
-            and demand.route.operation
+            and routing.route.operation
             and not self._evidence[upstream.name].served_at
         )
         model = None if is_whole else row or None
         return call, ConnectionFailure(upstream.name, call.reason.value, model)
 
-    def abandoned(self, upstream: Upstream, demand: Demand, started_at: float) -> None:
+    def abandoned(self, upstream: Upstream, routing: Routing, started_at: float) -> None:
         """A caller has hung up on a call to which the connection had sent nothing."""
         evidence, now = self._evidence[upstream.name], self.clock()
         if now - started_at < UNANSWERED_S or evidence.served_at > started_at:
@@ -198,12 +198,12 @@ class CircuitBreaker:
             call = FailedCall(silence, GatewayReason.NOT_ANSWERING, "transport", started_at)
             key = upstream.name, WHOLE_CONNECTION
             health = self._troubles.get(key) or Health(*key)
-            health = cooldown.cooled(replace(call, request_id=demand.request_id), health, now)
+            health = cooldown.cooled(replace(call, request_id=routing.request_id), health, now)
             self._set(replace(health, config_digest=upstream.config_digest))
 
-    def end_probe(self, upstream: Upstream, demand: Demand) -> None:
-        for key in demand.keys(upstream) if self._probes else ():
-            if self._probes.get(key) == demand.request_id:
+    def end_probe(self, upstream: Upstream, routing: Routing) -> None:
+        for key in routing.keys(upstream) if self._probes else ():
+            if self._probes.get(key) == routing.request_id:
                 del self._probes[key]
 
     async def keep_in_sync(self) -> None:
@@ -227,48 +227,48 @@ class CircuitBreaker:
         self._adopt(rows)
 
     def _weigh(
-        self, upstream: Upstream, demand: Demand, call: FailedCall, on_operators_key: bool
+        self, upstream: Upstream, routing: Routing, call: FailedCall, on_operators_key: bool
     ) -> tuple[FailedCall, str | None]:
         """The call, and the row of health that it tells of, if any."""
         diagnosis = call.diagnosis
         if call.source == "transport":
             return call, WHOLE_CONNECTION
-        if lacks_route(diagnosis, call.status) and demand.route.names_model:
-            if not self._works_for_others(upstream, demand):
-                return replace(call, reason=GatewayReason.WRONG_PATH), demand.route_row
+        if lacks_route(diagnosis, call.status) and routing.route.names_model:
+            if not self._works_for_others(upstream, routing):
+                return replace(call, reason=GatewayReason.WRONG_PATH), routing.route_row
             diagnosis = replace(diagnosis, cause=Cause.REQUEST, reason=Reason.BAD_REQUEST)
             call = replace(call, diagnosis=diagnosis, reason=diagnosis.reason)
-        if not demand.route.operation:
+        if not routing.route.operation:
             return call, None
         if diagnosis.cause is Cause.REQUEST:
-            row = demand.model_row if call.reason is Reason.UNKNOWN_MODEL else WHOLE_CONNECTION
-            if self._refuses_everyone((upstream.name, row), demand, diagnosis):
+            row = routing.model_row if call.reason is Reason.UNKNOWN_MODEL else WHOLE_CONNECTION
+            if self._refuses_everyone((upstream.name, row), routing, diagnosis):
                 return replace(call, reason=GatewayReason.REFUSES_EVERYONE), row
             return call, None
         is_accounts_own = not on_operators_key and diagnosis.cause is not Cause.OUTAGE
         if diagnosis.scope is Scope.REQUEST or is_accounts_own:
             return call, None
         only_the_model = diagnosis.cause is Cause.RATE or diagnosis.scope is Scope.MODEL
-        return call, demand.model_row if only_the_model else WHOLE_CONNECTION
+        return call, routing.model_row if only_the_model else WHOLE_CONNECTION
 
-    def _works_for_others(self, upstream: Upstream, demand: Demand) -> bool:
-        recent = self._evidence[upstream.name].routes[demand.route_row]
-        recent.pop((demand.account_id, demand.model), None)
+    def _works_for_others(self, upstream: Upstream, routing: Routing) -> bool:
+        recent = self._evidence[upstream.name].routes[routing.route_row]
+        recent.pop((routing.account_id, routing.model), None)
         return any(self.clock() - at < _ROUTE_WORKS_FOR_S for at in recent.values())
 
-    def _refuses_everyone(self, key: _Key, demand: Demand, diagnosis: Diagnosis) -> bool:
+    def _refuses_everyone(self, key: _Key, routing: Routing, diagnosis: Diagnosis) -> bool:
         # An error that names one of the caller's parameters has read the request, and is its fix.
         is_callers_own = diagnosis.reason in _CALLERS_OWN or "parameter" in diagnosis.facts
-        if is_callers_own or not demand.account_id:
+        if is_callers_own or not routing.account_id:
             return False
         words, known = _without_ids(diagnosis.detail), self._troubles.get(key)
         if known and known.reason == GatewayReason.REFUSES_EVERYONE:
             if _without_ids(known.last_error or "") == words:
                 return True
         refusals = self._evidence[key[0]].refusals
-        refusals.pop(demand.account_id, None)
+        refusals.pop(routing.account_id, None)
         # With its row, because two unknown models may differ only in their digits.
-        refusal = refusals[demand.account_id] = key[1], words
+        refusal = refusals[routing.account_id] = key[1], words
         if len(refusals) > _MAX_REFUSED_ACCOUNTS:
             del refusals[next(iter(refusals))]
         if list(refusals.values()).count(refusal) < _ACCOUNTS_TO_DOUBT_WORDS:
@@ -276,7 +276,9 @@ class CircuitBreaker:
         refusals.clear()
         return True
 
-    def _words_are_confirmed(self, key: _Key, demand: Demand, call: FailedCall, now: float) -> bool:
+    def _words_are_confirmed(
+        self, key: _Key, routing: Routing, call: FailedCall, now: float
+    ) -> bool:
         """Words can be a caller's own, repeated. Until then, only that caller is held back."""
         shared = self._troubles.get(key)
         if call.reason != call.diagnosis.reason:
@@ -286,8 +288,8 @@ class CircuitBreaker:
         met = self._private.setdefault(key, {})
         for account_id in [one for one, row in met.items() if row.reason != call.reason]:
             del met[account_id]
-        own = met.get(demand.account_id) or Health(*key)
-        met[demand.account_id] = cooldown.cooled(call, own, now)
+        own = met.get(routing.account_id) or Health(*key)
+        met[routing.account_id] = cooldown.cooled(call, own, now)
         return len(met) >= _ACCOUNTS_TO_BELIEVE_WORDS
 
     def _new_row(self, key: _Key, account_id: str | None) -> Health:
@@ -334,13 +336,13 @@ class CircuitBreaker:
             if self._outage.ongoing and len(self._unsaved) > 4 * _MAX_MODEL_ROWS:
                 del self._unsaved[key]
 
-    def _cooling(self, upstream: Upstream, demand: Demand, now: float) -> list[Health]:
+    def _cooling(self, upstream: Upstream, routing: Routing, now: float) -> list[Health]:
         return [
             health
-            for key in demand.keys(upstream)
+            for key in routing.keys(upstream)
             for health in (
                 self._troubles.get(key),
-                self._private.get(key, {}).get(demand.account_id),
+                self._private.get(key, {}).get(routing.account_id),
             )
             if health and (now < _end(health) or key in self._probes)
         ]

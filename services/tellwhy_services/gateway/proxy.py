@@ -18,9 +18,9 @@ from tellwhy._internal import (
 )
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway import models
-from tellwhy_services.gateway.call import Call, Job, OnAnswer
-from tellwhy_services.gateway.callers import Caller, StoredAccounts
-from tellwhy_services.gateway.circuit_breaker import CircuitBreaker, Demand
+from tellwhy_services.gateway.call import AdmittedRequest, OnAnswer, ProxyCall
+from tellwhy_services.gateway.callers import Identity, StoredAccounts
+from tellwhy_services.gateway.circuit_breaker import CircuitBreaker, Routing
 from tellwhy_services.gateway.cooldown import FailedCall, standing_diagnosis
 from tellwhy_services.gateway.ownership import Ownership
 from tellwhy_services.gateway.upstream import Sessions, Upstream
@@ -50,41 +50,49 @@ class Proxy:
         self.ownership = Ownership(store)
         self.breaker = CircuitBreaker(store, list(self._upstreams.values()), clock)
 
-    async def serve(self, job: Job, caller: Caller) -> None:
+    async def serve(self, admitted: AdmittedRequest, identity: Identity) -> None:
         """Answer the caller, or raise the `Failure`."""
-        references, holder = job.request.references, None
+        references, holder = admitted.request.references, None
         # The upstream that knows a forwarded key also knows what that key has stored.
-        if (references.responses or references.items) and caller.account and not job.is_forwarded:
-            holder = await self.ownership.check(caller.account.id, references)
-        candidates, job.own_key = self._candidates(job, caller, holder)
-        context, payload = job.context, job.context.payload
-        context.own_key = bool(job.own_key) or job.is_forwarded
+        if (
+            (references.responses or references.items)
+            and identity.account
+            and not admitted.is_forwarded
+        ):
+            holder = await self.ownership.check(identity.account.id, references)
+        candidates, admitted.own_key = self._candidates(admitted, identity, holder)
+        context, payload = admitted.context, admitted.context.payload
+        context.own_key = bool(admitted.own_key) or admitted.is_forwarded
         model = payload.model if payload else None
-        demand = Demand(context.id, context.account_id, job.request.route, model, context.own_key)
+        routing = Routing(
+            context.id, context.account_id, admitted.request.route, model, context.own_key
+        )
         untried, session, failure = list(candidates), self.sessions.pooled, None
         while untried:
-            upstream, block = self.breaker.choose(untried, demand)
+            upstream, block = self.breaker.choose(untried, routing)
             if block and not failure:
                 context.calls.append(UpstreamCall(upstream.name, "cooldown"))
                 raise failure_for(standing_diagnosis(block, self.breaker.clock()), "shared", Plan())
             if block:
                 break
             started_at = self.breaker.clock()
-            call = Call(job, upstream, self._on_answer(job, caller, upstream, demand))
+            call = ProxyCall(
+                admitted, upstream, self._on_answer(admitted, identity, upstream, routing)
+            )
             try:
                 diagnosis = await call.make(session)
             except BaseException as error:
                 is_cancelled = isinstance(error, asyncio.CancelledError)
                 call.end(error if isinstance(error, Failure) else None, cancelled=is_cancelled)
-                if is_cancelled and not call.has_answer and demand.route.operation:
-                    self.breaker.abandoned(upstream, demand, started_at)
+                if is_cancelled and not call.has_answer and routing.route.operation:
+                    self.breaker.abandoned(upstream, routing, started_at)
                 raise
             finally:
-                self.breaker.end_probe(upstream, demand)
+                self.breaker.end_probe(upstream, routing)
             if not diagnosis:
                 call.end()
-                self.breaker.succeeded(upstream, demand, started_at)
-                return await job.downstream.finish(call.unsent)
+                self.breaker.succeeded(upstream, routing, started_at)
+                return await admitted.downstream.finish(call.unsent)
             if call.met_dead_socket and session is self.sessions.pooled:
                 call.end(diagnosis)
                 session = self.sessions.fresh
@@ -99,18 +107,22 @@ class Proxy:
                 call.transport_code,
                 context.id,
             )
-            failure = self._fail(job, caller, call, upstream, candidates, demand, failed, untried)
+            failure = self._fail(
+                admitted, identity, call, upstream, candidates, routing, failed, untried
+            )
         try:
             raise failure or AssertionError("there is always a candidate")
         finally:
             # The traceback refers to this frame, which would keep the body until a collection.
             del failure
 
-    async def list_models(self, job: Job, caller: Caller, wanted: str | None) -> None:
+    async def list_models(
+        self, admitted: AdmittedRequest, identity: Identity, wanted: str | None
+    ) -> None:
         """What this caller can use. It works on a spent key, so it changes no health."""
-        own, own_key = (None, None) if job.is_forwarded else self._own_connection(caller)
-        upstreams = sorted(self._open_to(job, own), key=lambda upstream: upstream is not own)
-        asked = replace(job, timeout_s=min(job.timeout_s, _LIST_TIMEOUT_S))
+        own, own_key = (None, None) if admitted.is_forwarded else self._own_connection(identity)
+        upstreams = sorted(self._open_to(admitted, own), key=lambda upstream: upstream is not own)
+        asked = replace(admitted, timeout_s=min(admitted.timeout_s, _LIST_TIMEOUT_S))
         lists = await asyncio.gather(
             *(
                 self._models_of(replace(asked, own_key=own_key if one is own else None), one)
@@ -123,23 +135,25 @@ class Proxy:
         pages = [[] if isinstance(one, Failure) else one for one in lists]
         listing = models.merge(list(zip(sections, pages, strict=True)))
         # A forwarded key that its upstream refuses must not learn even our config's names.
-        if failures and (job.is_forwarded or not (found or listing["data"])):
+        if failures and (admitted.is_forwarded or not (found or listing["data"])):
             raise failures[0]
         if wanted is not None:
             if not (model := models.find(listing, wanted)):
                 unknown = refusal(Reason.UNKNOWN_MODEL, "no connection lists this model")
                 raise failures[0] if failures else unknown
             listing = model
-        last = await job.downstream.begin_plain(200, models.HEADERS, models.encode(listing))
-        await job.downstream.finish(last)
+        last = await admitted.downstream.begin_plain(200, models.HEADERS, models.encode(listing))
+        await admitted.downstream.finish(last)
 
-    async def _models_of(self, job: Job, upstream: Upstream) -> list[models.Page] | Failure:
+    async def _models_of(
+        self, admitted: AdmittedRequest, upstream: Upstream
+    ) -> list[models.Page] | Failure:
         pages: list[models.Page] = []
-        query: bytes | None = models.first_query(job.request.query)
+        query: bytes | None = models.first_query(admitted.request.query)
         session = self.sessions.pooled
         while query is not None and len(pages) < _MAX_LIST_PAGES:
-            request = job.request._replace(route=models.LIST, path="models", query=query)
-            call = Call(replace(job, request=request), upstream, None)
+            request = admitted.request._replace(route=models.LIST, path="models", query=query)
+            call = ProxyCall(replace(admitted, request=request), upstream, None)
             try:
                 diagnosis = await call.make(session)
             except BaseException:
@@ -147,23 +161,25 @@ class Proxy:
                 raise
             call.end(diagnosis)
             if diagnosis:
-                diagnosis, key = _whose_key(job, upstream, diagnosis)
+                diagnosis, key = _whose_key(admitted, upstream, diagnosis)
                 reason = GatewayReason.WRONG_PATH if lacks_route(diagnosis, call.status) else None
-                return failure_for(diagnosis, key, job.context.plan or Plan(), reason=reason)
+                return failure_for(diagnosis, key, admitted.context.plan or Plan(), reason=reason)
             pages.append(page := models.read_page(call.unsent))
             query = models.next_query(query, page)
         return pages
 
-    def _on_answer(self, job: Job, caller: Caller, upstream: Upstream, demand: Demand) -> OnAnswer:
+    def _on_answer(
+        self, admitted: AdmittedRequest, identity: Identity, upstream: Upstream, routing: Routing
+    ) -> OnAnswer:
         async def on_answer(completion: Completion, is_whole: bool) -> None:
             if not is_whole:
-                self.breaker.answering(upstream, demand)
-            if demand.route.operation:
-                self._accept(job, caller)
-            is_stored = job.request.references.stores and completion.stored_ids
-            if is_stored and caller.account and not job.is_forwarded:
+                self.breaker.answering(upstream, routing)
+            if routing.route.operation:
+                self._accept(admitted, identity)
+            is_stored = admitted.request.references.stores and completion.stored_ids
+            if is_stored and identity.account and not admitted.is_forwarded:
                 owner = Owner(
-                    caller.account.id, upstream.name, demand.own_key, self.breaker.clock()
+                    identity.account.id, upstream.name, routing.own_key, self.breaker.clock()
                 )
                 self.ownership.note(completion.stored_ids, owner)
                 # A stream's first event gives the id away, and the caller may use it at once.
@@ -171,21 +187,21 @@ class Proxy:
 
         return on_answer
 
-    def _accept(self, job: Job, caller: Caller) -> None:
+    def _accept(self, admitted: AdmittedRequest, identity: Identity) -> None:
         """The upstream has shown that it knows this key."""
-        if not job.context.account_id:
-            set_account(forwarded_account_id(caller.key_hash), own_key=True)
-            self._accounts.add_forwarded(caller.key_hash)
-            job.context.stored = True
+        if not admitted.context.account_id:
+            set_account(forwarded_account_id(identity.key_hash), own_key=True)
+            self._accounts.add_forwarded(identity.key_hash)
+            admitted.context.stored = True
 
     def _fail(
         self,
-        job: Job,
-        caller: Caller,
-        call: Call,
+        admitted: AdmittedRequest,
+        identity: Identity,
+        call: ProxyCall,
         upstream: Upstream,
         candidates: Sequence[Upstream],
-        demand: Demand,
+        routing: Routing,
         failed: FailedCall,
         untried: Sequence[Upstream],
     ) -> Failure:
@@ -193,36 +209,41 @@ class Proxy:
             failure = refusal(GatewayReason.OVER_CAPACITY, failed.diagnosis.detail)
             call.end(failure)
             return failure
-        diagnosis, key = _whose_key(job, upstream, failed.diagnosis)
+        diagnosis, key = _whose_key(admitted, upstream, failed.diagnosis)
         if diagnosis.cause is Cause.QUOTA or (diagnosis.relayed and upstream.section.router):
-            self._accept(job, caller)
-        if "{id}" in demand.route.path and call.status == 404:
+            self._accept(admitted, identity)
+        if "{id}" in routing.route.path and call.status == 404:
             failed = replace(failed, reason=GatewayReason.UNKNOWN_RESPONSE)
         failed, held_against = self.breaker.failed(
-            upstream, demand, replace(failed, diagnosis=diagnosis), on_operators_key=key == "shared"
+            upstream,
+            routing,
+            replace(failed, diagnosis=diagnosis),
+            on_operators_key=key == "shared",
         )
         failure = failure_for(
             failed.diagnosis,
             key,
-            job.context.plan or Plan(),
+            admitted.context.plan or Plan(),
             reason=failed.reason if isinstance(failed.reason, GatewayReason) else None,
-            has_alternative=self.breaker.has_alternative(upstream, candidates, demand),
+            has_alternative=self.breaker.has_alternative(upstream, candidates, routing),
             quote=self._quote,
         )
-        if "{id}" in demand.route.path and (call.status, call.source) == (200, "response"):
+        if "{id}" in routing.route.path and (call.status, call.source) == (200, "response"):
             # The stored response has failed, and will have failed however often it is read.
             failure.should_retry = False
         call.end(diagnosis if untried else failure, held_against)
         return failure
 
     def _candidates(
-        self, job: Job, caller: Caller, holder: Owner | None
+        self, admitted: AdmittedRequest, identity: Identity, holder: Owner | None
     ) -> tuple[list[Upstream], str | None]:
         """The connections that may take the request, and the account's own key if that pays."""
-        model, protocol = job.request.model, job.request.route.protocol
-        own, own_key = (None, None) if job.is_forwarded else self._own_connection(caller)
+        model, protocol = admitted.request.model, admitted.request.route.protocol
+        own, own_key = (None, None) if admitted.is_forwarded else self._own_connection(identity)
         serving = [
-            one for one in self._open_to(job, own) if model is None or one.section.serves(model)
+            one
+            for one in self._open_to(admitted, own)
+            if model is None or one.section.serves(model)
         ]
         # Another connection would get around the own key's cap.
         if own in serving and (model or not holder or holder.own_key):
@@ -239,14 +260,14 @@ class Proxy:
             raise refusal(Reason.UNKNOWN_MODEL if model else GatewayReason.UNKNOWN_RESPONSE, detail)
         return speaking, own_key
 
-    def _open_to(self, job: Job, own: Upstream | None) -> list[Upstream]:
+    def _open_to(self, admitted: AdmittedRequest, own: Upstream | None) -> list[Upstream]:
         """A forwarded key goes to its one connection, and never buys the use of a shared key."""
-        if job.is_forwarded:
+        if admitted.is_forwarded:
             return [one for one in self._upstreams.values() if one.section.forward_keys]
         return [one for one in self._upstreams.values() if one.has_shared_key or one is own]
 
-    def _own_connection(self, caller: Caller) -> tuple[Upstream | None, str | None]:
-        account = caller.account
+    def _own_connection(self, identity: Identity) -> tuple[Upstream | None, str | None]:
+        account = identity.account
         if not (account and account.connection and account.sealed_upstream_key):
             return None, None
         if (own := self._upstreams.get(account.connection)) is None:
@@ -258,7 +279,9 @@ class Proxy:
             raise refusal(GatewayReason.UNREADABLE_UPSTREAM_KEY, str(error)) from None
 
 
-def _whose_key(job: Job, upstream: Upstream, diagnosis: Diagnosis) -> tuple[Diagnosis, Key]:
+def _whose_key(
+    admitted: AdmittedRequest, upstream: Upstream, diagnosis: Diagnosis
+) -> tuple[Diagnosis, Key]:
     """Whose key the error is about, which need not be the key that we sent."""
     section = upstream.section
     if section.router and diagnosis.relayed:
@@ -266,6 +289,6 @@ def _whose_key(job: Job, upstream: Upstream, diagnosis: Diagnosis) -> tuple[Diag
         reason = Reason.UNKNOWN_MODEL if diagnosis.reason is Reason.UNKNOWN_ROUTE else None
         return replace(diagnosis, scope=scope, reason=reason or diagnosis.reason), "shared"
     of_balance = diagnosis.scope is Scope.BALANCE or diagnosis.reason is Reason.NO_BALANCE
-    if (section.shared_balance and of_balance) or not (job.own_key or job.is_forwarded):
+    if (section.shared_balance and of_balance) or not (admitted.own_key or admitted.is_forwarded):
         return diagnosis, "shared"
-    return diagnosis, "forwarded" if job.is_forwarded else "own"
+    return diagnosis, "forwarded" if admitted.is_forwarded else "own"

@@ -163,7 +163,7 @@ def _means(failure: Failure, reason: Reason) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class RunResult:
     counts: Counts
     stopped_by: Failure | None
 
@@ -195,7 +195,7 @@ def run_file(
     timeout: float,
     *,
     retry_failed: bool,
-) -> Report:
+) -> RunResult:
     """Raises `TellwhyError` for a file that cannot be used. Ctrl-C ends the run with a report."""
     with _seekable(source) as file:
         jobs = JobFile(file, getattr(source, "name", "-"), settings.model)
@@ -204,7 +204,7 @@ def run_file(
             http = open_http(httpx2.AsyncClient, settings, timeout)
             with _progress_bar(run.counts()) as advance, suppress(KeyboardInterrupt):
                 asyncio.run(run.work(http, concurrency, advance))
-    return Report(run.counts(), run.stopped_by)
+    return RunResult(run.counts(), run.stopped_by)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from filelock import lock_descriptor
 from tellwhy import Failure
 from tellwhy._internal import one_line
 from tellwhy_services.errors import InputError, SetupError
-from tellwhy_services.worker.calls import CHAT, ROUTES, Answer, Request
+from tellwhy_services.worker.calls import CHAT, ROUTES, Answer, EncodedRequest
 from tellwhy_services.worker.files import json_bytes, replacing, strict
 
 # What the gateway takes as a request's body.
@@ -58,7 +58,7 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
 @dataclass(frozen=True, slots=True)
 class Job:
     custom_id: str
-    request: Request
+    request: EncodedRequest
     names_its_model: bool
 
 
@@ -129,7 +129,7 @@ class JobFile:
         if not isinstance(body, dict):
             raise BadLine('it needs a "body" that is a JSON object: the request to send.')
         try:
-            request = Request.build(route, body, self._default_model)
+            request = EncodedRequest.build(route, body, self._default_model)
         except SetupError as error:
             raise BadLine(str(error)) from None
         return Job(custom_id, request, names_its_model=bool(body.get("model")))

@@ -48,7 +48,7 @@ _CLIENT_HEADERS: dict[bytes | None, dict[str, str]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class EncodedRequest:
     """It is encoded once for all its attempts."""
 
     route: Route
@@ -132,7 +132,7 @@ class Call:
 
     def __init__(
         self,
-        request: Request,
+        request: EncodedRequest,
         settings: WorkerSettings,
         ledger: Ledger,
         on_failure: Callable[[Failure], None] = log_failure,

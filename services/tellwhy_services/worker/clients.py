@@ -13,7 +13,14 @@ from tellwhy import describe_failure
 from tellwhy._internal import Route
 from tellwhy_services.errors import SetupError
 from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_REDIRECTS, redirect_target
-from tellwhy_services.worker.calls import CHAT, EMBEDDINGS, Answer, Call, Request, log_problem
+from tellwhy_services.worker.calls import (
+    CHAT,
+    EMBEDDINGS,
+    Answer,
+    Call,
+    EncodedRequest,
+    log_problem,
+)
 from tellwhy_services.worker.ledger import Ledger
 from tellwhy_services.worker.settings import DEFAULT_TIMEOUT_S, WorkerSettings
 
@@ -40,7 +47,7 @@ class _CallFactory:
         return self._call(EMBEDDINGS, {"input": input, **parameters}, stream=False)
 
     def _call(self, route: Route, body: Mapping[str, Any], stream: bool) -> Call:
-        request = Request.build(route, body, self._settings.model, stream=stream)
+        request = EncodedRequest.build(route, body, self._settings.model, stream=stream)
         return Call(request, self._settings, self._ledger)
 
 

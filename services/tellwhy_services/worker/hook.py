@@ -16,7 +16,7 @@ from tellwhy_services.worker.ledger import Record
 from tellwhy_services.worker.settings import HOME, from_env, home_folder
 from tellwhy_services.worker.warning import render
 
-Outcome = Literal["added", "updated", "unchanged"]
+HookChange = Literal["added", "updated", "unchanged"]
 
 # Three warnings at their longest fit into the 10,000 characters that Claude Code shows.
 _MAX_WARNINGS = 3
@@ -56,7 +56,7 @@ def hook_command() -> str:
     return shlex.join([*program, "hook", "session-start", *home])
 
 
-def install(path: Path, command: str) -> Outcome:
+def install(path: Path, command: str) -> HookChange:
     """Raises `SetupError`, and changes nothing, if the file cannot be read, understood or saved."""
     try:
         exists = path.exists()
@@ -77,7 +77,7 @@ def install(path: Path, command: str) -> Outcome:
     return outcome
 
 
-def _add_hook(settings: Any, command: str) -> Outcome:
+def _add_hook(settings: Any, command: str) -> HookChange:
     groups = _session_start_groups(settings)
     entries = [entry for group in groups for entry in group.get("hooks", [])]
     ours = [entry for entry in entries if _OURS.search(_command_line(entry))]

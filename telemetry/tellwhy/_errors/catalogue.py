@@ -21,7 +21,7 @@ _LINK = re.compile(
 )
 
 
-class Entry(NamedTuple):
+class CatalogueEntry(NamedTuple):
     code: Code
     message: str
     action: str
@@ -29,8 +29,8 @@ class Entry(NamedTuple):
     facts: tuple[str, ...] = ()
 
 
-def _allowance(message: str, action: str, link: Literal["dashboard", "support"]) -> Entry:
-    return Entry(Code.ALLOWANCE_EXHAUSTED, message, action, link, ("amount",))
+def _allowance(message: str, action: str, link: Literal["dashboard", "support"]) -> CatalogueEntry:
+    return CatalogueEntry(Code.ALLOWANCE_EXHAUSTED, message, action, link, ("amount",))
 
 
 ENTRIES = {
@@ -54,66 +54,66 @@ ENTRIES = {
         "It does not reset; the full allowance comes with the paid plan.",
         "dashboard",
     ),
-    "key_invalid": Entry(
+    "key_invalid": CatalogueEntry(
         Code.KEY_INVALID,
         "Your[ {product}] API key is not recognised.",
         "Copy a fresh one from the dashboard.",
         "dashboard",
     ),
-    "subscription_past_due": Entry(
+    "subscription_past_due": CatalogueEntry(
         Code.SUBSCRIPTION_INACTIVE,
         "Your[ {product}] subscription is past due because a payment failed.",
         "Update your card to restore access.",
         "dashboard",
     ),
-    "subscription_cancelled": Entry(
+    "subscription_cancelled": CatalogueEntry(
         Code.SUBSCRIPTION_INACTIVE,
         "Your[ {product}] subscription was cancelled.",
         "Resubscribe to restore access.",
         "dashboard",
     ),
-    "subscription_inactive": Entry(
+    "subscription_inactive": CatalogueEntry(
         Code.SUBSCRIPTION_INACTIVE,
         "Your[ {product}] subscription is not active.",
         "Check your billing settings.",
         "dashboard",
     ),
-    "rate_limited": Entry(
+    "rate_limited": CatalogueEntry(
         Code.RATE_LIMITED,
         "Too many requests arrived in a short time.",
         "Wait {wait}, then try again.",
         facts=("wait",),
     ),
-    "upstream_unavailable": Entry(
+    "upstream_unavailable": CatalogueEntry(
         Code.UPSTREAM_UNAVAILABLE,
         "The service is temporarily unavailable, and this is not your doing.",
         "Try again shortly; if it lasts over an hour, contact support with the request id.",
         "support",
     ),
-    "upstream_refused": Entry(
+    "upstream_refused": CatalogueEntry(
         Code.UPSTREAM_UNAVAILABLE,
         "Your request cannot be served because of a problem on our side.",
         "Contact support with the request id.",
         "support",
     ),
-    "bad_request": Entry(
+    "bad_request": CatalogueEntry(
         Code.BAD_REQUEST,
         "The request cannot be served as it was sent.",
         "Check its model, parameters and content before you send it again.",
     ),
-    "unparseable": Entry(
+    "unparseable": CatalogueEntry(
         Code.BAD_REQUEST,
         "The request body could not be parsed[: {problem}].",
         "Send one complete JSON object, encoded as UTF-8.",
         facts=("problem",),
     ),
-    "too_large": Entry(
+    "too_large": CatalogueEntry(
         Code.BAD_REQUEST,
         "The request is too large[: it has {tokens} tokens][ (the limit is {limit})].",
         "Send less at once.",
         facts=("tokens", "limit"),
     ),
-    "context_too_long": Entry(
+    "context_too_long": CatalogueEntry(
         Code.BAD_REQUEST,
         # pydantic-ai matches "maximum context length".
         "The prompt is too long for the model's maximum context length[: it needs {tokens} tokens]"
@@ -121,28 +121,28 @@ ENTRIES = {
         "Shorten the prompt, ask for fewer output tokens, or use a model with a larger context.",
         facts=("tokens", "limit"),
     ),
-    "unknown_model": Entry(
+    "unknown_model": CatalogueEntry(
         Code.BAD_REQUEST,
         "The requested model is unknown or cannot serve this request.",
         "Choose another model; GET /v1/models lists them.",
     ),
-    "content_refused": Entry(
+    "content_refused": CatalogueEntry(
         Code.BAD_REQUEST,
         "The request was refused under the model's content policy.",
         "Change the content before you send it again.",
     ),
-    "invalid_parameter": Entry(
+    "invalid_parameter": CatalogueEntry(
         Code.BAD_REQUEST,
         "A parameter of the request[, `{parameter}`,] is missing, invalid or not supported.",
         "Correct it, then send the request again.",
         facts=("parameter",),
     ),
-    "unknown_response": Entry(
+    "unknown_response": CatalogueEntry(
         Code.BAD_REQUEST,
         "Your account has no stored response with this id.",
         "Use the id of a response that you stored in the last 30 days, or send the whole input.",
     ),
-    "unknown_route": Entry(
+    "unknown_route": CatalogueEntry(
         Code.BAD_REQUEST,
         "There is no such route, or it does not take this method.",
         "Check the method, the path and your base URL[; this API serves {routes}].",

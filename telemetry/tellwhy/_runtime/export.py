@@ -28,7 +28,7 @@ _MAX_RETRY_AFTER_S = 300
 _MIN_BATCH_SIZE = 8
 
 
-class Outcome(Enum):
+class ExportOutcome(Enum):
     ACCEPTED = auto()
     # The backend is busy or away, and the batch may be sent again.
     RETRYABLE = auto()
@@ -40,7 +40,7 @@ class Outcome(Enum):
 
 @dataclass(frozen=True, slots=True)
 class ExportResult:
-    outcome: Outcome
+    outcome: ExportOutcome
     cause: BaseException | str | None = None
     retry_after_s: float = 0
 
@@ -85,15 +85,17 @@ class _Backlog(Generic[T]):
     def take_all(self) -> list[_Waiting[T]]:
         return self._shed(down_to=0)
 
-    def put_back(self, batch: list[_Waiting[T]], outcome: Outcome) -> list[_Waiting[T]]:
+    def put_back(self, batch: list[_Waiting[T]], outcome: ExportOutcome) -> list[_Waiting[T]]:
         """Keep what may be sent again of a batch that was not accepted. Returns the rest."""
         given_up: list[_Waiting[T]] = []
         for waiting in reversed(batch):
             waiting.tries += 1
-            if waiting.tries < MAX_TRIES and outcome is Outcome.RETRYABLE:
+            if waiting.tries < MAX_TRIES and outcome is ExportOutcome.RETRYABLE:
                 (self._failures if waiting.is_failure else self._successes).appendleft(waiting)
             elif (
-                waiting.tries < MAX_TRIES and outcome is Outcome.UNEXPLAINED and waiting.is_failure
+                waiting.tries < MAX_TRIES
+                and outcome is ExportOutcome.UNEXPLAINED
+                and waiting.is_failure
             ):
                 self._suspects.append(waiting)
             else:
@@ -206,9 +208,9 @@ class ExportQueue(Generic[T]):
         try:
             result = self._backend.send([waiting.item for waiting in batch])
         except Exception as error:
-            result = ExportResult(Outcome.UNEXPLAINED, error)
-        is_accepted = result.outcome is Outcome.ACCEPTED
-        if result.outcome is Outcome.RETRYABLE and RUNTIME.is_due("the backend is away"):
+            result = ExportResult(ExportOutcome.UNEXPLAINED, error)
+        is_accepted = result.outcome is ExportOutcome.ACCEPTED
+        if result.outcome is ExportOutcome.RETRYABLE and RUNTIME.is_due("the backend is away"):
             warn(f"Telemetry is waiting for its backend: {result.cause}.")
         if not is_accepted:
             self._report(self._put_back(batch, result.outcome), "export_failed", result.cause)
@@ -216,23 +218,23 @@ class ExportQueue(Generic[T]):
             self._resize(result.outcome, len(batch))
             self._refusals += not is_accepted
             # A rejection is about that batch, and is no reason to keep the next one waiting.
-            is_reachable = result.outcome in (Outcome.ACCEPTED, Outcome.REJECTED)
+            is_reachable = result.outcome in (ExportOutcome.ACCEPTED, ExportOutcome.REJECTED)
             self._refusals_in_a_row = 0 if is_reachable else self._refusals_in_a_row + 1
             self._not_before = time.monotonic() + min(result.retry_after_s, _MAX_RETRY_AFTER_S)
             self._is_flush_wanted &= is_reachable and bool(self._backlog)
             self._sending = []
             self._changed.notify_all()
 
-    def _resize(self, outcome: Outcome, sent: int) -> None:
+    def _resize(self, outcome: ExportOutcome, sent: int) -> None:
         """A rejected batch is lost whole. Smaller ones lose fewer good records to each bad one."""
-        if outcome is Outcome.REJECTED:
+        if outcome is ExportOutcome.REJECTED:
             self._batch_size = min(max(sent // 8, _MIN_BATCH_SIZE), self._max_batch_size)
-        elif outcome is Outcome.ACCEPTED:
+        elif outcome is ExportOutcome.ACCEPTED:
             self._batch_size = min(self._batch_size * 17 // 16 + 1, self._max_batch_size)
 
-    def _put_back(self, batch: list[_Waiting[T]], outcome: Outcome) -> list[_Waiting[T]]:
+    def _put_back(self, batch: list[_Waiting[T]], outcome: ExportOutcome) -> list[_Waiting[T]]:
         with self._changed:
-            if self._is_closed and outcome is not Outcome.REJECTED:
+            if self._is_closed and outcome is not ExportOutcome.REJECTED:
                 return batch + self._backlog.take_all()
             return self._backlog.put_back(batch, outcome)
 
@@ -256,11 +258,13 @@ class ExporterBackend:
             kind.__module__.startswith("opentelemetry.exporter.otlp")
             for kind in type(exporter).__mro__
         )
-        self._failure = ExportResult(Outcome.REJECTED if is_otlp else Outcome.UNEXPLAINED)
+        self._failure = ExportResult(
+            ExportOutcome.REJECTED if is_otlp else ExportOutcome.UNEXPLAINED
+        )
 
     def send(self, batch: Sequence[ReadableSpan]) -> ExportResult:
         has_failed = self._exporter.export(batch) == SpanExportResult.FAILURE
-        return self._failure if has_failed else ExportResult(Outcome.ACCEPTED)
+        return self._failure if has_failed else ExportResult(ExportOutcome.ACCEPTED)
 
 
 class QueueingProcessor(SpanProcessor):

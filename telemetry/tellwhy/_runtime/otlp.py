@@ -25,7 +25,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from tellwhy import _attributes as attributes
 from tellwhy._errors.describe import describe_failure
-from tellwhy._runtime.export import Backend, ExporterBackend, ExportResult, Outcome
+from tellwhy._runtime.export import Backend, ExporterBackend, ExportOutcome, ExportResult
 from tellwhy._runtime.logs import LOG_RECORD_UID, log_record_uid
 from tellwhy._runtime.spans import clean_resource
 from tellwhy._runtime.state import RUNTIME, count_drop, report_drop, warn
@@ -37,7 +37,7 @@ _RETRYABLE = frozenset({429, 502, 503, 504})
 # What a backend that takes only traces says to logs.
 _NOT_SERVED = frozenset({401, 403, 404, 405, 415, 501})
 _ASK_AGAIN_AFTER_S = 300
-_ACCEPTED = ExportResult(Outcome.ACCEPTED)
+_ACCEPTED = ExportResult(ExportOutcome.ACCEPTED)
 _SCOPE = InstrumentationScope("tellwhy")
 _SEVERITIES = {
     **SeverityNumber.__members__,
@@ -87,7 +87,7 @@ class _OtlpBackend(Generic[T]):
         if answer is None:
             return self._send_what_can_be_encoded(batch)
         if isinstance(answer, Exception):
-            return ExportResult(Outcome.RETRYABLE, describe_failure(answer, "no answer", 200))
+            return ExportResult(ExportOutcome.RETRYABLE, describe_failure(answer, "no answer", 200))
         return self._read(answer, len(batch))
 
     def _send_what_can_be_encoded(self, batch: Sequence[T]) -> ExportResult:
@@ -96,13 +96,13 @@ class _OtlpBackend(Generic[T]):
             report_drop(self._signal, "invalid", "too large, or not valid in OTLP")
             return _ACCEPTED
         first = _OtlpBackend.send(self, batch[: len(batch) // 2])
-        if first.outcome is Outcome.RETRYABLE:
+        if first.outcome is ExportOutcome.RETRYABLE:
             return first
         second = _OtlpBackend.send(self, batch[len(batch) // 2 :])
         if first.outcome is second.outcome:
             return second
         # Part of the batch has had its final answer, so the batch may not go again.
-        return ExportResult(Outcome.REJECTED, first.cause or second.cause)
+        return ExportResult(ExportOutcome.REJECTED, first.cause or second.cause)
 
     def _read(self, answer: requests.Response, sent: int) -> ExportResult:
         status = answer.status_code
@@ -116,9 +116,9 @@ class _OtlpBackend(Generic[T]):
             return _ACCEPTED
         cause = f"the backend answered {status}"
         if status not in _RETRYABLE:
-            return ExportResult(Outcome.REJECTED, cause)
+            return ExportResult(ExportOutcome.REJECTED, cause)
         wait = answer.headers.get("retry-after", "")
-        return ExportResult(Outcome.RETRYABLE, cause, float(wait) if wait.isdecimal() else 0)
+        return ExportResult(ExportOutcome.RETRYABLE, cause, float(wait) if wait.isdecimal() else 0)
 
 
 class LogBackend(_OtlpBackend[Any]):

@@ -24,7 +24,7 @@ from tellwhy._runtime.tracer import Provider
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
 
 
-class Boundary(SpanProcessor):
+class ScrubbingProcessor(SpanProcessor):
     def __init__(self, flush: Callable[[float], bool]) -> None:
         self._flush = flush
         self._resource_for: tuple[object, ...] = ()
@@ -138,13 +138,13 @@ def _clean_scope(scope: InstrumentationScope, _revision: int) -> Instrumentation
 def install(flush: Callable[[float], bool]) -> None:
     # OpenTelemetry has no public way to take back a provider or a processor.
     provider: Any = trace.get_tracer_provider()
-    boundary = Boundary(flush)
+    scrubbing = ScrubbingProcessor(flush)
     if isinstance(provider, trace.ProxyTracerProvider):
-        trace.set_tracer_provider(Provider(boundary))
+        trace.set_tracer_provider(Provider(scrubbing))
         RUNTIME.undo.callback(_unset_provider)
     elif hasattr(provider, "add_span_processor"):
-        provider.add_span_processor(boundary)
-        RUNTIME.undo.callback(_remove_processor, provider, boundary)
+        provider.add_span_processor(scrubbing)
+        RUNTIME.undo.callback(_remove_processor, provider, scrubbing)
 
 
 def _unset_provider() -> None:
@@ -152,10 +152,10 @@ def _unset_provider() -> None:
     trace._TRACER_PROVIDER_SET_ONCE = type(trace._TRACER_PROVIDER_SET_ONCE)()
 
 
-def _remove_processor(provider: Any, boundary: Boundary) -> None:
+def _remove_processor(provider: Any, scrubbing: ScrubbingProcessor) -> None:
     if others := _processors_of(provider):
         provider._active_span_processor._span_processors = tuple(
-            other for other in others if other is not boundary
+            other for other in others if other is not scrubbing
         )
 
 
@@ -174,7 +174,7 @@ def unprotected_exporters() -> list[type]:
     return [
         type(getattr(processor, "span_exporter", processor))
         for processor in _processors_of(provider)
-        if not isinstance(processor, Boundary)
+        if not isinstance(processor, ScrubbingProcessor)
     ]
 
 

@@ -22,9 +22,9 @@ _SAMPLED_AND_RANDOM = TraceFlags(TraceFlags.SAMPLED | TraceFlags.RANDOM_TRACE_ID
 
 
 class Provider(sdk.TracerProvider):
-    def __init__(self, boundary: sdk.SpanProcessor) -> None:
+    def __init__(self, scrubbing: sdk.SpanProcessor) -> None:
         super().__init__(sampler=_ConfiguredSampler(), shutdown_on_exit=False)
-        super().add_span_processor(boundary)
+        super().add_span_processor(scrubbing)
 
     def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
         tracer = super().get_tracer(*args, **kwargs)
@@ -34,7 +34,7 @@ class Provider(sdk.TracerProvider):
         return tracer
 
     def add_span_processor(self, span_processor: sdk.SpanProcessor) -> None:
-        """Whatever is added later is behind the boundary too."""
+        """Whatever is added later sees only scrubbed spans too."""
         RUNTIME.undo.enter_context(RUNTIME.spans.attach(span_processor))
 
 
