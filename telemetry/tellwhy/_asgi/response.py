@@ -116,9 +116,10 @@ class Responder:
         self._before_end = before_end
         self._held: list[Message] = []
         self._timer: asyncio.Task[None] | None = None
-        self._is_event_stream = False
+        self._is_event_stream = self._has_body = False
 
     async def send(self, message: Message) -> None:
+        self._has_body = self._has_body or bool(message.get("body"))
         if self._is_event_stream and message.get("more_body") and not self.complete:
             self._request.written_at = time.monotonic()
             await self._send(message)
@@ -195,8 +196,9 @@ class Responder:
                 self._request.written_at = time.monotonic()
             elif time.monotonic() >= self._request.written_at + interval_s:
                 await self.release()
-                beat = _keep_alive_bytes(self._request)
-                await self.send({"type": "http.response.body", "body": beat, "more_body": True})
+                beat = _keep_alive_bytes(self._request, after_an_event=self._has_body)
+                self._request.written_at = time.monotonic()
+                await self._forward({"type": "http.response.body", "body": beat, "more_body": True})
 
     async def _forward(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -224,10 +226,11 @@ def _is_event_stream(start: Message) -> bool:
     )
 
 
-def _keep_alive_bytes(request: RequestContext) -> bytes:
+def _keep_alive_bytes(request: RequestContext, *, after_an_event: bool) -> bytes:
+    """The first event may have been read, and still be waiting to go out."""
     stream = request.stream
     protocol = _protocol_of(request) or PROTOCOLS["other"]
-    if event := protocol.keep_alive(stream.last_event() if stream else {}):
+    if event := protocol.keep_alive(stream.last_event() if stream and after_an_event else {}):
         return event
     # Once an event has had an id, OpenAI's SDK takes a blank line for an event with no data.
     return b": keep-alive\n" if stream and stream.has_event_ids else b": keep-alive\n\n"

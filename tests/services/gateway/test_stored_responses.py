@@ -68,6 +68,14 @@ def test_a_stream_can_be_cancelled_on_any_replica_after_its_first_event(
         assert second.ask("POST", path, first.key).status_code == 200
 
 
+def test_no_keep_alive_event_overtakes_a_first_event_that_waits_for_the_store(start, monkeypatch):
+    write = ownership.write_owners
+    monkeypatch.setattr(ownership, "write_owners", lambda *args: (time.sleep(0.3), write(*args)))
+
+    with start(keep_alive_s=0.02).sdk().responses.stream(model="m", input="Hi.") as events:
+        assert events.get_final_response().output_text
+
+
 @pytest.mark.parametrize("path", ["resp_unknown", "..%2Fmodels", "x/../../files", "%00"])
 def test_an_id_that_we_never_saw_goes_nowhere(gateway, upstream, path):
     assert gateway.ask("GET", f"/v1/responses/{path}").status_code == 400
