@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from tellwhy._diagnosis import details, waits
-from tellwhy._diagnosis.concepts import Mention, Mentions, read_concepts
+from tellwhy._diagnosis.concepts import Meaning, Mention, Mentions, read_concepts
 from tellwhy._diagnosis.error_body import ErrorBody, code_key, read_error_body
 from tellwhy._diagnosis.headers import Headers, lower_names
 from tellwhy._diagnosis.relays import is_relayed, unwrap
@@ -159,7 +159,7 @@ class _Evidence:
         spelled = "".join(f"{code} | " for code in _telling(self.error.codes))
         text = " | ".join((message, *_telling(self.classes)))
         mentions = self._unspoken() | read_concepts(spelled + text)
-        for meaning in wording.MEANINGS:
+        for meaning in _meanings_of(mentions):
             # A web server or a firewall wrote a page, and it has not read the request.
             if self.error.is_page and meaning.reason.cause is Cause.REQUEST:
                 continue
@@ -234,7 +234,7 @@ class _Evidence:
         return any(
             meaning.reason.cause is cause
             and next(meaning.spans(self.stated_status, mentions), None)
-            for meaning in (wording.MEANINGS if mentions else ())
+            for meaning in _meanings_of(mentions)
         )
 
     def _wait(self, cause: Cause) -> float | None:
@@ -244,6 +244,12 @@ class _Evidence:
         if self.body_wait is not None and cause is not Cause.CREDENTIAL:
             return self.body_wait
         return waits.wait_until_reset(self.headers) if cause is Cause.RATE else None
+
+
+def _meanings_of(mentions: Mentions) -> list[Meaning]:
+    """The rows that are worth trying, in their order."""
+    concepts = set(mentions)
+    return [it for it in wording.MEANINGS if not concepts.isdisjoint(it.subjects)]
 
 
 def _without(text: str, pieces: Sequence[str]) -> str:

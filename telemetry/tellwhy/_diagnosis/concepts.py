@@ -72,11 +72,11 @@ class Meaning:
     ) -> None:
         self.name, self.reason, self.scope, self.statuses = name, reason, scope, statuses
         self._patterns, self._unless = _parse(patterns), _parse(unless)
-        self._subjects = frozenset().union(*(pattern[0][1] for pattern in self._patterns))
+        self.subjects = frozenset().union(*(pattern[0][1] for pattern in self._patterns))
 
     def spans(self, status: int, mentions: Mentions) -> Iterator[tuple[int, int]]:
         """Each stretch of the text by which the meaning applies."""
-        if self._subjects.isdisjoint(mentions) or (self.statuses and status not in self.statuses):
+        if self.statuses and status not in self.statuses:
             return
         for span in _find(self._patterns, mentions):
             if next(_find(self._unless, mentions), None):

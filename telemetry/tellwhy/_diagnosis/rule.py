@@ -1,7 +1,7 @@
 """One row of a rule table."""
 
 import re
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Set
 from dataclasses import KW_ONLY, dataclass
 
 from tellwhy._diagnosis.error_body import code_key
@@ -63,17 +63,15 @@ class _Conditions:
 
 def matches(
     rule: Rule, statuses: Set[int], codes: Set[str], text: str
-) -> Iterator[tuple[int, int] | None]:
+) -> list[tuple[int, int] | None]:
     """Each stretch of the text by which the rule applies, or one None if it asks for no words."""
     wanted: _Conditions = vars(rule)["_conditions"]
     if wanted.statuses and wanted.statuses.isdisjoint(statuses):
-        return
+        return []
     if wanted.codes and wanted.codes.isdisjoint(codes):
-        return
-    if any(pattern.search(text) for pattern in wanted.unless):
-        return
-    if not wanted.says:
-        yield None
+        return []
+    spans: list[tuple[int, int] | None] = [] if wanted.says else [None]
     for pattern in wanted.says:
         if phrase := pattern.search(text):
-            yield phrase.span()
+            spans.append(phrase.span())
+    return [] if spans and any(pattern.search(text) for pattern in wanted.unless) else spans

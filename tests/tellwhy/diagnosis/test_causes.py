@@ -196,6 +196,7 @@ MEANINGS = {
         (500, error("No.", code="sensitive_words_detected")),
     ],
     "invalid_parameter": [
+        (500, error("There is no user query here")),
         (500, error("We cannot identify this image")),
         (500, error("No.", code="convert_request_failed")),
         (410, error("That search is deprecated")),
@@ -260,6 +261,7 @@ MEANINGS = {
         (408, ""),
     ],
     "server_error": [
+        (400, error("The pool is exhausted")),
         (400, error("terminated")),
         (400, error("Failed to parse input at pos 3: insufficient credits")),
         (400, error("The price of this model is not set")),
