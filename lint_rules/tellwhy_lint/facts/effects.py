@@ -34,7 +34,7 @@ _IN_MEMORY = vocabulary("""
 
 _CLEANUP = vocabulary("""
     close aclose end rm rmtree rmdir unlink remove kill terminate cancel abort destroy release quit
-    disconnect rollback cleanup clean stop shutdown dispose teardown unsubscribe
+    disconnect rollback cleanup clean stop shutdown dispose teardown unsubscribe unregister
 """)
 _TELEMETRY = vocabulary("""
     telemetry analytics track tracing trace span metric metrics gauge counter histogram instruments

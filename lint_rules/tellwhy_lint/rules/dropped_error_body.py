@@ -75,7 +75,7 @@ def check(source: Source) -> Iterator[Violation]:
 
 
 def _fetches_a_file(source: Source, scope: Scope, report: Node) -> bool:
-    """Whether the last request before the report is a plain GET of a file or a health page."""
+    """Whether the last request before the report is a plain GET of a file or a web page."""
     calls = (source.reader.value(c) for c in scope.own("call") if c.end_byte <= report.start_byte)
     requests = [each for each in calls if isinstance(each, Call) and _is_request(source, each)]
     if not requests or not requests[-1].args:
@@ -83,6 +83,8 @@ def _fetches_a_file(source: Source, scope: Scope, report: Node) -> bool:
     request = requests[-1]
     if _NOT_A_PLAIN_GET.search(source.reader.text(request.node)):
         return False
+    if any(re.search("(?i)scrap|crawl", each.name) for each in scope.chain()):
+        return True
     address = children(request.node.child_by_field_name("arguments"))[0]
     after = source.reader.source[report.end_byte : min(scope.end, report.end_byte + _LOOK_AHEAD)]
     return bool(

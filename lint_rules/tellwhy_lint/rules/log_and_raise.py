@@ -17,7 +17,7 @@ from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.control_flow import ancestors, block_of, can_follow, contains, within
 from tellwhy_lint.syntax.parsing import start_of
 from tellwhy_lint.syntax.reader import children
-from tellwhy_lint.syntax.values import Call, Catch, Literal
+from tellwhy_lint.syntax.values import Call, Catch
 
 _MESSAGE = "This handler logs at error level and raises again."
 _BODY = re.compile(r"(?i)resp(?:onse)?\??\.(?:text|content|json|data)\b")
@@ -40,7 +40,7 @@ def check(source: Source) -> Iterator[Violation]:
         if after:
             is_last = _can_carry_on(handler.body, own_logs) or all(
                 _is_a_response(source, raised)
-                or _drops_the_cause(source, handler, raised)
+                or _drops_the_cause(source, handler, own_logs, raised)
                 or _drops_the_body(source, own_logs, raised)
                 for raised in after
             )
@@ -87,16 +87,19 @@ def _is_a_response(source: Source, raised: Node) -> bool:
     return False
 
 
-def _drops_the_cause(source: Source, handler: Catch, raised: Node) -> bool:
+def _drops_the_cause(source: Source, handler: Catch, logs: list[Node], raised: Node) -> bool:
     """If the new error holds nothing of the old one, the handler's line is its only record."""
-    if source.is_python:
-        is_cut_off = source.reader.text(raised.child_by_field_name("cause")) == "None"
-    else:
-        is_cut_off = raised.type == "throw_statement" and bool(handler.name)
-    error = source.reader.read_inner(raised)
-    if not is_cut_off or not isinstance(error, Call):
+    if source.is_python and source.reader.text(raised.child_by_field_name("cause")) != "None":
         return False
-    return all(isinstance(each, Literal) for each in error.args) and not error.keywords
+    if not isinstance(source.reader.read_inner(raised), Call):
+        return False
+    uses = source.find(handler.name.encode(), handler.body) if handler.name else ()
+    return all(
+        any(contains(log, use) for log in logs)
+        for use in uses
+        if use.type.endswith("identifier") and source.reader.text(use) == handler.name
+        if use.type != "property_identifier"
+    )
 
 
 def _drops_the_body(source: Source, logs: list[Node], raised: Node) -> bool:

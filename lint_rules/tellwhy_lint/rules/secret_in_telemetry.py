@@ -23,6 +23,7 @@ from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.control_flow import conditions
 from tellwhy_lint.syntax.values import (
     ANY,
+    SPREAD,
     Call,
     Derived,
     Imported,
@@ -114,6 +115,7 @@ _ISSUING = vocabulary("""
     secrets session key header headers cookie cookies env environ getenv config settings decrypt
     json body query params args form data request req api refresh
 """)
+_TOKEN_ISSUERS = vocabulary("hf huggingface hub github gitlab slack bot user id identity app csrf")
 _STORES_HASHES = re.compile(rb"hash(?:ed)?_?[tT]oken|token_?[hH]ash")
 
 
@@ -128,6 +130,7 @@ def check(source: Source) -> Iterator[Violation | ConstantUse]:
                 _is_own_method(source, emission)
                 or _is_misnamed(source, name, kind, value)
                 or _is_marker(source, emission, name, value)
+                or _is_masked(source, emission, value)
             ):
                 yield Violation(emission.node, EXEMPT)
             elif (
@@ -154,6 +157,8 @@ def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:
     *before, last = snake(name).split("_")
     if last != "token" or _ISSUING.intersection(before) or _KEY_KINDS.intersection(before):
         return False
+    if before and not _TOKEN_ISSUERS.intersection(before) and source.has_text(b"tokenizer"):
+        return True  # Beside a tokenizer, a token of no known issuer is a piece of text.
     return all(_is_hash_or_marker(source, each) for each in source.flow.origins(value))
 
 
@@ -179,6 +184,29 @@ def _is_marker(source: Source, emission: Emission, name: str, value: Value) -> b
         return False
     names = map(name_of, source.flow.reach(emission.payload, inside=True))
     return any(last_word(each) == "token" and mentions(each, _HARMLESS_TOKENS) for each in names)
+
+
+def _is_masked(source: Source, emission: Emission, secret: Value) -> bool:
+    """In `{...headers, Authorization: "[redacted]"}`, the mask replaces the field that held it."""
+    shown = list(source.flow.reach(emission.payload, inside=True, stop=_masks_a_field))
+    masks = [each for each in shown if isinstance(each, Record) and _masks_a_field(each)]
+    rest = [field for each in masks for field in _unmasked_fields(source, each)]
+    return bool(masks) and secret not in (*shown, *source.flow.reach(rest, inside=True))
+
+
+def _masks_a_field(value: Value) -> bool:
+    return (
+        isinstance(value, Record)
+        and any(key == SPREAD for key, _ in value.fields[:1])
+        and any(isinstance(field, Literal) and sensitivity(key) for key, field in value.fields)
+    )
+
+
+def _unmasked_fields(source: Source, record: Record) -> list[Value]:
+    (_, copied), *own = record.fields
+    found = [each for each in source.flow.origins(copied) if isinstance(each, Record)]
+    kept = [field for each in found for key, field in each.fields if key not in dict(own)]
+    return [*(kept if found else [copied]), *(field for _, field in own)]
 
 
 def _is_hash_or_marker(source: Source, origin: Value) -> bool:

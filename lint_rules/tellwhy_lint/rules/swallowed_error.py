@@ -51,7 +51,7 @@ _AWAITS_A_TASK = re.compile(r"await [\w.]*task")
 _EMPTY = ("pass_statement", "continue_statement", "empty_statement")
 _VERDICT = re.compile(r"(?:return |[\w.]+ = )?(?:[Tt]rue|[Ff]alse);?")
 # A handler that only undoes, waits or resets the page has not dealt with the failure.
-_TIDYING = vocabulary("rollback sleep set clear")
+_TIDYING = re.compile(r"rollback|sleep|clear\w*|set(?!Item)[A-Z]\w*")
 _BLOCKS = ("block", "statement_block")
 _LOOPS = ("for_statement", "while_statement")
 _HANDLERS = ("except_clause", "catch_clause")
@@ -194,7 +194,7 @@ def _deals_with_it(source: Source, handler: Catch) -> bool:
     names = list(map(source.reader.callee_name, within(source.nodes["call"], handler.body)))
     if "sleep" in names and any(each.type in _LOOPS for each in ancestors(handler.node)):
         return True
-    if not all(mentions(name, _TIDYING) for name in names):
+    if not all(map(_TIDYING.fullmatch, names)):
         return True
     last = _last_statement(handler)
     if last.type == "expression_statement" and "assignment" in children(last)[0].type:

@@ -65,7 +65,7 @@ _FOREIGN = re.compile(
     |SQL|Database|Integrity|Operational|Prisma|Redis""",
     re.VERBOSE,
 )
-_ONLY_PARSES = re.compile(r"\{\s*[\w ]+= (?:await )?[\w.]+\.(?:parse|json)\(.*\s*\}")
+_ONLY_PARSES = re.compile(r"\{\s*(?:[\w ]+= )?(?:await )?[\w.]*(?:parse|json|validate\w*)\(.*\s*\}")
 _INSTANCE_TEST = re.compile(
     r"(?:isinstance)?\((?P<name>[\w$]+)(?:,| instanceof) (?P<class>[\w.]+)\)"
 )
