@@ -52,6 +52,7 @@ MEANINGS = {
         (502, error("upstream said: " + json.dumps(error("No.", code="insufficient_quota")))),
     ],
     "key_cap": [
+        (429, error("No deployment available: budget exceeded for this model name")),
         (400, error("This project is out of budget")),
         (403, error("This API key has reached its spending limit")),
         (403, error("Key limit exceeded (monthly limit). Manage it at https://p.example/keys")),
@@ -62,6 +63,7 @@ MEANINGS = {
         (401, error("该令牌额度已用尽")),
     ],
     "daily_cap": [
+        (429, error("Your quota for the day is spent")),
         (429, error("次数已达上限 明天恢复")),
         (429, error("今日免费额度已用完")),
         (429, error("Превышен дневной лимит запросов")),
@@ -90,6 +92,7 @@ MEANINGS = {
         (429, error("Free allocated quota exceeded.", code="Throttling.AllocationQuota")),
     ],
     "throttled": [
+        (200, error("使用量超出频率限制")),
         (429, error("You hit your limit, which resets in 20 seconds")),
         (429, error("This client is not allowed more requests")),
         (429, error("Rate limit exceeded. Add credits to raise your limits.")),
@@ -168,6 +171,7 @@ MEANINGS = {
         (429, error("On tokens per min (TPM): Limit 10,000, Requested 10,001.")),
     ],
     "context_too_long": [
+        (400, error("InternalError.Algo.InvalidParameter: the max input is 8000")),
         (502, error("Your input exceeds the context window")),
         (400, error("输入内容过长")),
         (400, error("The number of tokens exceeds the limit")),
@@ -196,6 +200,7 @@ MEANINGS = {
         (500, error("No.", code="sensitive_words_detected")),
     ],
     "invalid_parameter": [
+        (400, error("We could not read the input image. Please retry.")),
         (500, error("There is no user query here")),
         (500, error("We cannot identify this image")),
         (500, error("No.", code="convert_request_failed")),
@@ -261,6 +266,7 @@ MEANINGS = {
         (408, ""),
     ],
     "server_error": [
+        (500, error("该模型的渠道不存在")),
         (400, error("The pool is exhausted")),
         (400, error("terminated")),
         (400, error("Failed to parse input at pos 3: insufficient credits")),

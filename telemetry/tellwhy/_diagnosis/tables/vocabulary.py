@@ -42,8 +42,8 @@ SUBJECTS = {
         par minute, pro minute, per 60 second, per 10 second, 并发, 併發, 每分钟, 每秒, 分钟内,
         秒级, в минуту, 분당""",
     "DAY": """daily, per day, by day, today, tomorrow, rpd, tpd, per 86400 s, 24 hour limit,
-        per 24 h, per 24 hour, day limit, day quota, diario, diaria, quotidien*, 24 hour, 每日,
-        今日, 当日, 单日, 每天, 今天, 当天, 日限, 日流控, 本日, 일일, дневн*, суточн*, в день,
+        per 24 h, per 24 hour, day limit, day quota, diario, diaria, quotidien*, 24 hour, for day,
+        每日, 今日, 当日, 单日, 每天, 今天, 当天, 日限, 日流控, 本日, 일일, дневн*, суточн*, в день,
         diário, diária, täglich*, per 天, per 日, 明天, 明日""",
     "WEEK": """weekly, per week, week limit, 7 day, seven day, semanal, hebdomadaire, 每周, 本周,
         周限, 週間, 주간, недельн*, wöchentlich*""",
@@ -218,7 +218,7 @@ STATEMENTS = {
         resource exhausted, error code 1015, limiting requests, cooling down, cooldown,
         demasiadas solicitudes, zu viele anfragen, request limit, too rapidly, 频率, 速率, 限流,
         频繁, 流控, 限速, 请求过多, 请求数限制, 流量限制, 頻繁, レート制限, 너무 많은 요청,
-        слишком много запросов, muitas requisições, trop de requêtes""",
+        слишком много запросов, muitas requisições, trop de requêtes, 频率限制, 速率限制, 冷却""",
     "TOO_MANY": "too many, 过多",
     "THROUGHPUT": "check quota, per base model, quota increase, service quota, throughput",
     "BUSY": """overload*, busy, high demand, high traffic, high load, heavy load, heavy traffic,
@@ -289,7 +289,8 @@ STATEMENTS = {
     # Words that would otherwise mislead.
     "NOTHING": """not your usage limit, queue budget, retry budget, load balanc*, user agent,
         help center, feel free, key error, foreign key, duplicate key, upgrade today, plan today,
-        tier today, case sensitive, code points, client error, client specified, free form""",
+        tier today, case sensitive, code points, client error, client specified, free form,
+        internal error algo""",
 }
 
 CONCEPTS = SUBJECTS | STATES | STATEMENTS

@@ -40,7 +40,9 @@ MEANINGS = (
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT~REFUSED|FAILED", statuses=[451]),
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT+BLOCKED", statuses=_REJECTED),
     # A relay locks out whoever keeps sending a bad key.
-    Meaning("bad-key", Reason.BAD_KEY, "KEY|TOKEN|TOKENS+INVALID", statuses=[429]),
+    Meaning(
+        "bad-key", Reason.BAD_KEY, "KEY|TOKEN|TOKENS+INVALID", statuses=[429], unless="DATABASE"
+    ),
     Meaning(
         "client",
         Reason.FORBIDDEN,
@@ -65,8 +67,8 @@ MEANINGS = (
         Reason.KEY_CAP,
         f"{_CAPPED} OVER|SPENT, KEY USAGE|MONEY|MONTH LIMIT|QUOTA~OVER|SPENT,"
         "BUDGET OVER|SPENT, BUDGET+NO",
-        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER|FEATURE BUDGET, PLAN+BUDGET,"
-        "BUDGET INVALID|MUST&MODEL",
+        unless="MINUTE, THROTTLED&SHORT_WAIT, CONTEXT, PARAMETER BUDGET, PLAN|FEATURE+BUDGET,"
+        "BUDGET INVALID",
     ),
     Meaning(
         "no-balance",
@@ -203,7 +205,8 @@ MEANINGS = (
     Meaning(
         "relay-not-set-up",
         Reason.SERVER_ERROR,
-        "CHANNEL~FAILED&NOT_FOUND, PRICE MISSING, PRICE+NOT|NOT_FOUND|FAILED, PRICE~OPERATOR",
+        "CHANNEL+NOT_FOUND, CHANNEL~FAILED&NOT_FOUND,"
+        "PRICE MISSING, PRICE+NOT|NOT_FOUND|FAILED, PRICE~OPERATOR",
         statuses=_NOT_ABOUT_THE_ACCOUNT,
         unless="PARAMETER|PATH",
     ),
@@ -363,7 +366,7 @@ MEANINGS = (
         Reason.SERVER_ERROR,
         "SERVER|MODEL UNAVAILABLE, PASSING",
         statuses=[*_REJECTED, 404, 500, 502, 503],
-        unless="PARAMETER|PATH, FEATURE+UNAVAILABLE",
+        unless="PARAMETER|PATH, MEDIA&INPUT, FEATURE+UNAVAILABLE",
     ),
     Meaning(
         "parameter",
