@@ -165,3 +165,36 @@ def test_a_providers_quoted_words_are_not_taken_for_ours(audit):
     quoting = 'It said: "Fix `n` before retrying. Provider error" — Change it. (req r-0001)'
     refusal = line("WARNING", quoting, code="bad_request", type="invalid_request_error", param="n")
     assert found(audit([refusal], "--json")) == []
+
+
+RECORDS = [
+    {"level": "INFO", "message": "ready", "load": {"mean": float("nan")}},
+    {"level": "ERROR", "message": "request failed", "request_id": "r-\ud83d", "status": 502},
+    {"level": "ERROR", "message": f"with {KEY}", "request_id": "r-\ud83d", "code": "no"},
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "second", "third"),
+    [
+        ("\n".join(json.dumps(each | {"cost": float("inf")}) for each in RECORDS), 2, 3),
+        (json.dumps(RECORDS), 1, 1),
+        (json.dumps(RECORDS, indent=2), 9, 15),
+        ("\ufeff" + json.dumps(RECORDS, indent="\t").replace("\n", "\r\n"), 9, 15),
+        ("[\n" + ",\n".join(map(json.dumps, RECORDS)) + "\n]\n", 3, 4),
+        ("\n".join(json.dumps(each, indent=2) for each in RECORDS), 8, 14),
+    ],
+    ids=["lines", "array", "indented array", "from Windows", "an item a line", "as jq prints"],
+)
+def test_json_is_read_as_json_however_it_is_laid_out(audit, text, second, third):
+    result = audit(text.encode(), "--json")
+    expected = [("TW203", second), ("TW204", second), ("TW201", third), ("TW207", third)]
+    assert found(result) == expected
+    assert ("in 3 records" in result.stderr, "warning" in result.stderr) == (True, False)
+    assert audit(text.encode()).exit_code == 1
+
+
+@pytest.mark.parametrize("filling", ["x", "x" * MAX_LINE_BYTES], ids=["cut short", "enormous"])
+def test_an_indented_object_that_cannot_be_parsed_is_still_searched(audit, filling):
+    text = json.dumps([{"said": filling, "and": KEY}], indent=2)[:-6]
+    assert [code for code, _ in found(audit(text.encode(), "--json"))] == ["TW201"]

@@ -69,7 +69,10 @@ class Auditor:
         self.entries += 1
         entry.service = entry.service or source
         memory = self.memory
-        for check in _OF_PLAIN_LINES if _is_plain(entry) and self.entries > 1 else CHECKS:
+        # Most lines of a log give most checks nothing to do.
+        is_special = entry.is_event or entry.status or entry.is_retry_line or entry.call
+        is_plain = entry.is_screened and not is_special and self.entries > 1
+        for check in _OF_PLAIN_LINES if is_plain else CHECKS:
             if (message := check.run(entry, memory)) is not None:
                 self._supported.add(check.code)
                 if message:
@@ -87,12 +90,6 @@ class Auditor:
             # Never with the entry itself, which may hold a secret.
             span, message = Span(row, 1, row, 1), scrub(message)
             self.findings.append(Finding(scrub(source), span, check.code, message, cause=cause))
-
-
-def _is_plain(entry: Entry) -> bool:
-    """Most lines of a log give most checks nothing to do."""
-    is_special = entry.is_event or entry.status or entry.is_retry_line or entry.call
-    return entry.is_screened and not is_special
 
 
 def _secret(entry: Entry, _: Memory) -> str:

@@ -1,7 +1,10 @@
 """Entries from the store, or from a file of JSON lines, plain text and OTLP/JSON alike."""
 
+import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 import msgspec
@@ -20,6 +23,8 @@ _BLOCK_BYTES = 1 << 15
 # So that a secret across the edge of two pieces is whole in one of them.
 _OVERLAP = 4096
 _OTLP = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{(\s*)"resource(?:Spans|Logs|Metrics)"')
+_INDENTED = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*\n\s*\{|\{\s*\n\s+")')
+_ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 _JSON = re.compile(r'\[?\s*\{\s*"')
 _decode_object = msgspec.json.Decoder(dict).decode
 _COLOURS = re.compile(r"\x1b\[[0-9;]{0,20}m")
@@ -35,6 +40,9 @@ def read_file(stream: IO[bytes], start: bytes, warn: Warn) -> Iterator[tuple[int
 
         for number, data in documents(stream):
             yield from ((number, entry) for entry in _from_otlp(data, number, warn))
+        return
+    if _INDENTED.match(start):
+        yield from _from_indented(stream, warn)
         return
     number = 0
     while block := stream.read(_BLOCK_BYTES):
@@ -79,38 +87,77 @@ def _as_text(value: object) -> str:
     return msgspec.json.encode(value, enc_hook=str).decode()
 
 
-def _from_block(block: bytes, first: int, warn: Warn) -> Iterator[tuple[int, Entry]]:
+def _from_indented(stream: IO[bytes], warn: Warn) -> Iterator[tuple[int, Entry]]:
+    """JSON printed for people. An object ends at the brace below the one that began it."""
+    record, closing = bytearray(), b""
+    first = number = 0
+    while line := stream.readline(MAX_LINE_BYTES):
+        number += 1
+        if not record:
+            first, line = number, line.removeprefix(BOM_UTF8)
+            if line.strip() in (b"[", b"]"):
+                continue
+            closing = line.rstrip()[:-1] + b"}" if line.strip() == b"{" else b""
+        record += line
+        if line.startswith(closing) or len(record) >= MAX_LINE_BYTES:
+            joined = bytes(record[:-1].translate(_ON_ONE_LINE) + record[-1:])
+            yield from ((first, entry) for entry in _from_long_line(joined, stream, first, warn))
+            record.clear()
+    yield from _from_block(bytes(record), first, warn)
+
+
+def _from_block(block: bytes, first: int, warn: Warn) -> list[tuple[int, Entry]]:
+    """This loop runs for every line, so whatever can be asked of the whole block is asked once."""
     text = block.decode(errors="replace")
     text = _COLOURS.sub("", text) if "\x1b" in text else text
-    is_screened = b"provider error" not in block.lower() and not find_secrets(text)
+    lines: Iterable[tuple[int, str]] = enumerate(text.split("\n"), first)
+    if "\r" in text or "\ufeff" in text:
+        lines = [(n, part.lstrip("\ufeff")) for n, line in lines for part in line.split("\r")]
     may_be_otlp = b'"resource' in block
-    for number, line in enumerate(text.split("\n"), first):
-        if may_be_otlp and _OTLP.match(data := line.encode()):
-            yield from ((number, entry) for entry in _from_otlp(data, number, warn))
+    found: list[tuple[int, Entry]] = []
+    for number, line in lines:
+        if not (line := line.strip()):
             continue
-        for part in line.split("\r"):
-            if part := part.removeprefix("\ufeff").strip():
-                entry = _from_text(part, number, warn)
-                entry.is_screened = is_screened
-                yield number, entry
+        if line[0] not in "{[":
+            found.append((number, of_text(line)))
+        elif may_be_otlp and _OTLP.match(data := line.encode()):
+            found += ((number, entry) for entry in _from_otlp(data, number, warn))
+        else:
+            try:
+                fields = _decode_object(line)
+            except (ValueError, RecursionError):
+                found += ((number, entry) for entry in _from_loose_json(line, number, warn))
+            else:
+                found.append((number, of_log(line, fields)))
+    if _is_screened(block, text) and not (may_be_otlp and _OTLP.search(block)):
+        for _, entry in found:
+            entry.is_screened = True
+    return found
 
 
-def _from_text(text: str, number: int, warn: Warn) -> Entry:
-    if text[0] not in "{[":
-        return of_text(text)
-    try:
-        fields = _decode_object(text)
-    except (ValueError, RecursionError):
-        if _JSON.match(text):
-            warn(number, "it is not one JSON object, and was read as text")
-        return of_text(text)
-    return of_log(text, fields)
+def _is_screened(data: bytes, text: str) -> bool:
+    return b"provider error" not in data.lower() and not find_secrets(text)
+
+
+def _from_loose_json(line: str, number: int, warn: Warn) -> list[Entry]:
+    """An array of objects, one item of an array, or an object with `NaN`, as Python writes it."""
+    if not _JSON.match(line):
+        return [of_text(line)]
+    with suppress(ValueError, RecursionError):
+        value = json.loads(line.rstrip(","), parse_constant=lambda name: None)
+        if isinstance(value, dict):
+            return [of_log(line, value)]
+        if all(isinstance(each, dict) for each in value):
+            return [of_log(json.dumps(each, ensure_ascii=False), each) for each in value]
+    warn(number, "it is not one JSON object, and was read as text")
+    return [of_text(line)]
 
 
 def _in_pieces(piece: bytes, stream: IO[bytes]) -> Iterator[Entry]:
     while True:
         for at in range(0, len(piece), MAX_LINE_BYTES):
-            yield Entry(piece[at : at + MAX_LINE_BYTES + _OVERLAP].decode(errors="replace"))
+            data = piece[at : at + MAX_LINE_BYTES + _OVERLAP]
+            yield Entry(text := data.decode(errors="replace"), _is_screened(data, text))
         if piece.endswith(b"\n") or not (more := stream.readline(MAX_LINE_BYTES)):
             return
         piece = piece[-_OVERLAP:] + more
@@ -118,7 +165,7 @@ def _in_pieces(piece: bytes, stream: IO[bytes]) -> Iterator[Entry]:
 
 def _from_otlp(data: bytes, number: int, warn: Warn) -> Iterator[Entry]:
     try:
-        yield from map(_of_otlp, read_json(data.removeprefix(b"\xef\xbb\xbf")).records)
+        yield from map(_of_otlp, read_json(data.removeprefix(BOM_UTF8)).records)
     except otlp.Undecodable:
         warn(number, "it is not valid OTLP/JSON, and was searched as text")
         yield Entry(data.decode(errors="replace"))
