@@ -146,6 +146,8 @@ class Gateway:
             logger.warning("{}", problem)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # It refers back to the scope, so left there it would keep the request until a collection.
+        servers_send = scope.pop(SERVERS_SEND)
         if scope["path"] in _PROBES and scope["method"] in ("GET", "HEAD"):
             return await self._answer_probe(scope, receive, send)
         context: RequestContext = scope["tellwhy.request"]
@@ -167,7 +169,7 @@ class Gateway:
         if not context.account_id:
             context.stored = self._stored_refusals.wait_for("") is None
         try:
-            with Downstream(scope, receive, send, self._bytes, holder) as downstream:
+            with Downstream(scope, receive, send, servers_send, self._bytes, holder) as downstream:
                 request = await self._read(scope, headers, route, named_id, downstream)
                 timeout_s = self._settings.gateway.timeout_s
                 admitted = AdmittedRequest(context, request, downstream, self._rules, timeout_s)

@@ -20,6 +20,8 @@ MAX_REQUEST_BYTES = 32 << 20
 PIECE_BYTES = 256 << 10
 # Where the scope keeps the `send` that no middleware has wrapped.
 SERVERS_SEND = "tellwhy.send"
+# Where our server puts a future that ends if the caller hangs up. ASGI's own way takes a task.
+HANG_UP = "tellwhy.hang_up"
 _MAX_MODEL_LENGTH = 512
 _NOT_A_NUMBER = re.compile(rb"(?:NaN|Infinity)(?=\s{0,80}+[,\]}])")
 # Each replacement costs 200 bytes, and a body has room for millions.
@@ -74,15 +76,22 @@ class Downstream:
     """
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, room: Capacity, account_id: str
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        servers_send: Send,
+        room: Capacity,
+        account_id: str,
     ) -> None:
         self.send = send
-        self.servers_send: Send = scope[SERVERS_SEND]
+        self.servers_send = servers_send
+        self._hang_up: asyncio.Future[None] = scope[HANG_UP]
         self._receive = receive
         self._room = room
         self._account_id = account_id
         self._held = 0
-        self._watcher: asyncio.Task[None] | None = None
+        self._watched: asyncio.Task[object] | None = None
         self._hung_up = False
 
     def __enter__(self) -> Self:
@@ -93,9 +102,9 @@ class Downstream:
     ) -> None:
         self.stop_watching()
         self.let_go(self._held)
-        task = asyncio.current_task()
-        if self._hung_up and kind is asyncio.CancelledError and task and task.uncancel() == 0:
-            raise ClientDisconnect from None
+        if self._hung_up and kind is asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.uncancel() == 0:
+                raise ClientDisconnect from None
 
     def hold(self, size: int) -> None:
         self._room.take(self._account_id, size)
@@ -106,13 +115,13 @@ class Downstream:
         self._held -= size
 
     def watch(self) -> None:
-        self._watcher = asyncio.create_task(self._cancel_at_hang_up(asyncio.current_task()))
+        self._watched = asyncio.current_task()
+        self._hang_up.add_done_callback(self._interrupt)
 
     def stop_watching(self) -> None:
         """A caller may close as soon as it has the end of its answer, and that is no hang-up."""
-        if self._watcher:
-            self._watcher.cancel()
-            self._watcher = None
+        self._hang_up.remove_done_callback(self._interrupt)
+        self._watched = None
 
     async def read_body(self, headers: Mapping[bytes, bytes], timeout_s: float) -> bytes:
         """Unpacked, if it came compressed. The limit counts both before and after."""
@@ -162,15 +171,13 @@ class Downstream:
         for start in (*range(0, len(data), PIECE_BYTES), len(data)):
             piece = bytes(data[start : start + PIECE_BYTES])
             await self.send({"type": "http.response.body", "body": piece, "more_body": True})
-            # A write to a caller that has gone returns at once, so the watcher needs a turn.
+            # A write to a caller that has gone returns at once, so the hang-up needs a turn.
             await asyncio.sleep(0)
 
-    async def _cancel_at_hang_up(self, task: "asyncio.Task[object] | None") -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._hung_up = True
-        if task:
-            task.cancel()
+    def _interrupt(self, _: object) -> None:
+        if self._watched:
+            self._hung_up = True
+            self._watched.cancel()
 
 
 class _Fields(msgspec.Struct):

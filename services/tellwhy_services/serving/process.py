@@ -151,6 +151,8 @@ class _Process:
         threading.Thread(target=self._exit_at_deadline, daemon=True).start()
         # What exists by now lives for ever, so no collection need look at it again.
         gc.freeze()
+        # A request leaves no cycles. Records that wait for the store would only set off searches.
+        gc.set_threshold(10_000)
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             runner.run(work())
 

@@ -14,8 +14,10 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from tellwhy import Code, Failure, error_response
+from tellwhy_services.gateway.downstream import HANG_UP
 
 MAX_HEAD_BYTES = 256 << 10
+_MAX_READ_AHEAD = 8
 
 _NOT_HTTP = "The request is not valid HTTP/1.1.", "Check the URL's scheme, and the headers."
 _TOO_LARGE = f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB.", "Send fewer headers."
@@ -53,6 +55,7 @@ class HttpProtocol(HttpToolsProtocol):
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
+            cycle.scope[HANG_UP].set_result(None)  # type: ignore[literal-required]
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -99,6 +102,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.expect_100_continue = False
             if self.parser.get_http_version() == "1.1":
                 self.transport.write(STATUS_LINE[100] + b"\r\n")
+        self.scope[HANG_UP] = self.loop.create_future()  # type: ignore[literal-required]
         super().on_headers_complete()
         self._unanswered.append(cycle := self.cycle)
         cycle.keep_alive &= self._on_request(self.scope["path"])
@@ -114,10 +118,14 @@ class HttpProtocol(HttpToolsProtocol):
             return
         super().on_message_complete()
         cycle = self.cycle
-        if cycle.transport is not self.transport:
-            cycle.transport = self.transport
-            if cycle.response_complete:
-                self.transport.close()
+        if cycle.response_complete and cycle.transport is not self.transport:
+            self.transport.close()
+        cycle.transport = self.transport
+        if not cycle.response_started:
+            cycle.transport = _CorkedTransport(self.transport, self.loop)  # type: ignore[assignment]
+        # A large body or a pipelined request has paused reading, and only reading shows a hang-up.
+        if len(self._unanswered) <= _MAX_READ_AHEAD:
+            self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
@@ -156,3 +164,34 @@ class _LingeringTransport:
     def close(self) -> None:
         if not self.is_closing():
             self._transport.write_eof()
+
+
+class _CorkedTransport:
+    """Sends a response's head in one packet with its first bytes, if those follow at once.
+
+    uvicorn writes the two apart, and each write costs a system call and wakes the client.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._loop = loop
+        self._head: bytes | None = None
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+            self._loop.call_soon(self._uncork)
+        else:
+            self._uncork(data)
+
+    def close(self) -> None:
+        self._uncork()
+        self._transport.close()
+
+    def _uncork(self, data: bytes = b"") -> None:
+        head, self._head = self._head or b"", b""
+        if (head or data) and not self.is_closing():
+            self._transport.write(head + data)
+            # Later writes come straight here.
+            self.write = self._transport.write  # type: ignore[method-assign]

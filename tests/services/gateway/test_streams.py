@@ -102,11 +102,12 @@ def test_an_event_is_forwarded_at_once_and_a_hang_up_blames_nobody(gateway, upst
     assert_cancelled(gateway, upstream)
 
 
-def test_a_hang_up_before_the_answer_blames_nobody(gateway, upstream):
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_hang_up_before_the_answer_blames_nobody(gateway, upstream, size):
     upstream.script(Reply.silent())
 
     with pytest.raises(openai.APITimeoutError):
-        gateway.sdk(timeout=2, max_retries=0).chat.completions.create(**CHAT)
+        gateway.sdk(timeout=2, max_retries=0).chat.completions.create(**CHAT, user="x" * size)
 
     assert_cancelled(gateway, upstream)
 
