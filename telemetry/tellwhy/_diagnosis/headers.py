@@ -41,9 +41,9 @@ def lower_names(headers: Headers | None) -> dict[str, str]:
 def upstream_request_id(headers: Headers | None) -> str | None:
     """The provider's own id for a request, to quote to its support. It need not be unique."""
     found = lower_names(headers)
-    for name in _REQUEST_ID_HEADERS:
+    for name in filter(found.__contains__, _REQUEST_ID_HEADERS):
         # Client libraries join a repeated header with commas.
-        value = found.get(name, "").partition(",")[0].strip()
+        value = found[name].partition(",")[0].strip()
         if _REQUEST_ID.fullmatch(value) and not _PLACEHOLDER.fullmatch(value):
             return value
     return None
