@@ -127,8 +127,9 @@ class Streak(Struct, omit_defaults=True):
         """Add what was seen elsewhere, of the same key."""
         self._join(other)
         self.cleared_until = max(self.cleared_until, other.cleared_until)
-        self._drop_cleared()
-        self._shorten()
+        if self.bursts:
+            self._drop_cleared()
+            self._shorten()
 
     def after(self, moment: float) -> "Streak":
         rest = Streak.of_all(self)
@@ -144,12 +145,12 @@ class Streak(Struct, omit_defaults=True):
         return whole
 
     def _join(self, other: "Streak") -> None:
-        self.bursts = sorted(self.bursts + other.bursts)
-        self.latest = _later(self.latest, other.latest)
-        self.latest_lasting = _later(self.latest_lasting, other.latest_lasting)
-        self.last_success_at = (
-            max(self.last_success_at or 0, other.last_success_at or 0) or self.last_success_at
-        )
+        if other.bursts:
+            self.bursts = sorted(self.bursts + other.bursts)
+            self.latest = _later(self.latest, other.latest)
+            self.latest_lasting = _later(self.latest_lasting, other.latest_lasting)
+        if (other.last_success_at or 0) > (self.last_success_at or 0):
+            self.last_success_at = other.last_success_at
 
     def _drop_cleared(self) -> None:
         until = self.cleared_until

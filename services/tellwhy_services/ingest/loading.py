@@ -129,7 +129,7 @@ class Loader:
     ) -> Iterator[_Candidate]:
         """The requests of one trace that have any of the spans that `arrived`."""
         spans = (arrived | _by_id(stored)).values() if stored else arrived.values()
-        is_gateways = any(span["own"] for span in stored or ())
+        is_gateways = stored and any(span["own"] for span in stored)
         for request in requests_in(spans):
             if stored and not any(span["span_id"] in arrived for span in request.spans):
                 continue

@@ -1,6 +1,6 @@
 """From the bytes of an export request to plain values. It does no I/O and scrubs nothing."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -167,7 +167,7 @@ def _records(request: object, encoding: _Encoding) -> Iterator[Span | Log]:
 
 
 def _span(span: Any, resource: Attributes, encoding: _Encoding) -> Span:
-    hex_id, attributes, status = encoding.hex_id, encoding.attributes, span.status
+    hex_id, status = encoding.hex_id, span.status
     return Span(
         trace_id=hex_id(span.trace_id),
         span_id=hex_id(span.span_id),
@@ -178,17 +178,21 @@ def _span(span: Any, resource: Attributes, encoding: _Encoding) -> Span:
         end_ns=span.end_time_unix_nano or 0,
         status=_STATUSES.get(status and status.code, "unset"),
         status_message=(status and status.message) or "",
-        attributes=attributes(span.attributes),
-        events=[
-            SpanEvent(event.name or "", event.time_unix_nano or 0, attributes(event.attributes))
-            for event in span.events or ()
-        ],
-        links=[
-            Link(hex_id(link.trace_id), hex_id(link.span_id), attributes(link.attributes))
-            for link in span.links or ()
-        ],
+        attributes=encoding.attributes(span.attributes),
+        events=[_span_event(event, encoding) for event in span.events] if span.events else [],
+        links=[_link(link, encoding) for link in span.links] if span.links else [],
         resource=resource,
     )
+
+
+def _span_event(event: Any, encoding: _Encoding) -> SpanEvent:
+    attributes = encoding.attributes(event.attributes)
+    return SpanEvent(event.name or "", event.time_unix_nano or 0, attributes)
+
+
+def _link(link: Any, encoding: _Encoding) -> Link:
+    hex_id = encoding.hex_id
+    return Link(hex_id(link.trace_id), hex_id(link.span_id), encoding.attributes(link.attributes))
 
 
 def _log(log: Any, resource: Attributes, encoding: _Encoding) -> Log:
@@ -218,9 +222,11 @@ def _protobuf_value(value: AnyValue) -> Any:
             return getattr(value, scalar)
 
 
-def _protobuf_attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
+def _protobuf_attributes(pairs: Sequence[KeyValue]) -> dict[str, Any]:
+    # A slice, because the container has no iterator and would end by raising IndexError.
     return {
-        pair.key: (value := pair.value).string_value or _protobuf_value(value) for pair in pairs
+        pair.key: (value := pair.value).string_value or value.int_value or _protobuf_value(value)
+        for pair in pairs[:]
     }
 
 

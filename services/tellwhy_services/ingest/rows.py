@@ -91,8 +91,8 @@ class Source:
             "status": span.status,
             "status_message": _text(span.status_message) or None,
             "attributes": attributes,
-            "events": [self._span_event(event, start) for event in span.events] or None,
-            "links": [_link(link) for link in span.links] or None,
+            "events": [self._span_event(e, start) for e in span.events] if span.events else None,
+            "links": list(map(_link, span.links)) if span.links else None,
             "resource": self._details,
             "received_at": self._received_at,
         }

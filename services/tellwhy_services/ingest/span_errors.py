@@ -8,6 +8,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Container, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -50,6 +51,10 @@ _TRANSPORT_CODE = re.compile(
     r"\b(?:ECONNREFUSED|ECONNRESET|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|EPIPE|EHOSTUNREACH|ENETUNREACH)\b"
 )
 _NO_CONNECTION = re.compile(r"Connect(?:ion)?(?:Error|Exception)|Connection error|fetch failed")
+_OPAQUE_ID = re.compile(
+    r"(?<![A-Za-z\d])(?=(?:[A-Za-z]*+\d){3})[A-Za-z\d]{20,}"
+    r"|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}"
+)
 _TIMEOUT = re.compile(r"Timeout|ETIMEDOUT")
 
 
@@ -124,7 +129,7 @@ def _diagnosed(record: RequestRecord, errors: list[_Error], rules: Sequence[Rule
     """With what the service did not say. It then has a code."""
     # Each span on an error's way out repeats it.
     distinct = {error._replace(call=False) for error in errors}
-    diagnoses = {error: _diagnosis(error, rules, record.model) for error in distinct}
+    diagnoses = {error: _remembered_diagnosis(error, rules, record.model) for error in distinct}
     readings = [(error, *diagnoses[error._replace(call=False)]) for error in errors]
     # A status that came from the provider says more than the 502 that it was wrapped in.
     error, diagnosis, transport_code = min(
@@ -177,6 +182,20 @@ def _of_cause(diagnosis: Diagnosis, cause: Cause) -> Diagnosis:
     return dataclasses.replace(diagnosis, cause=cause, reason=reason, scope=reason.scope)
 
 
+def _remembered_diagnosis(
+    error: _Error, rules: Sequence[Rule], model: str | None
+) -> tuple[Diagnosis, str | None]:
+    """An incident repeats one error with a new id each time, and no built-in rule reads ids."""
+    if rules or _OPAQUE_ID.search(model or ""):
+        return _diagnosis(error, rules, model)
+    return _built_in_diagnosis(error._replace(message=_OPAQUE_ID.sub("0a0", error.message)), model)
+
+
+@lru_cache(1024)
+def _built_in_diagnosis(error: _Error, model: str | None) -> tuple[Diagnosis, str | None]:
+    return _diagnosis(error, (), model)
+
+
 def _diagnosis(
     error: _Error, rules: Sequence[Rule], model: str | None
 ) -> tuple[Diagnosis, str | None]:
@@ -189,13 +208,11 @@ def _diagnosis(
     if diagnosis.cause is not Cause.OUTAGE:
         return diagnosis, None
     text = f"{error.type} {error.message}"
-    code = _TRANSPORT_CODE.search(text)
+    code = next(iter(_TRANSPORT_CODE.findall(text)), None)
     if _TIMEOUT.search(text) and (code or not error.status):
-        return dataclasses.replace(diagnosis, reason=Reason.TIMEOUT, basis=None), code and code[0]
+        return dataclasses.replace(diagnosis, reason=Reason.TIMEOUT, basis=None), code
     if code or (_NO_CONNECTION.search(text) and diagnosis.basis == "status"):
-        return dataclasses.replace(diagnosis, reason=Reason.UNREACHABLE, basis=None), code and code[
-            0
-        ]
+        return dataclasses.replace(diagnosis, reason=Reason.UNREACHABLE, basis=None), code
     return diagnosis, None
 
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -177,13 +178,13 @@ class RecordMaker:
             model=name_in(known, "gen_ai.request.model", "llm.model_name"),
             stream=is_true(known.get("gen_ai.request.stream") or known.get("llm.is_streaming")),
             client_request_id=name_in(known, names.CLIENT_REQUEST_ID)
-            or next((one for one in ids if one != request_id), None),
+            or next(filter(request_id.__ne__, ids), None),
             upstream_request_id=None if upstream_id == request_id else upstream_id,
             status=status,
             input_tokens=number_in(known, "gen_ai.usage.input_tokens"),
             output_tokens=number_in(known, "gen_ai.usage.output_tokens"),
         )
-        failed = next((span for span in answering if span["failed"]), None)
+        failed = next(filter(itemgetter("failed"), answering), None)
         hung_up = status == _CLIENT_CLOSED or is_true(root["attributes"].get(names.CANCELLED))
         if hung_up and name_in(root["attributes"], names.ERROR_CODE) not in CODES:
             return replace(record, cancelled=True)
@@ -245,7 +246,8 @@ def _children(spans: Iterable[Row]) -> dict[str, list[Row]]:
 def _with_descendants(root: Row, children: dict[str, list[Row]]) -> list[Row]:
     found = [root]
     for span in found:
-        found += [one for one in children.get(span["span_id"], ()) if one is not root]
+        if below := children.get(span["span_id"]):
+            found += [one for one in below if one is not root]
     return found
 
 

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cache
 
 import msgspec
-from sqlalchemy import Connection, Select, Text, bindparam, func, select
+from sqlalchemy import Connection, func, select
 
-from tellwhy_services.store.database import is_in_json, take_turn
+from tellwhy_services.store.database import Lookup, take_turn
 from tellwhy_services.store.schema import activity, alerts
 from tellwhy_services.store.writes import replace_rows
 from tellwhy_services.streaks import Activities, Activity, Subject
@@ -16,6 +15,10 @@ from tellwhy_services.streaks import Activities, Activity, Subject
 _STATES = select(func.aggregate_strings(activity.c.state, ","))
 _CONNECTIONS = _STATES.where(activity.c.kind == "connection")
 _FAILING_ACCOUNTS = _STATES.where(activity.c.may_count, activity.c.kind == "account")
+# The kind comes first in the index.
+_states_named = Lookup(
+    _STATES.where(activity.c.kind.in_(["account", "connection"])), activity.c.subject
+)
 _decode = msgspec.json.Decoder(list[Activity]).decode
 
 
@@ -23,8 +26,7 @@ def read_activities(db: Connection, subjects: Collection[Subject]) -> Activities
     wanted = set(subjects)
     if not wanted:
         return Activities()
-    names = msgspec.json.encode(list({name for _, name in wanted})).decode()
-    stored = _decoded(db.scalar(_by_names(db.dialect.name), {"names": names}))
+    stored = _decoded(_states_named(db, {name for _, name in wanted}).scalar())
     return Activities((subject, one) for subject, one in stored.items() if subject in wanted)
 
 
@@ -74,14 +76,6 @@ def merge_accounts(db: Connection, new_ids: Mapping[str, str]) -> None:
 def forget_own_key(db: Connection, account_id: str) -> None:
     """The account no longer has its own upstream key, so no success could ever clear its cap."""
     change_activity(db, ("account", account_id), Activity.unbind_from_key)
-
-
-@cache
-def _by_names(dialect: str) -> Select[str]:
-    """Built once, because every batch of requests runs it."""
-    named = is_in_json(dialect, activity.c.subject, bindparam("names", type_=Text))
-    # The kind comes first in the index.
-    return _STATES.where(activity.c.kind.in_(["account", "connection"]), named)
 
 
 def _decoded(states: str | None) -> Activities:

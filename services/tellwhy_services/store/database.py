@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,8 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
+    Result,
+    Select,
     Table,
     Text,
     any_,
@@ -124,11 +127,28 @@ def is_among(
     db: Connection, column: ColumnElement[str], texts: Iterable[str]
 ) -> ColumnElement[bool]:
     """`IN` with one parameter, however many the texts are. A statement may have only so many."""
-    given = bindparam(None, msgspec.json.encode(list(texts)).decode(), Text)
-    return is_in_json(db.dialect.name, column, given)
+    return _is_in_json(db.dialect.name, column, bindparam(None, _as_json(texts), Text))
 
 
-def is_in_json(
+class Lookup:
+    """A query for the rows whose `column` is among some texts.
+
+    It is built once for each dialect, because building it takes longer than running it.
+    """
+
+    def __init__(self, query: Select[*tuple[Any, ...]], column: ColumnElement[str]) -> None:
+        given = bindparam("texts", type_=Text)
+        self._query_for = cache(lambda dialect: query.where(_is_in_json(dialect, column, given)))
+
+    def __call__(self, db: Connection, texts: Iterable[str]) -> Result[*tuple[Any, ...]]:
+        return db.execute(self._query_for(db.dialect.name), {"texts": _as_json(texts)})
+
+
+def _as_json(texts: Iterable[str]) -> str:
+    return msgspec.json.encode(list(texts)).decode()
+
+
+def _is_in_json(
     dialect: str, column: ColumnElement[str], given: ColumnElement[str]
 ) -> ColumnElement[bool]:
     """`given` is a JSON array of texts."""

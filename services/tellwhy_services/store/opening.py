@@ -2,6 +2,7 @@
 
 import sqlite3
 from pathlib import Path
+from types import NoneType
 
 from sqlalchemy import URL, create_engine, event, exc, make_url
 
@@ -13,6 +14,10 @@ from tellwhy_services.store.database import MAX_WAIT_S, Store
 from tellwhy_services.store.migrations import bring_up_to_date
 
 SQLITE_FILE = "tellwhy.db"
+
+# The driver searches long for an adapter that is not there, and most of a record is null or false.
+sqlite3.register_adapter(bool, int)
+sqlite3.register_adapter(NoneType, lambda _: None)
 
 
 def open_store(settings: Settings) -> Store:

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
 
 from tellwhy import Code
 from tellwhy._internal import CapExhausted
-from tellwhy_services.store.database import is_among
+from tellwhy_services.store.database import Lookup, is_among
 from tellwhy_services.store.rows import Row
 from tellwhy_services.store.schema import events, logs, requests, spans, writers
 from tellwhy_services.store.writes import append_events, insert_new
@@ -18,6 +18,13 @@ MAX_SPANS_OF_A_TRACE = 2000
 _MAX_SPANS_READ = 20_000
 _INGEST_LOCK = 0x74656C6C_696E67
 _READ_BACK = select(*(one for one in spans.c if one.name not in ("seq", "links", "resource")))
+_trace_sizes = Lookup(
+    select(spans.c.trace_id, func.count()).group_by(spans.c.trace_id), spans.c.trace_id
+)
+_gateways_traces, _gateways_upstream_ids = (
+    Lookup(select(column).distinct().where(requests.c.service.is_(None)), column)
+    for column in (requests.c.trace_id, requests.c.upstream_request_id)
+)
 
 
 def lock_ingest(db: Connection) -> None:
@@ -53,10 +60,7 @@ def add_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> None
 
 def read_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Row]]:
     """The stored spans of those traces that have any."""
-    counting = select(spans.c.trace_id, func.count()).where(
-        is_among(db, spans.c.trace_id, trace_ids)
-    )
-    sizes = {row[0]: row[1] for row in db.execute(counting.group_by(spans.c.trace_id))}
+    sizes = {row[0]: row[1] for row in _trace_sizes(db, trace_ids)}
     limit = MAX_SPANS_OF_A_TRACE
     if sum(min(size, limit) for size in sizes.values()) > _MAX_SPANS_READ:
         limit = _MAX_SPANS_READ // len(sizes)
@@ -77,16 +81,10 @@ def known_to_gateway(
     db: Connection, trace_ids: Collection[str], request_ids: Collection[str]
 ) -> set[str]:
     """Those of the ids that a record of the gateway has as its trace's, or as its upstream's."""
-    found: set[str] = set()
-    for column, ids in (
-        (requests.c.trace_id, trace_ids),
-        (requests.c.upstream_request_id, request_ids),
-    ):
-        query = (
-            select(column).distinct().where(is_among(db, column, ids), requests.c.service.is_(None))
-        )
-        found.update(db.scalars(query))
-    return found
+    return {
+        *_gateways_traces(db, trace_ids).scalars(),
+        *_gateways_upstream_ids(db, request_ids).scalars(),
+    }
 
 
 def gateway_skips_records(db: Connection) -> bool:

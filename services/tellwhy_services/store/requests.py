@@ -14,7 +14,7 @@ from sqlalchemy import Connection, delete, select, update
 
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store.activity import change_activity
-from tellwhy_services.store.database import is_among, take_turn, upsert
+from tellwhy_services.store.database import Lookup, take_turn, upsert
 from tellwhy_services.store.schema import requests, writers
 from tellwhy_services.store.tally import Tally
 from tellwhy_services.store.writes import insert_new_ids
@@ -26,6 +26,7 @@ HISTORY_AFTER_S = 3600
 _MAX_CLOCK_LEAD_S = 60
 _MAX_REPLAYED = 5000
 _FIELDS = [name for name in RequestRecord.__struct_fields__ if name in requests.c]
+_with_ids = Lookup(select(*requests.c[*_FIELDS]), requests.c.id)
 
 
 def add_requests(db: Connection, records: Sequence[RequestRecord]) -> list[RequestRecord]:
@@ -100,8 +101,7 @@ def add_unstored(db: Connection, tally: Tally, writer: str, batch: int) -> None:
 
 def read_requests(db: Connection, ids: Iterable[str]) -> dict[str, RequestRecord]:
     """Those that are stored, by id. They come without `connection_failures`."""
-    rows = db.execute(select(*requests.c[*_FIELDS]).where(is_among(db, requests.c.id, ids)))
-    return {row.id: RequestRecord(**row._asdict()) for row in rows}
+    return {row.id: RequestRecord(**row._asdict()) for row in _with_ids(db, ids)}
 
 
 def _insert_new(db: Connection, by_id: dict[str, RequestRecord], now: float) -> list[RequestRecord]:

@@ -7,8 +7,8 @@ because building it with SQLAlchemy cost more than running it.
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, repeat
+from operator import is_, itemgetter
 from typing import Any
 
 import msgspec
@@ -100,14 +100,22 @@ def _insert_values(db: Connection, table: Table, rows: Rows, count: int, on_conf
     values = list(chain.from_iterable(map(itemgetter(*names), rows)))
     for name in _nested(table, names):
         column = slice(names.index(name), None, len(names))
-        values[column] = map(json_text, values[column])
+        values[column] = _as_json_texts(values[column])
     values += values[-len(names) :] * (count - len(rows))
     row = f"({','.join('?' * len(names))})"
+    # An error ends the whole transaction. Told so, SQLite copies no page to undo one statement.
     db.exec_driver_sql(
-        f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join([row] * count)} "
+        f"INSERT OR FAIL INTO {table.name} ({','.join(names)}) VALUES {','.join([row] * count)} "
         f"ON CONFLICT {on_conflict}",
         tuple(values),
     )
+
+
+def _as_json_texts(values: list[Any]) -> list[str | None]:
+    """Most spans of a batch share one resource, and have no events or links."""
+    if all(map(is_, values, repeat(values[0]))):
+        return [json_text(values[0])] * len(values)
+    return list(map(json_text, values))
 
 
 def _insert_from_json(

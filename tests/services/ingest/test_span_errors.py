@@ -236,3 +236,17 @@ def test_attributes_of_any_type_give_a_record_that_can_be_explained(on_each_data
 def story_of_record(inspector, record):
     with inspector.store.read() as db:
         return story_of_request(db, record.id)
+
+
+def test_errors_that_differ_only_in_an_id_keep_their_own_words_and_rules(inspector, configured):
+    ids = ["org-4Fq81LmZ0aXc72PdT5sKe9Wb", "org-9Hd27RnY3bVe05QfU8tLc1Xa"]
+    rule = {"name": "closed-org", "reason": "account_blocked", "says": [ids[1]]}
+    for receiver in (inspector, configured(diagnosis={"rules": [rule]})):
+        for one in ids:
+            trace = Trace()
+            server = trace.server(502)
+            receiver.send(server, trace.call(server, 429, raised=("Error", f"Slow down, {one}")))
+    assert [(one.reason, one.detail.split()[-1]) for one in inspector.records()] == [
+        *(("throttled", ids[0]), ("throttled", ids[1])),
+        *(("throttled", ids[0]), ("account_blocked", ids[1])),
+    ]
