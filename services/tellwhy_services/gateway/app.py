@@ -247,7 +247,9 @@ class Gateway:
         path = scope["path"].removeprefix("/v1/")
         if named_id or route.protocol is _OTHER:
             path = quote(path, safe="/:@=+,", errors="replace")
-        references = References([named_id] if named_id and route.protocol.is_optional else [])
+        # A background response shows the ids of its items only when it is read.
+        named = [named_id] if named_id and route.protocol.is_optional else []
+        references = References(named, stores=bool(named))
         request = ClientRequest(
             route, path, scope["query_string"], scope["headers"], references=references
         )

@@ -176,12 +176,13 @@ class Proxy:
                 self.breaker.answering(upstream, routing)
             if routing.route.operation:
                 self._accept(admitted, identity)
-            is_stored = admitted.request.references.stores and completion.stored_ids
-            if is_stored and identity.account and not admitted.is_forwarded:
+            references = admitted.request.references
+            new_ids = [one for one in completion.stored_ids if one not in references.responses]
+            if references.stores and new_ids and identity.account and not admitted.is_forwarded:
                 owner = Owner(
                     identity.account.id, upstream.name, routing.own_key, self.breaker.clock()
                 )
-                self.ownership.note(completion.stored_ids, owner)
+                self.ownership.note(new_ids, owner)
                 # A stream's first event gives the id away, and the caller may use it at once.
                 await self.ownership.saved()
 

@@ -202,14 +202,20 @@ def _is_output(item: object) -> bool:
 
 def _items(input_json: bytes) -> list[str]:
     """The ids of earlier output that the input names, and does not repeat."""
-    may_have_ids = b'"id"' in input_json or b"\\u006" in input_json
-    if not (may_have_ids and input_json.startswith(b"[")):
+    if not input_json.startswith(b"["):
         return []
-    if input_json.count(b"{") > _MAX_INPUT_OBJECTS:
-        raise ValueError("`input` holds too many objects")
+    try:
+        if len(input_json) > _MAX_INPUT_OBJECTS and input_json.count(b"{") > _MAX_INPUT_OBJECTS:
+            raise ValueError("`input` holds too many objects")
+        items = msgspec.json.decode(input_json, type=list[_InputItem])
+    except ValueError:
+        # An input of an odd shape is the upstream's to judge, unless it may hide an id.
+        if b'"id"' in input_json or b"\\u006" in input_json:
+            raise
+        return []
     return [
         item.id
-        for item in msgspec.json.decode(input_json, type=list[_InputItem])
+        for item in items
         if item.id and (item.type == "item_reference" or not (item.type or len(item.role)))
     ]
 

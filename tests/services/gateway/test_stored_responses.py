@@ -68,6 +68,18 @@ def test_a_stream_can_be_cancelled_on_any_replica_after_its_first_event(
         assert second.ask("POST", path, first.key).status_code == 200
 
 
+def test_the_items_of_a_background_response_are_its_owners_once_it_is_read(gateway, upstream):
+    done = json.loads(Reply.completion(route="/v1/responses").body)
+    queued = done | {"status": "queued", "output": []}
+    upstream.script(Reply(200, json.dumps(queued)), Reply(200, json.dumps(done)))
+    item = gateway.sdk().responses.retrieve(store_one(gateway).id).output[0]
+    asked = {"model": "m", "input": [{"type": "item_reference", "id": item.id}]}
+    _, strangers = gateway.add_account()
+
+    assert gateway.ask("POST", "/v1/responses", strangers, json=asked).status_code == 400
+    assert gateway.ask("POST", "/v1/responses", json=asked).status_code == 200
+
+
 def test_no_keep_alive_event_overtakes_a_first_event_that_waits_for_the_store(start, monkeypatch):
     write = ownership.write_owners
     monkeypatch.setattr(ownership, "write_owners", lambda *args: (time.sleep(0.3), write(*args)))
@@ -88,6 +100,13 @@ def test_an_id_in_a_form_that_cannot_be_checked_is_refused(gateway, upstream):
     error = gateway.ask("POST", "/v1/responses", json=asked).json()["error"]
 
     assert (error["param"], upstream.requests) == ("previous_response_id", [])
+
+
+@pytest.mark.parametrize(("last", "status"), [({"role": "user"}, 200), ({"id": "msg_1"}, 400)])
+def test_an_input_of_an_odd_shape_is_refused_only_if_it_holds_an_id(gateway, last, status):
+    asked = {"model": "m", "input": ["a bare text", last]}
+
+    assert gateway.ask("POST", "/v1/responses", json=asked).status_code == status
 
 
 def test_nothing_is_noted_of_a_response_that_is_not_stored(gateway):
