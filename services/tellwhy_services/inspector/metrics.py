@@ -52,13 +52,14 @@ class _FromStore(Collector):
             connections = list_connections(self._settings, self._store)
             dark = dark_accounts(self._settings, self._store, time.time(), limit=0).total
             sinks = list_sinks(self._settings, self._store)
+            is_up = self._store.can_be_written() and self._publish()
             with self._store.read() as db:
-                totals = tally.read_totals(db)
+                totals = tally.read_totals(db, published=True)
         except StoreUnavailable:
             # No counters at all, because zeros would be read as a reset.
             yield _store_up(False)
             return
-        yield _store_up(self._store.can_be_written())
+        yield _store_up(is_up)
         yield _requests(totals[tally.REQUESTS])
         yield _failures(totals[tally.FAILURES], [one.name for one in connections])
         yield _durations(totals[tally.DURATION_BUCKET], totals[tally.DURATION_SUM].get("", 0))
@@ -66,6 +67,14 @@ class _FromStore(Collector):
         yield GaugeMetricFamily("tellwhy_dark_accounts", "How many accounts are dark.", value=dark)
         yield from _sinks(sinks)
         yield _dropped(totals[tally.DROPPED])
+
+    def _publish(self) -> bool:
+        try:
+            with self._store.write() as db:
+                tally.publish_totals(db)
+        except StoreUnavailable:
+            return False
+        return True
 
 
 def _store_up(is_up: bool) -> Metric:
@@ -75,7 +84,7 @@ def _store_up(is_up: bool) -> Metric:
 
 def _requests(counts: Mapping[str, float]) -> Metric:
     family = CounterMetricFamily(
-        "tellwhy_requests", "Gateway requests, by error code, ok or cancelled.", labels=["code"]
+        "tellwhy_requests", "Requests, by error code, ok or cancelled.", labels=["code"]
     )
     # A series that starts at zero lets `increase()` see the first failure.
     for code in ("ok", "cancelled", *map(str, Code)):

@@ -45,11 +45,7 @@ def add_requests(db: Connection, records: Sequence[RequestRecord]) -> list[Reque
     tally = Tally()
     for record in new:
         del by_id[record.id]
-        if _is_history(record, now):
-            tally.count(record)
-            tally.activities.add(record, witnessed=False)
-        else:
-            tally.add(record)
+        _add_to(tally, record, now)
     tally.write(db)
     _replace_received(db, [record for record in by_id.values() if record.service is None], now, {})
     return new
@@ -72,7 +68,7 @@ def withdraw_requests(db: Connection, ids: Collection[str]) -> None:
     if not ids:
         return
     take_turn(db)
-    tally = Tally()
+    tally, now = Tally(), time.time()
     for old in read_requests(db, ids).values():
         if old.service is not None:
             db.execute(delete(requests).filter_by(id=old.id))
@@ -80,7 +76,7 @@ def withdraw_requests(db: Connection, ids: Collection[str]) -> None:
                 nobodys = replace(old, account_id=None)
                 take_back = partial(_take_back, db, old, nobodys, ())
                 change_activity(db, ("account", old.account_id), take_back)
-            tally.count(old, -1)
+            tally.count(old, -1, in_metrics=not _is_history(old, now))
     tally.write(db)
 
 
@@ -115,7 +111,6 @@ def _insert_new(db: Connection, by_id: dict[str, RequestRecord], now: float) -> 
 def _replace_received(
     db: Connection, records: Sequence[RequestRecord], now: float, old_ids: Mapping[str, str]
 ) -> list[RequestRecord]:
-    """The metrics keep the first word on a request, because a counter must never go down."""
     if not records:
         return []
     take_turn(db)
@@ -130,11 +125,16 @@ def _replace_received(
         if old.account_id:
             take_back = partial(_take_back, db, old, record, changed)
             change_activity(db, ("account", old.account_id), take_back)
-        tally.count(old, -1)
-        tally.count(record)
-        tally.activities.add(record, witnessed=not _is_history(record, now))
+        tally.count(old, -1, in_metrics=not _is_history(old, now))
+        _add_to(tally, record, now)
     tally.write(db)
     return list(changed.values())
+
+
+def _add_to(tally: Tally, record: RequestRecord, now: float) -> None:
+    is_news = not _is_history(record, now)
+    tally.count(record, in_metrics=is_news)
+    tally.activities.add(record, witnessed=is_news)
 
 
 def _take_back(

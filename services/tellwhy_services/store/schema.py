@@ -230,7 +230,7 @@ request_counts = Table(
     Column("count", BigInteger, nullable=False),
 )
 
-# Counters that only grow, summed over all processes. `Tally` lists the metrics.
+# Counters, summed over all processes. `Tally` lists the metrics.
 totals = Table(
     "totals",
     metadata,

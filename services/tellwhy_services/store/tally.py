@@ -9,7 +9,7 @@ from tellwhy._internal import RequestRecord
 from tellwhy_services.store.activity import merge_activities
 from tellwhy_services.store.database import take_turn
 from tellwhy_services.store.schema import request_counts, totals
-from tellwhy_services.store.writes import add_to_counts
+from tellwhy_services.store.writes import add_to_counts, replace_rows
 from tellwhy_services.streaks import Activities
 
 # The metrics of the `totals` table, and what their labels are.
@@ -18,6 +18,9 @@ FAILURES = "failures"  # the cause and our connection, with a space between; eit
 DURATION_BUCKET = "duration_bucket"  # the bucket's upper bound; buckets do not include each other
 DURATION_SUM = "duration_sum"  # none
 DROPPED = "dropped"  # the signal and the reason, with a space between
+
+# Before a metric's name, it marks the value that was last published.
+_PUBLISHED = "published "
 
 # Stands in place of a code, here and in `request_counts`.
 CANCELLED = "cancelled"
@@ -38,19 +41,20 @@ class Tally:
         return bool(self.totals or self._counts)
 
     def add(self, record: RequestRecord) -> None:
-        self.totals[REQUESTS, record.code or (CANCELLED if record.cancelled else "ok")] += 1
-        if record.code:
-            connection = record.connection if record.service is None else None
-            self.totals[FAILURES, f"{record.cause or ''} {connection or ''}"] += 1
-        bucket = _BOUND_LABELS[bisect_left(DURATION_BOUNDS_S, record.duration_s)]
-        self.totals[DURATION_BUCKET, bucket] += 1
-        self.totals[DURATION_SUM, ""] += record.duration_s
         self.count(record)
         self.activities.add(record)
 
-    def count(self, record: RequestRecord, times: int = 1) -> None:
-        """In its minute only."""
+    def count(self, record: RequestRecord, times: int = 1, *, in_metrics: bool = True) -> None:
+        """With `times` of -1, it takes back a record that was counted."""
         code = record.code or (CANCELLED if record.cancelled else "")
+        if in_metrics:
+            self.totals[REQUESTS, code or "ok"] += times
+            if record.code:
+                connection = record.connection if record.service is None else None
+                self.totals[FAILURES, f"{record.cause or ''} {connection or ''}"] += times
+            bucket = _BOUND_LABELS[bisect_left(DURATION_BOUNDS_S, record.duration_s)]
+            self.totals[DURATION_BUCKET, bucket] += times
+            self.totals[DURATION_SUM, ""] += record.duration_s * times
         labels = code, record.cause or "", record.reason or "", record.connection or ""
         self._counts[int(record.time // 60 * 60), *labels] += times
 
@@ -65,9 +69,26 @@ class Tally:
             merge_activities(db, self.activities)
 
 
-def read_totals(db: Connection) -> defaultdict[str, dict[str, float]]:
-    """By metric, and then by label."""
+def read_totals(db: Connection, *, published: bool = False) -> defaultdict[str, dict[str, float]]:
+    """By metric, and then by label: as they are, or as `publish_totals` last left them."""
     found: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for metric, label, value in db.execute(totals.select()):
-        found[metric][label] = value
+        if metric.startswith(_PUBLISHED) == published:
+            found[metric.removeprefix(_PUBLISHED)][label] = value
     return found
+
+
+def publish_totals(db: Connection) -> None:
+    """Prometheus reads any fall as a restart, but a total falls when a record is corrected.
+
+    So what is published stays where it was until the total has passed it again.
+    """
+    take_turn(db)
+    published = read_totals(db, published=True)
+    risen = [
+        {"metric": _PUBLISHED + metric, "label": label, "value": value}
+        for metric, values in read_totals(db).items()
+        for label, value in values.items()
+        if value > published[metric].get(label, 0)
+    ]
+    replace_rows(db, totals, risen)

@@ -47,7 +47,7 @@ def test_any_order_and_batches_give_the_same_records(on_each_database):
             (f"id-{trace.id}", "shop", "key_cap"),
             (f"{trace.id}-{spans[-1]['spanId']}", "shop", None),
         ]
-        assert inspector.counted()[0] == len(records)
+        assert inspector.counted() == (len(records), len(records))
         assert inspector.dark()[trace.id] == ("upstream_unavailable", 1)
 
     check()
@@ -117,7 +117,7 @@ def test_the_gateways_record_is_the_only_one(on_each_database, gateway_first):
     inspector.settle()
     assert [(one.id, one.service) for one in inspector.records()] == [(request_id, None)]
     assert (inspector.dark(), inspector.events()) == ({"ann": ("key_invalid", 1)}, [])
-    assert inspector.counted()[0] == 1
+    assert inspector.counted() == (1, 1)
 
 
 def test_probes_scanners_and_background_work_are_no_requests(inspector):

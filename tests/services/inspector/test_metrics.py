@@ -12,6 +12,7 @@ import pytest
 from tellwhy._internal import CapExhausted, to_wire
 from tellwhy_services.settings import Settings
 from tellwhy_services.store.writes import append_events
+from tests.support.otlp import Trace, export_request
 from tests.support.records import record_request
 
 RULES = Path(__file__).parents[3] / "docs" / "examples" / "prometheus-alerts.yml"
@@ -80,6 +81,37 @@ def test_failures_dark_accounts_and_backlogs_are_counted(client, store, promtool
     } <= set(text.splitlines())
     exported = set(re.findall(r"# TYPE (\w+)", text))
     assert set(re.findall(r"tellwhy_\w+", RULES.read_text())) <= exported
+
+
+def test_a_trace_in_pieces_is_counted_once_and_no_counter_ever_falls(client):
+    def send(*spans):
+        client.post("/v1/traces", json=export_request(*spans)).raise_for_status()
+
+    def scrape():
+        text = client.get("/metrics").text
+        by_code = re.findall(r'tellwhy_requests_total{code="(\w+)"} ([1-9]\d*)', text)
+        timed = re.search(r"duration_seconds_count (\d+)", text)[1]
+        return {code: int(count) for code, count in by_code}, int(timed)
+
+    def retried():
+        """Two tries of an inner service fail, and its caller's request succeeds all the same."""
+        trace = Trace()
+        outer = trace.server(200)
+        return [trace.server(503, parent=outer, service="inner", at=n) for n in (0, 1)], outer
+
+    for _ in range(3):
+        tries, outer = retried()
+        send(*tries)
+        send(outer)
+    assert scrape() == ({"ok": 3}, 3)
+
+    tries, outer = retried()
+    send(*tries)
+    assert scrape() == ({"ok": 3, "upstream_unavailable": 2}, 5)
+    send(outer)
+    assert scrape() == ({"ok": 4, "upstream_unavailable": 2}, 5)
+    send(*(Trace().server(503) for _ in range(3)))
+    assert scrape() == ({"ok": 4, "upstream_unavailable": 3}, 7)
 
 
 def test_each_rule_fires_for_its_trouble_and_for_no_other(promtool, tmp_path):

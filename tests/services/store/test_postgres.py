@@ -21,6 +21,8 @@ from tests.support.processes import eventually
 from tests.support.records import record_request
 from tests.support.servers import PgBouncer
 
+OK_TOTAL = "SELECT value FROM totals WHERE metric = 'requests' AND label = 'ok'"
+
 
 class Network:
     """Relays to a database, and can cut a connection at its commit or stall it in a statement."""
@@ -104,7 +106,8 @@ def test_a_replica_that_freezes_inside_a_write_holds_up_the_other_only_briefly(
     with postgres_store.write(patient=True) as db:
         db.execute(text("LOCK TABLE totals"))
         answered = {frozen.chat(key).headers["x-request-id"]}
-        eventually(lambda: column(postgres_store, "SELECT pid FROM pg_locks WHERE NOT granted"))
+        waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND relation = 'totals'::regclass"
+        eventually(lambda: column(postgres_store, waiting))
         process.suspend()
     try:
         answered.add(later := other.chat(key).headers["x-request-id"])
@@ -117,7 +120,7 @@ def test_a_replica_that_freezes_inside_a_write_holds_up_the_other_only_briefly(
     assert any("Writing to the store fails" in line["message"] for line in other.log())
     assert (frozen.stop(), other.stop()) == (0, 0)
     assert set(column(postgres_store, "SELECT id FROM requests")) == answered
-    assert column(postgres_store, "SELECT value FROM totals WHERE label = 'ok'") == [2]
+    assert column(postgres_store, OK_TOTAL) == [2]
 
 
 def test_a_writer_that_stalls_halfway_through_a_statement_is_ended(postgres_store, monkeypatch):
@@ -175,5 +178,5 @@ def test_pgbouncer_in_transaction_mode(postgres, postgres_url):
         # The driver would prepare a statement on its sixth use.
         written = set(pool.map(lambda n: record_request(store, n, account_id="a"), range(80)))
         assert set(column(store, "SELECT id FROM requests")) == written
-        assert column(store, "SELECT value FROM totals WHERE label = 'ok'") == [80]
+        assert column(store, OK_TOTAL) == [80]
         assert column(store, "SHOW lock_timeout") == ["0"]
