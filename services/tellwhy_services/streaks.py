@@ -4,6 +4,7 @@ A success clears the failures that came before it *began*. Those that are left a
 So the order in which calls are reported does not matter, nor which process reports them.
 """
 
+import math
 from bisect import insort
 from typing import Literal, NamedTuple, Self
 
@@ -80,7 +81,7 @@ class Streak(Struct, omit_defaults=True):
 
     @property
     def worst(self) -> StreakFailure | None:
-        """The failure to show. A typo that came later does not hide a spent allowance."""
+        """The failure to show: what the caller meets now, unless that hides a lasting one."""
         return self.latest_lasting or self.latest
 
     def is_dark(self, now: float, dark_after_s: float) -> bool:
@@ -200,6 +201,8 @@ class Activity(Struct, omit_defaults=True):
     total_failures: int = 0
     # The latest failure that was reported while it was news, and not loaded from an old file.
     witnessed_at: float | None = None
+    # The latest one that was not.
+    history_until: float | None = None
     # The account whose calls close this one's alert, after an import has merged the two.
     merged_into: str | None = None
 
@@ -222,6 +225,8 @@ class Activity(Struct, omit_defaults=True):
         (self.on_key if on_key else self.general).add_failure(failure)
         if witnessed:
             self._witness(failure.at)
+        else:
+            self.history_until = max(self.history_until or 0, failure.at)
 
     def remove_failure(self, failure: StreakFailure, *, on_key: bool) -> None:
         self.total_failures -= 1
@@ -252,6 +257,8 @@ class Activity(Struct, omit_defaults=True):
         self.total_failures += other.total_failures
         if other.witnessed_at is not None:
             self._witness(other.witnessed_at)
+        if other.history_until is not None:
+            self.history_until = max(self.history_until or 0, other.history_until)
 
     def _witness(self, at: float) -> None:
         self.witnessed_at = max(self.witnessed_at or 0, at)
@@ -369,7 +376,7 @@ def account_streak(
 
     Once the account has been announced as dark, only its own success clears them.
     """
-    streaks = [activity.general, activity.on_key]
+    streaks = _without_history(activity, announced_since)
     confirmed = False
     for name, hangs in activity.unanswered.items():
         connection = connections.get(name)
@@ -386,3 +393,15 @@ def account_streak(
         # One is enough, because the other callers have shown that the connection is to blame.
         whole.latest_lasting = Streak.of_all(*streaks[2:]).latest
     return whole
+
+
+def _without_history(activity: Activity, announced_since: float | None) -> list[Streak]:
+    """Nobody knows what came between an old file's last failure and a new one, so they are not
+    one streak. One that was announced before the file ends was watched throughout, and stays whole.
+    """
+    streaks, until = [activity.general, activity.on_key], activity.history_until
+    if until is None or (activity.witnessed_at or 0) <= until:
+        return streaks
+    if announced_since is not None and announced_since <= until:
+        return streaks
+    return [streak.after(math.nextafter(until, math.inf)) for streak in streaks]

@@ -71,6 +71,8 @@ def test_any_order_of_starts_ends_and_batches_gives_what_the_model_gives(calls, 
     assert (streak.failures, streak.since) == (len(left), min(left)[0] if left else None)
     assert streak.counts == activities["account", "a"].may_count == (lasting or len(left) >= 3)
     assert (streak.worst is not None and streak.worst.lasting) == lasting
+    shown = [at for at, kind in left if kind != "typo" or not lasting]
+    assert (streak.worst and streak.worst.at) == max(shown, default=None)
 
 
 @settings(max_examples=60)

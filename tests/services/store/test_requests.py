@@ -3,6 +3,7 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
 from msgspec.structs import replace
@@ -120,6 +121,32 @@ def test_last_weeks_file_is_listed_but_alerts_nobody_until_it_happens_again(sett
 
     write(store, record("new", service="shop", **CAP))
     assert announced(settings, store) == [("account_dark", "theirs")]
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["file first", "file last"])
+def test_last_weeks_cap_is_no_part_of_todays_streak(settings, sqlite_store, step):
+    store, throttled = sqlite_store, {"service": "shop", "code": "rate_limited", "cause": "rate"}
+    old = record("old", 7 * DAY, service="shop", own_key=True, **CAP)
+    for one in (old, first := record("new-0", 30, **throttled))[::step]:
+        write(store, one)
+    assert (announced(settings, store), dark(settings, store)) == ([], [])
+
+    write(store, *(record(f"new-{n}", 20, **throttled) for n in (1, 2)))
+    alerts.check(settings, store, time.time())
+    assert read_page(store).events == []
+    assert announced(settings, store) == [("account_dark", "theirs")]
+    told = read_page(store).events[0]["properties"]
+    assert (told["code"], told["failures"]) == ("rate_limited", 3)
+    assert datetime.fromisoformat(told["since"]).timestamp() == pytest.approx(first.time, abs=0.01)
+    assert dark(settings, store) == [("theirs", "rate_limited", 3)]
+
+
+def test_an_old_file_does_not_cut_a_streak_that_was_announced(settings, sqlite_store):
+    write(sqlite_store, record("capped", 2 * DAY, **CAP))
+    assert announced(settings, sqlite_store) == [("account_dark", "theirs")]
+    typo = {"service": "shop", "code": "bad_request"}
+    write(sqlite_store, record("old", DAY, **typo), record("new", **typo))
+    assert dark(settings, sqlite_store) == [("theirs", "allowance_exhausted", 3)]
 
 
 def test_a_success_from_a_clock_that_is_ahead_hides_no_later_failure(settings, sqlite_store):
