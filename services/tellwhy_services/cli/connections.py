@@ -3,7 +3,6 @@ from typing import Any
 
 import click
 
-from tellwhy._internal import what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.queries import formatting, views
@@ -60,13 +59,17 @@ def _as_json(connection: views.Connection, troubles: list[Health]) -> dict[str, 
     """Its state and its latest trouble. `troubles` has all, as each model can have its own."""
 
     def one(health: Health) -> dict[str, Any]:
-        advice = what_to_check(health.reason, health.transport_code)
-        return health.as_json() | {"what_to_check": advice}
+        return health.as_json() | {"what_to_check": _advice(connection, health)}
 
     shown = views.as_json(connection)
     latest = one(troubles[0] if troubles else Health(connection.name))
     unknown = {name: shown[name] for name in latest if latest[name] is None and name in shown}
     return {**shown, **latest, **unknown, "troubles": list(map(one, troubles))}
+
+
+def _advice(connection: views.Connection, health: Health) -> str | None:
+    same = (one for one in connection.troubles if one.model == (health.model or None))
+    return next((one.what_to_check for one in same), None)
 
 
 def _print_connection(connection: views.Connection, rows: list[Health], now: float) -> None:
@@ -89,7 +92,7 @@ def _print_connection(connection: views.Connection, rows: list[Health], now: flo
         )
     for health in troubles:
         if health.model:
-            _print_model(health, now)
+            _print_model(health, _advice(connection, health), now)
 
 
 def _state_in_words(connection: views.Connection, now: float) -> tuple[str, str]:
@@ -109,7 +112,7 @@ def _state_in_words(connection: views.Connection, now: float) -> tuple[str, str]
     return f"{connection.state.replace('_', ' ')} for {lasted}, {failures}", output.BAD
 
 
-def _print_model(health: Health, now: float) -> None:
+def _print_model(health: Health, advice: str | None, now: float) -> None:
     lasted = in_words(now - (health.failing_since or now))
     title = output.text(health.connection, "bold")
     output.console().print(
@@ -122,7 +125,7 @@ def _print_model(health: Health, now: float) -> None:
             ("  Cause", f"{health.last_error_type} ({health.reason}), {failed}"),
             ("  Cooldown", _cooldown(health, now)),
             ("  Request", health.last_request_id),
-            ("  What to check", what_to_check(health.reason, health.transport_code)),
+            ("  What to check", advice),
         ]
     )
 

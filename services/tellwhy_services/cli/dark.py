@@ -51,9 +51,10 @@ def _print_account(account: views.DarkAccount, now: float) -> None:
     served_at = account.last_success_at
     failures = formatting.counted(account.failures, "failure")
     known_as = account.account_id if account.registered else "known from received spans"
+    aside = [] if known_as == account.account_name else [output.text(f"({known_as})", output.QUIET)]
     output.console().print(
         output.text(account.account_name, "bold"),
-        output.text(f"({known_as})", output.QUIET),
+        *aside,
         output.text(f"dark for {in_words(now - account.since)}, {failures}", output.BAD),
     )
     output.print_fields(

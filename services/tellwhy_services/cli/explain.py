@@ -44,8 +44,9 @@ def command(words: tuple[str, ...], as_json: bool) -> None:
     """
     stdin = click.open_file("-", errors="replace")
     pasted = stdin.read(MAX_PASTE_LENGTH + 1) if words == ("-",) else " ".join(words)
-    with open_store(load_settings(config_path())) as store:
-        found = explain(store, pasted)
+    settings = load_settings(config_path())
+    with open_store(settings) as store:
+        found = explain(store, pasted, settings)
     _print(found, as_json)
     sys.exit(0 if isinstance(found, Story) else 1)
 
@@ -140,14 +141,14 @@ def _verdict(story: Story) -> list[tuple[str, object]]:
 
 def _facts(story: Story) -> list[tuple[str, object]]:
     took = f", took {formatting.duration(story.duration_s)}" if story.duration_s is not None else ""
-    named = story.account_name and f"{story.account_name} ({story.account_id})"
-    key = "the account's own key" if story.own_key else "the shared key"
+    has_name = story.account_name not in (None, story.account_id)
+    key = formatting.whose_key(story)
     ago = formatting.ago(story.time, time.time())
     recorded = story.verdict_from == "gateway"
     facts = {
         "Request": story.request_id,
         "Time": f"{formatting.date_and_time(story.time)}, {ago}{took}",
-        "Account": named or story.account_id,
+        "Account": f"{story.account_name} ({story.account_id})" if has_name else story.account_id,
         "Route": story.route,
         "Model": story.model and f"{story.model}{', streamed' if story.stream else ''}",
         "Connection": story.connection and f"{story.connection}{f', on {key}' if recorded else ''}",

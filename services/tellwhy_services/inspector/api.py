@@ -74,14 +74,16 @@ class Api:
 
     def search(self, given: parameters.Pasted) -> views.Matches:
         """The requests that a pasted id, sentence or log line could mean."""
-        found = explain(self._store, given.q, at_least=Certainty.CERTAIN, offset=given.offset)
+        found = explain(
+            self._store, given.q, self._settings, at_least=Certainty.CERTAIN, offset=given.offset
+        )
         if isinstance(found, views.Matches):
             return found
         return views.Matches(matches=[summary_of_story(found)], more=False, oldest=None, total=1)
 
     def request(self, given: Nothing, id: str) -> views.Story:
         """One request's whole story."""
-        if isinstance(found := explain(self._store, id), views.Story):
+        if isinstance(found := explain(self._store, id, self._settings), views.Story):
             return found
         raise NotFound("No single request has this id. /api/search lists the matches.")
 

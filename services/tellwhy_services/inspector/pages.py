@@ -108,7 +108,7 @@ class _Pages:
         found = dark_accounts(self._settings, self._store, time.time())
         failing, incident = found.accounts + found.not_yet, None
         if query.incident:
-            incidents = incidents_among(self._store, failing)
+            incidents = incidents_among(self._settings, self._store, failing)
             incident = next((one for one in incidents if one.key == query.incident), None)
             ids = set(incident.account_ids if incident else ())
             failing = [one for one in failing if one.account_id in ids]
@@ -137,7 +137,9 @@ class _Pages:
         if not pasted.strip():
             return render(request, "matches", it=None)
         try:
-            found = explain(self._store, pasted, at_least=Certainty.CERTAIN, offset=offset)
+            found = explain(
+                self._store, pasted, self._settings, at_least=Certainty.CERTAIN, offset=offset
+            )
         except InputError as error:
             return render(request, "matches", 400, it=None, error=error, pasted=_kept(pasted))
         if isinstance(found, Story):
@@ -151,7 +153,7 @@ class _Pages:
 
     def request(self, request: Request) -> Response:
         given = request.path_params["id"]
-        found = explain(self._store, given, at_least=Certainty.CERTAIN)
+        found = explain(self._store, given, self._settings, at_least=Certainty.CERTAIN)
         if isinstance(found, Matches):
             return _matches(request, found, given)
         return render(request, "request", it=found, waterfall=waterfall(found.spans))

@@ -2,7 +2,8 @@
 
 import time
 
-from tellwhy._internal import GatewayReason, summarise, what_to_check
+from tellwhy._internal import GatewayReason, summarise
+from tellwhy_services.queries import advice
 from tellwhy_services.queries.dark import SubjectStreak, connection_streaks
 from tellwhy_services.queries.views import Connection, ConnectionState, Moment, Trouble
 from tellwhy_services.settings import Settings
@@ -28,10 +29,10 @@ def list_connections(
             models=list(one.models),
             state=state,
             last_success_at=Moment.of(streak.last_success_at),
-            troubles=list(map(_trouble, troubles)),
+            troubles=[_trouble(settings, health) for health in troubles],
         )
         if state in ("untried", "failing", "not_answering", "dark"):
-            _add_failures(shown, streak, troubles)
+            _add_failures(settings, shown, streak, troubles)
         listed.append(shown)
     return listed
 
@@ -54,7 +55,9 @@ def _state(
     return "no_success" if standing or troubles else "never_called"
 
 
-def _add_failures(shown: Connection, streak: Streak, troubles: list[Health]) -> None:
+def _add_failures(
+    settings: Settings, shown: Connection, streak: Streak, troubles: list[Health]
+) -> None:
     worst = streak.worst
     if worst is None:
         # The breaker writes apart from the records, and may be a moment ahead of them.
@@ -75,15 +78,17 @@ def _add_failures(shown: Connection, streak: Streak, troubles: list[Health]) -> 
     shown.last_failure_at = Moment((streak.latest or worst).at)
     shown.reason = worst.reason
     shown.summary = summarise(worst.reason, worst.cause, transport_code)
-    shown.what_to_check = what_to_check(worst.reason, transport_code)
+    shown.what_to_check = advice.for_connection(settings, shown.name, worst.reason, transport_code)
     shown.request_id = worst.request_id
 
 
-def _trouble(health: Health) -> Trouble:
+def _trouble(settings: Settings, health: Health) -> Trouble:
     return Trouble(
         model=health.model or None,
         summary=summarise(health.reason, health.last_error_type, health.transport_code),
-        what_to_check=what_to_check(health.reason, health.transport_code),
+        what_to_check=advice.for_connection(
+            settings, health.connection, health.reason, health.transport_code
+        ),
         failing_since=Moment.of(health.failing_since),
         last_error=health.last_error,
         last_error_at=Moment.of(health.last_error_at),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from tellwhy import Code
-from tellwhy._internal import summarise
+from tellwhy_services.queries import advice
 from tellwhy_services.queries.views import DarkAccount, DarkPage, Moment
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
@@ -124,7 +124,7 @@ def _shown(db: Connection, streaks: list[tuple[str, Streak]]) -> list[DarkAccoun
             failures=streak.failures,
             code=worst.code or Code.UPSTREAM_UNAVAILABLE.value,
             reason=worst.reason,
-            summary=summarise(worst.reason, worst.cause, worst.transport_code),
+            summary=advice.summary(worst.code, worst.cause, worst.reason, worst.transport_code),
             request_id=worst.request_id or "",
             last_failure_at=Moment((streak.latest or worst).at),
             last_success_at=Moment.of(streak.last_success_at),

@@ -1,12 +1,9 @@
 """Times, sizes and facts in the words that the terminal and the pages share."""
 
-import re
-import shlex
 from datetime import UTC, datetime
 
 from tellwhy._internal import attributes as names
 from tellwhy_services.queries.views import (
-    AccountName,
     Matches,
     Outcome,
     RequestSummary,
@@ -131,36 +128,17 @@ def whose_fault(story: Story) -> str | None:
     return f"Probably {words}" if guess(story) else words[0].upper() + words[1:]
 
 
+def whose_key(story: Story) -> str:
+    if story.forwarded_key:
+        return "the caller's forwarded key"
+    return "the account's own key" if story.own_key else "the shared key"
+
+
 def source(story: Story) -> str | None:
     if story.verdict_from == "gateway":
         return None
     sender = f" of {story.service}" if story.service else ""
     return f"The spans and logs{sender}. Our gateway has no record of this request."
-
-
-def advice(text: str | None, account: AccountName | None, connection: str | None) -> str | None:
-    """A reason's advice, about this account and connection. Commands stay in backticks."""
-    if text is None:
-        return None
-    filled = {"VARIABLE": "NEW_UPSTREAM_KEY"}
-    if "VARIABLE" in text:
-        text += " Put the new key in the variable NEW_UPSTREAM_KEY first."
-    if account:
-        # A backtick would end the command early, and a dash would begin an option.
-        plain = account.name and "`" not in account.name and not account.name.startswith("-")
-        label = str(account.name) if plain else account.id
-        filled |= {
-            "ACCOUNT": shlex.quote(label),
-            "accounts rotate`": f"accounts rotate {shlex.quote(label)}`",
-            "give the account": f"give {label}",
-            "this account's": f"{label}'s",
-        }
-    if connection and "connections'" not in text:
-        for key in ("base_url", "api_key_env"):
-            filled[f"the connection's {key}"] = filled[key] = (
-                f"the {key} of connection {connection}"
-            )
-    return re.sub("|".join(map(re.escape, filled)), lambda found: filled[found[0]], text)
 
 
 def tokens(story: Story) -> str | None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from tellwhy import Reason
-from tellwhy._internal import what_to_check, whose_fault
-from tellwhy_services.queries import formatting
+from tellwhy._internal import whose_fault
+from tellwhy_services.queries import advice
 from tellwhy_services.queries.views import DarkAccount, Incident
+from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.database import is_among
 from tellwhy_services.store.schema import requests
@@ -16,7 +17,9 @@ from tellwhy_services.store.schema import requests
 _MIN_ACCOUNTS = 3
 
 
-def incidents_among(store: Store, failing: Sequence[DarkAccount]) -> list[Incident]:
+def incidents_among(
+    settings: Settings, store: Store, failing: Sequence[DarkAccount]
+) -> list[Incident]:
     """The widest first. What is each customer's own matter, such as a cap, is never one."""
     shared = [one for one in failing if whose_fault(one.code, None, one.reason) != "customer"]
     if len(shared) < _MIN_ACCOUNTS:
@@ -38,7 +41,9 @@ def incidents_among(store: Store, failing: Sequence[DarkAccount]) -> list[Incide
             code=code,
             reason=reason,
             summary=group[0].summary,
-            what_to_check=formatting.advice(what_to_check(reason, transport), None, connection),
+            what_to_check=advice.for_service(service, reason, transport)
+            if service
+            else advice.for_connection(settings, connection, reason, transport),
             since=min(one.since for one in group),
             failures=sum(one.failures for one in group),
             last_failure_at=max(one.last_failure_at for one in group),

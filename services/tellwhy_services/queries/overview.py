@@ -5,7 +5,7 @@ from collections import Counter
 from sqlalchemy import func, select
 
 from tellwhy import Code
-from tellwhy._internal import summarise
+from tellwhy_services.queries import advice
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.incidents import incidents_among
@@ -59,7 +59,7 @@ def overview(settings: Settings, store: Store, span_s: float, now: float) -> Ove
         causes=[_cause(*labelled, count) for labelled, count in causes.most_common(_MAX_CAUSES)],
         not_dark_yet=dark.not_yet,
         dark=dark.accounts,
-        incidents=incidents_among(store, dark.accounts + dark.not_yet),
+        incidents=incidents_among(settings, store, dark.accounts + dark.not_yet),
         unhealthy=[one for one in list_connections(settings, store) if one.since or one.troubles],
         failing_sinks=[sink for sink in list_sinks(settings, store) if sink.is_failing],
     )
@@ -73,7 +73,7 @@ def _period_s(span_s: float) -> int:
 
 def _cause(code: str, cause: str, reason: str, connection: str, count: int) -> FrequentCause:
     return FrequentCause(
-        summary=summarise(reason, cause),
+        summary=advice.summary(code, cause, reason),
         code=code,
         cause=cause or None,
         reason=reason or None,

@@ -6,9 +6,9 @@ from typing import Any
 from sqlalchemy import Column, ColumnElement, Connection, Row, func, literal_column, select
 
 from tellwhy import Code
-from tellwhy._internal import printable, summarise
+from tellwhy._internal import printable
 from tellwhy_services.errors import InputError, NotFound
-from tellwhy_services.queries import formatting
+from tellwhy_services.queries import advice, formatting
 from tellwhy_services.queries.names import accounts_named, fold
 from tellwhy_services.queries.paging import Cursor, newest_first
 from tellwhy_services.queries.views import FailurePage, Moment, Outcome, RequestSummary, Story
@@ -101,7 +101,7 @@ def outcome_of(record: Record) -> Outcome:
 
 def in_one_line(record: Record) -> str:
     if record.code:
-        return summarise(record.reason, record.cause, record.transport_code)
+        return advice.summary(record.code, record.cause, record.reason, record.transport_code)
     if record.cancelled:
         return f"The caller hung up after {formatting.duration(record.duration_s)}"
     return "The request succeeded"

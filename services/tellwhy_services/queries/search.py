@@ -24,8 +24,9 @@ from tellwhy_services.queries.requests import (
     summary_of,
     summary_of_story,
 )
-from tellwhy_services.queries.story import story_of_request, story_of_trace
+from tellwhy_services.queries.story import add_advice, story_of_request, story_of_trace
 from tellwhy_services.queries.views import Matches, Moment, RequestSummary, Story
+from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import logs, requests, spans
 
@@ -60,7 +61,12 @@ class _Found(NamedTuple):
 
 
 def explain(
-    store: Store, pasted: str, *, at_least: Certainty = Certainty.LIKELY, offset: int = 0
+    store: Store,
+    pasted: str,
+    settings: Settings | None = None,
+    *,
+    at_least: Certainty = Certainty.LIKELY,
+    offset: int = 0,
 ) -> Story | Matches:
     """The story if one request matches, surely enough. Empty or endless text is an `InputError`."""
     terms = parse_paste(pasted)
@@ -69,6 +75,7 @@ def explain(
         if found and len(found.ids) == 1 and found.certainty >= at_least:
             if story := _story(db, found.ids[0]):
                 story.matched = None if found.certainty is Certainty.CERTAIN else found.matched
+                add_advice(db, story, settings)
                 return story
         return _matches(db, terms, found, offset)
 

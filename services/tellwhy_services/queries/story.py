@@ -5,16 +5,16 @@ from typing import Any
 from msgspec.structs import asdict
 from sqlalchemy import BindParameter, Connection, Executable, bindparam, select
 
-from tellwhy._internal import REASONS, GatewayReason, what_to_check, whose_fault
+from tellwhy import Code
+from tellwhy._internal import whose_fault
 from tellwhy_services.ingest import traces as received
-from tellwhy_services.queries import formatting, span_tree
+from tellwhy_services.queries import advice, formatting, span_tree
 from tellwhy_services.queries.attempts import call_of
 from tellwhy_services.queries.dark import served_again_at
 from tellwhy_services.queries.events import event_of
 from tellwhy_services.queries.names import names_of
 from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, outcome_of, summary_of
 from tellwhy_services.queries.views import (
-    AccountName,
     Attempt,
     LogLine,
     Moment,
@@ -23,15 +23,14 @@ from tellwhy_services.queries.views import (
     Story,
     view_of,
 )
+from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import IngestSection
 from tellwhy_services.store import schema
-from tellwhy_services.store.schema import events, logs, requests
+from tellwhy_services.store.schema import accounts, events, logs, requests
 
 MAX_SPANS = 20_000
 MAX_LOGS = 200
 _MAX_TRACES = 20
-
-_ONLY_FOR_OUR_GATEWAY = set(GatewayReason) - {GatewayReason.CRASH}
 
 _spans = schema.spans
 _AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c and name != "time"]
@@ -55,6 +54,9 @@ _LOGS = select(logs).order_by(logs.c.own.desc(), logs.c.time).limit(MAX_LOGS + 1
 _LOGS_OF_TRACE = _LOGS.where(logs.c.trace_id.in_(_TRACES))
 _LOGS_OF_REQUEST = _LOGS.where(
     logs.c.request_id.in_(_IDS) | (logs.c.trace_id.in_(_TRACES) & logs.c.request_id.is_(None))
+)
+_OWN_KEY_FOR = select(accounts.c.connection).where(
+    accounts.c.id == bindparam("id"), accounts.c.sealed_upstream_key.is_not(None)
 )
 _EVENTS = select(events).where(events.c.request_id.in_(_IDS))
 
@@ -94,6 +96,18 @@ def story_of_trace(db: Connection, trace_id: str) -> Story | None:
     spans = span_tree.in_tree_order(found)
     lines = _read_logs(db, _LOGS_OF_TRACE, traces=[trace_id])
     return _with(_without_record(db, None, spans, lines), spans, more, lines)
+
+
+def add_advice(db: Connection, story: Story, settings: Settings | None) -> None:
+    """A record does not say that its key was forwarded. The config and the account do."""
+    if story.verdict_from == "gateway" and story.own_key:
+        connections = settings.connections if settings else ()
+        forwards = any(one.forward_keys and one.name == story.connection for one in connections)
+        story.forwarded_key = story.code == Code.KEY_INVALID or (
+            forwards and db.scalar(_OWN_KEY_FOR, {"id": story.account_id}) != story.connection
+        )
+    if story.code:
+        story.what_to_check = advice.for_request(story)
 
 
 def _attempt(index: int, record: Record) -> Attempt:
@@ -159,16 +173,10 @@ def _as_recorded(db: Connection, record: Any, account_name: str | None) -> Story
     )
     if record.code:
         story.fault = whose_fault(record.code, record.cause, record.reason, record.transport_code)
-        advice = what_to_check(record.reason, record.transport_code, own_key=record.own_key)
-        # That advice is about our gateway's own accounts and settings.
-        if record.service and REASONS.get(record.reason) in _ONLY_FOR_OUR_GATEWAY:
-            advice = None
     elif record.cancelled and not record.service:
-        story.waited_for, advice = _why_cancelled(record)
+        story.waited_for, story.what_to_check = _why_cancelled(record)
     else:
         return story
-    account = record.account_id and AccountName(record.account_id, account_name)
-    story.what_to_check = formatting.advice(advice, account, record.connection)
     story.served_again_at = served_again_at(db, record.account_id, record.time + record.duration_s)
     story.reply = formatting.reply_to_customer(story)
     return story

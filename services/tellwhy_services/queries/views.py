@@ -114,6 +114,7 @@ class Story(Struct, kw_only=True):
     `service` then names who sent them. A `basis` of "status" makes the cause a guess.
     `attempts` includes this request. Unless `attempts_proven`, the others only look like retries
     of it, and their spans and logs are left out. `spans` is in tree order.
+    With `forwarded_key`, the `own_key` was the caller's, passed on to another gateway.
     `matched` says how the request was found, if that was not by a sure id.
     """
 
@@ -143,6 +144,7 @@ class Story(Struct, kw_only=True):
     account_name: str | None = None
     connection: str | None = None
     own_key: bool = False
+    forwarded_key: bool = False
     model: str | None = None
     service: str | None = None
     route: str | None = None

@@ -1,13 +1,16 @@
 """A request's story claims no more than the store proves."""
 
+import re
 import time
 
 import pytest
 
-from tellwhy._internal import REASONS
-from tellwhy_services.queries import formatting
+from tellwhy._internal import REASONS, ConnectionFailure
+from tellwhy_services.queries.advice import with_names
+from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.search import explain
 from tellwhy_services.queries.views import AccountName
+from tellwhy_services.settings import Settings
 from tests.support.gateway import add_account
 from tests.support.records import record_request
 
@@ -98,7 +101,47 @@ def test_advice_names_the_account_in_a_command_that_can_be_run(client, settings,
 
 @pytest.mark.parametrize("reason", REASONS.values())
 def test_no_advice_keeps_a_placeholder(reason):
-    advice = formatting.advice(reason.advice, AccountName("acct_1", "Ann"), "main")
+    advice = with_names(reason.advice, AccountName("acct_1", "Ann"), "main")
     assert not {"ACCOUNT", "VARIABLE"} & set(advice.replace("`", " ").split())
     if "base_url" in advice and "connections'" not in advice:
         assert "base_url of connection main" in advice
+
+
+@pytest.mark.parametrize("own_key", [True, False])
+def test_another_services_failure_gets_no_advice_about_our_gateway(store, own_key):
+    told = {}
+    failures = [(reason, None) for reason in REASONS]
+    failures += [("unreachable", code) for code in ("ECONNREFUSED", "ETIMEDOUT", "EMFILE")]
+    for reason, transport_code in failures:
+        known = {"reason": reason, "transport_code": transport_code, "own_key": own_key}
+        request_id = record_request(store, START, "upstream_unavailable", service="shop", **known)
+        told[reason, transport_code] = explain(store, request_id).what_to_check or ""
+    assert not re.findall(r"tellwhy|gateway|base_url|_env|connection\w* would", str(told))
+    assert told["bad_key", None] == "Check the key with which shop calls the provider."
+    assert told["no_balance", None] == "Top up the account at the provider."
+
+
+@pytest.mark.parametrize(
+    ("code", "reason", "summary", "advice"),
+    [
+        ("key_invalid", "bad_key", "refuses the caller's key", "Look it up in the gateway behind"),
+        ("allowance_exhausted", "key_cap", "spending limit", "key's budget in the gateway behind"),
+        ("upstream_unavailable", "key_cap", "spending limit", "spending limit at the provider"),
+        ("upstream_unavailable", "bad_key", "provider refuses", "with which that gateway calls"),
+    ],
+)
+def test_in_front_of_a_gateway_advice_tells_its_keys_from_the_providers(
+    store, code, reason, summary, advice
+):
+    theirs = {"name": "main", "base_url": "http://127.0.0.1:1/v1", "forward_keys": True}
+    settings = Settings(connections=[theirs])
+    tried = (ConnectionFailure("main", reason),) * (code == "upstream_unavailable")
+    known = {"reason": reason, "cause": REASONS[reason].cause.value, "connection_failures": tried}
+    request_id = record_request(store, START, code, connection="main", own_key=True, **known)
+
+    story = explain(store, request_id, settings)
+
+    assert story.forwarded_key
+    assert (summary in story.summary, advice in story.what_to_check) == (True, True)
+    (connection,) = list_connections(settings, store)
+    assert connection.what_to_check == (story.what_to_check if tried else None)
