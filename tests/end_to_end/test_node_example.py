@@ -76,18 +76,24 @@ def test_a_capped_customer_of_the_node_example_is_announced(serve, cli, upstream
                 answers = [
                     ask("bob", refusal("upstream_unavailable", should_retry=False)),
                     ask("bob", refusal("upstream_unavailable"), Reply(200, '{"choices": []}')),
+                    ask("cy", Reply.capped_key()),
                     ask("ann", refusal("allowance_exhausted")),
                 ]
             finally:
                 node.terminate()
-        eventually(lambda: len(webhook.requests) >= 2, 60)
+        eventually(lambda: len(webhook.requests) >= 4, 60)
 
-    assert [(one.status_code, calls) for one, calls in answers] == [(503, 1), (200, 2), (402, 1)]
+    outcomes = [(one.status_code, calls) for one, calls in answers]
+    assert outcomes == [(503, 1), (200, 2), (403, 1), (402, 1)]
     capped = tellwhy.failure_from_response(402, answers[-1][0].content)
     events = [json.loads(request.body) for request in webhook.requests]
-    assert sorted((one["event"], one["account_id"], one["request_id"]) for one in events) == [
-        ("account_dark", "ann", capped.request_id),
-        ("pro_inference_cap_exhausted", "ann", capped.request_id),
+    assert sorted((one["event"], one["account_id"]) for one in events) == [
+        (name, account)
+        for name in ("account_dark", "pro_inference_cap_exhausted")
+        for account in ("ann", "cy")
     ]
+    assert {one["request_id"] for one in events if one["account_id"] == "ann"} == {
+        capped.request_id
+    }
     story = inspector.http.get(f"{inspector.inspector_url}/api/requests/{capped.request_id}").json()
     assert (story["service"], story["sentence"]) == ("relay", capped.sentence)

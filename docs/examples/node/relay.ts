@@ -1,4 +1,4 @@
-// Passes chat requests on to a gateway that answers failures with tellwhy's envelope.
+// Passes chat requests on, with the caller's own key, to a provider or to a gateway.
 import { randomUUID } from "node:crypto";
 import { createServer } from "node:http";
 import { text } from "node:stream/consumers";
@@ -9,7 +9,10 @@ import { resourceFromAttributes } from "@opentelemetry/resources";
 import { BatchSpanProcessor, NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
 
 type Failure = { code: string; message: string; action: string | null; url?: string; request_id: string };
-type Outcome = { status: number; body: string; failure?: Failure; requestId?: string | null };
+type Outcome = { status: number; body: string; failure?: Failure; detail?: string; requestId?: string | null };
+
+const CODES = ["allowance_exhausted", "key_invalid", "subscription_inactive", "rate_limited",
+  "upstream_unavailable", "bad_request"];
 
 const provider = new NodeTracerProvider({
   resource: resourceFromAttributes({ "service.name": "relay" }),
@@ -25,11 +28,22 @@ async function call(body: string, authorization: string, attempt = 0): Promise<O
   const requestId = response.headers.get("x-request-id");
   const outcome: Outcome = { status: response.status, body: await response.text(), requestId };
   if (response.ok) return outcome;
-  outcome.failure = JSON.parse(outcome.body).error;
+  // tellwhy's envelope is carried as it is. Any other error is left for the inspector to diagnose.
+  const error = errorIn(outcome.body);
+  if (error && CODES.includes(error.code) && error.request_id) outcome.failure = error;
+  else outcome.detail = error?.message ?? outcome.body.slice(0, 500);
   // The gateway knows whether a retry can help. A 503 from a dead upstream key cannot.
   if (response.headers.get("x-should-retry") !== "true" || attempt === 2) return outcome;
   await sleep(1000 * Number(response.headers.get("retry-after") ?? 2 ** attempt / 2));
   return call(body, authorization, attempt + 1);
+}
+
+function errorIn(body: string): Failure | undefined {
+  try {
+    return JSON.parse(body).error;
+  } catch {
+    return undefined;
+  }
 }
 
 function unreachable(): Outcome {
@@ -44,7 +58,7 @@ function sentence({ message, action, url, request_id }: Failure): string {
 
 const server = createServer(async (request, response) => {
   const span = provider.getTracer("relay").startSpan("POST /chat", { kind: SpanKind.SERVER });
-  const { status, body, failure, requestId } = await text(request)
+  const { status, body, failure, detail, requestId } = await text(request)
     .then((sent) => call(sent, request.headers.authorization ?? ""))
     .catch(unreachable);
   span.setAttributes({
@@ -54,6 +68,7 @@ const server = createServer(async (request, response) => {
     "tellwhy.request_id": failure?.request_id ?? requestId ?? undefined,
     "tellwhy.error.code": failure?.code,
     "tellwhy.error.sentence": failure && sentence(failure),
+    "tellwhy.error.detail": detail,
   });
   response.writeHead(status, { "content-type": "application/json" }).end(body);
   span.end();

@@ -142,13 +142,12 @@ def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) ->
         return CheckResult(
             name, State.WARNING, f"on {_listed(refused)} only: {first.detail}", advice
         )
+    key = "does not refuse the shared key" if section.api_key_env else "asks for no key"
     if not listing.diagnosis:
-        return CheckResult(name, State.OK, "it answers, and refuses no key")
+        return CheckResult(name, State.OK, f"it answers, and {key}")
     # What a listing and an empty request get alike is not about the request.
     if any(probes.speaks(one) and not responses[one].same_as(listing) for one in responses):
-        return CheckResult(
-            name, State.OK, "it answers and refuses no key, but does not list its models"
-        )
+        return CheckResult(name, State.OK, f"it answers and {key}, but does not list its models")
     if listing.cause is Cause.REQUEST:
         return CheckResult(
             name, State.FAULT, listing.detail, "Check its key, base_url and headers."
