@@ -12,6 +12,7 @@ _MAX_SPANS = 300
 _TICKS = 4
 # So that one failure among thousands of requests, or a span of a microsecond, can be seen.
 _MIN_SIZE = 1.0
+_MAX_INFLATED_SHARE = 0.05
 
 
 class Block(NamedTuple):
@@ -74,8 +75,13 @@ def _stack(period: Period, highest: int) -> list[Block]:
     """Failures stand on the axis, where their heights can be compared."""
     blocks, top = [], 100.0
     failed = ((code.value, period.failed.get(code, 0)) for code in Code)
-    for code, count in [*failed, ("cancelled", period.cancelled), ("ok", period.ok)]:
+    counts = [*failed, ("cancelled", period.cancelled), ("ok", period.ok)]
+    total = sum(count for _, count in counts)
+    whole = max(total / (highest or 1) * 100, _MIN_SIZE)
+    # In a low bar, a few stray failures must not look like half of its requests.
+    least = min(_MIN_SIZE, whole * _MAX_INFLATED_SHARE)
+    for code, count in counts:
         if count:
-            height = min(max(count / highest * 100, _MIN_SIZE), top)
+            height = min(max(count / total * whole, least), top)
             blocks.append(Block(code, count, top := top - height, height))
     return blocks

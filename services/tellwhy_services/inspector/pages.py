@@ -84,6 +84,9 @@ class _Pages:
         self._settings = settings
         self._store = store
         self._access = access
+        # An empty page says how to fill it, which depends on the set-up.
+        forwards = any(one.forward_keys for one in settings.connections)
+        self._way_in = "forwarded" if forwards else "accounts" if settings.connections else "spans"
 
     def overview(self, request: Request) -> Response:
         since = read_query(parameters.Recent, request.query_params).since
@@ -97,6 +100,8 @@ class _Pages:
             chart=chart(found),
             since=since,
             empty=is_empty,
+            way_in=self._way_in,
+            origin=str(request.base_url).rstrip("/"),
             gateway=self._settings.gateway.listen,
             connections=list_connections(self._settings, self._store),
             names={one.account_id: one.account_name for one in found.dark + found.not_dark_yet},
@@ -176,7 +181,9 @@ class _Pages:
             self._settings, self._store, query.q, query.offset, query.limit
         )
         pager = pager_by_offset(request.url.path, request.query_params, query, total)
-        return render(request, "accounts", it=listed, pager=pager, part=query.q)
+        return render(
+            request, "accounts", it=listed, pager=pager, part=query.q, way_in=self._way_in
+        )
 
     def account(self, request: Request) -> Response:
         cursor = read_query(parameters.Paged, request.query_params).cursor

@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
@@ -75,6 +76,15 @@ def _shown(value: object) -> object:
     return "" if value is None else value
 
 
+def _as_moment(value: object) -> float | None:
+    """Another service's event may hold anything under the name that ours give a time."""
+    try:
+        moment = datetime.fromisoformat(str(value))
+        return moment.astimezone(UTC).timestamp() if moment.tzinfo else None
+    except (ValueError, OverflowError):
+        return None
+
+
 def _as_text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     # A traceback names its exception at the end.
@@ -93,6 +103,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     "ago": lambda moment: formatting.ago(moment, time.time()),
     "age": lambda moment: in_words(time.time() - moment),
+    "as_moment": _as_moment,
     "as_text": _as_text,
     "dollars": dollars,
     "hue": _hue,

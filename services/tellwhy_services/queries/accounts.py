@@ -32,6 +32,7 @@ class Listed(NamedTuple):
     account: views.Account | None
     failing: views.DarkAccount | None
     is_dark: bool
+    upstream_key: str | None
 
 
 class History(NamedTuple):
@@ -105,8 +106,24 @@ def _listed(settings: Settings, store: Store, ids: list[str]) -> list[Listed]:
     found = dark_accounts(settings, store, time.time())
     dark = {one.account_id: one for one in found.accounts}
     failing = dark | {one.account_id: one for one in found.not_yet}
-    known = {account.id: account for account in _registered(settings, store, ids)}
-    return [Listed(id_, known.get(id_), failing.get(id_), id_ in dark) for id_ in ids]
+    stored = Accounts(store, settings).with_ids(ids)
+    known = {one.id: views.Account(**shown(one)) for one in stored}
+    keys = {one.id: _upstream_key(settings, one) for one in stored}
+    return [
+        Listed(id_, known.get(id_), failing.get(id_), id_ in dark, keys.get(id_)) for id_ in ids
+    ]
+
+
+def _upstream_key(settings: Settings, account: Account) -> str:
+    """Which key its requests go upstream with, in words."""
+    if account.sealed_upstream_key:
+        return f"its own, on {account.connection}"
+    forwarding = next((one.name for one in settings.connections if one.forward_keys), None)
+    return (
+        f"the caller's, forwarded to {forwarding}"
+        if forwarding and not account.minted
+        else "shared"
+    )
 
 
 def _registered(settings: Settings, store: Store, ids: list[str]) -> list[views.Account]:

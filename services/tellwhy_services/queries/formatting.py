@@ -38,7 +38,11 @@ def ago(timestamp: float, now: float) -> str:
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"
-    return f"{seconds:.{2 if seconds < 10 else 1}f} s" if seconds < 120 else in_words(seconds)
+    return (
+        f"{seconds:.{2 if round(seconds, 2) < 10 else 1}f} s"
+        if seconds < 120
+        else in_words(seconds)
+    )
 
 
 def counted(count: int, noun: str) -> str:
