@@ -50,14 +50,14 @@ def run(*, keep_serving: bool) -> bool:
     """Whether every surface agreed."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with set_stage() as stage:
-        incident = _Incident(stage)
+        incident = _Replay(stage)
         incident.play()
         if keep_serving and not incident.faults:
             _keep_serving(stage)
     return not incident.faults
 
 
-class _Incident:
+class _Replay:
     def __init__(self, stage: Stage) -> None:
         self.faults: list[str] = []
         self._stage = stage

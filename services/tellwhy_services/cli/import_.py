@@ -6,7 +6,7 @@ import click
 
 from tellwhy_services.cli import inputs, output
 from tellwhy_services.cli.options import config_option, config_path, json_option
-from tellwhy_services.ingest.files import Imported, import_stream
+from tellwhy_services.ingest.files import ImportResult, import_stream
 from tellwhy_services.ingest.loading import Loader
 from tellwhy_services.queries.formatting import counted
 from tellwhy_services.settings import load_settings
@@ -30,7 +30,7 @@ def command(files: tuple[Path, ...], as_json: bool) -> None:
     is standard input. Loading a file twice stores nothing twice. Requests that are more than an
     hour old are listed and explained, but raise no alert.
     """
-    results = [Imported(str(path)) for path in files]
+    results = [ImportResult(str(path)) for path in files]
     settings = load_settings(config_path(), required=False)
     with open_store(settings) as store, inputs.progress_bars() as progress:
         loader = Loader(settings, store)
@@ -51,14 +51,14 @@ def command(files: tuple[Path, ...], as_json: bool) -> None:
         sys.exit(2)
 
 
-def _summary(result: Imported) -> str:
+def _summary(result: ImportResult) -> str:
     loaded = f"{result.file}: {counted(result.spans, 'span')}, {counted(result.logs, 'log record')}"
     if points := result.skipped_metric_points:
         return f"{loaded}. Skipped {counted(points, 'metric point')}: tellwhy stores no metrics."
     return f"{loaded}."
 
 
-def _print_problems(result: Imported) -> None:
+def _print_problems(result: ImportResult) -> None:
     more = [f"{result.unlisted_problems:,} more problems."] if result.unlisted_problems else []
     for problem in result.problems + more:
         output.console(stderr=True).print(output.text(f"{result.file}: {problem}", output.BAD))

@@ -22,7 +22,7 @@ _NO_SINKS = "The config has no sinks. Add an [[analytics.sinks]] table."
 _STYLES = {"up_to_date": output.GOOD, "behind": output.WARN}
 
 
-class _Moment(click.ParamType[float]):
+class _TimeArgument(click.ParamType[float]):
     """A span back from now, or a date and time. One without a zone is in UTC."""
 
     name = "when"
@@ -81,8 +81,8 @@ def test(name: str | None, as_json: bool) -> None:
 
 @command.command()
 @click.argument("name")
-@click.option("--since", type=_Moment(), required=True, help="Like 2h, or 2026-03-01T09:30Z.")
-@click.option("--until", type=_Moment(), help="The end, which is left out.  [default: now]")
+@click.option("--since", type=_TimeArgument(), required=True, help="Like 2h, or 2026-03-01T09:30Z.")
+@click.option("--until", type=_TimeArgument(), help="The end, which is left out.  [default: now]")
 @json_option
 @config_option
 def replay(name: str, since: float, until: float | None, as_json: bool) -> None:

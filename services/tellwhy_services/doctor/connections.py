@@ -34,7 +34,7 @@ _ANTHROPIC_VERSION = b"2023-06-01"
 _WORDS_OF_LITELLM = re.compile(rb"litellm|token_not_found_in_db|no_db_connection", re.IGNORECASE)
 
 
-class _Response(NamedTuple):
+class _ProbeResponse(NamedTuple):
     status: int
     diagnosis: Diagnosis | None
     is_litellm: bool
@@ -51,16 +51,16 @@ class _Response(NamedTuple):
     def refuses_key(self) -> bool:
         return self.cause in (Cause.CREDENTIAL, Cause.QUOTA)
 
-    def same_as(self, other: "_Response") -> bool:
+    def same_as(self, other: "_ProbeResponse") -> bool:
         return bool(self.diagnosis) and (self.status, self.detail) == (other.status, other.detail)
 
 
 class _Probes(NamedTuple):
     """What one key got. `control` is from a route that no server has."""
 
-    listing: _Response
-    control: _Response
-    by_protocol: dict[str, _Response]
+    listing: _ProbeResponse
+    control: _ProbeResponse
+    by_protocol: dict[str, _ProbeResponse]
 
     def speaks(self, protocol: str) -> bool | None:
         """None if its response does not tell."""
@@ -77,7 +77,7 @@ class _Probes(NamedTuple):
         was_read = response.cause is Cause.REQUEST or response.status == 500
         return True if was_read and not response.same_as(self.control) else None
 
-    def of_routes_it_may_have(self, section: ConnectionSection) -> dict[str, _Response]:
+    def of_routes_it_may_have(self, section: ConnectionSection) -> dict[str, _ProbeResponse]:
         names = (name for name in section.protocols if self.speaks(name) is not False)
         return {name: self.by_protocol[name] for name in names}
 
@@ -156,7 +156,7 @@ def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) ->
     return CheckResult(name, state, listing.detail, what_to_check(listing.diagnosis.reason))
 
 
-def _advice_on_key(section: ConnectionSection, refusal: _Response) -> str | None:
+def _advice_on_key(section: ConnectionSection, refusal: _ProbeResponse) -> str | None:
     assert refusal.diagnosis
     advice = what_to_check(refusal.diagnosis.reason)
     if refusal.cause is Cause.QUOTA:
@@ -230,7 +230,7 @@ async def _probe_all(
 
 async def _probe(
     session: aiohttp.ClientSession, upstream: Upstream, route: Route, made_up_key: str | None
-) -> _Response:
+) -> _ProbeResponse:
     headers = []
     if route.protocol.client_header:
         headers.append((route.protocol.client_header, _ANTHROPIC_VERSION))
@@ -245,6 +245,6 @@ async def _probe(
         content = await read_up_to(response, _MAX_BODY_BYTES)
     is_litellm = any(header.lower().startswith("x-litellm-") for header in response.headers)
     is_litellm |= not response.ok and bool(_WORDS_OF_LITELLM.search(content))
-    return _Response(
+    return _ProbeResponse(
         response.status, diagnose(response.status, content, response.headers), is_litellm
     )

@@ -21,7 +21,7 @@ class Document(NamedTuple):
 
 
 @dataclass
-class Imported:
+class ImportResult:
     """`spans` and `logs` include those that the store already had."""
 
     file: str
@@ -38,7 +38,7 @@ class Imported:
             self.unlisted_problems += 1
 
 
-def import_stream(loader: Loader, stream: IO[bytes], result: Imported) -> None:
+def import_stream(loader: Loader, stream: IO[bytes], result: ImportResult) -> None:
     try:
         for document in documents(stream):
             try:
@@ -49,7 +49,7 @@ def import_stream(loader: Loader, stream: IO[bytes], result: Imported) -> None:
         result.note(f"Reading stopped at a request that cannot be loaded. {error}")
 
 
-def _import_document(loader: Loader, document: Document, result: Imported) -> None:
+def _import_document(loader: Loader, document: Document, result: ImportResult) -> None:
     batch = read_json(document.data)
     if not batch.signals:
         raise Undecodable(_NO_SIGNAL)

@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from tellwhy._internal import REQUEST_ID, RequestRecord
 from tellwhy_services.ingest.otlp import Batch, Log, Span
-from tellwhy_services.ingest.rows import Invalid, Source, is_event
+from tellwhy_services.ingest.rows import Invalid, RowMaker, is_event
 from tellwhy_services.ingest.traces import RecordMaker, RequestSpans, requests_in, span_reference
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, received
@@ -63,19 +63,19 @@ class Loader:
     def load(self, batch: Batch) -> Loaded:
         """Raises `StoreUnavailable`. Loading the batch again then adds only what is missing."""
         loaded, now = Loaded(), time.time()
-        source = Source({}, now)
+        row_maker = RowMaker({}, now)
         while some := list(islice(batch.records, _ROWS_PER_TRANSACTION)):
             spans, logs, events = [], [], []
             for one in some:
-                if one.resource is not source.resource:
-                    source = Source(one.resource, now)
+                if one.resource is not row_maker.resource:
+                    row_maker = RowMaker(one.resource, now)
                 try:
                     if isinstance(one, Span):
-                        spans.append(source.span_row(one))
+                        spans.append(row_maker.span_row(one))
                     elif is_event(one) and not _is_history(one, now):
-                        events.append(source.wire_event(one))
+                        events.append(row_maker.wire_event(one))
                     else:
-                        logs.append(source.log_row(one))
+                        logs.append(row_maker.log_row(one))
                 except Invalid as error:
                     loaded.rejected[str(error)] += 1
             if spans or logs or events:

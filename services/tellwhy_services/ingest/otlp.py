@@ -32,7 +32,7 @@ class TooLarge(Undecodable):
     """The data is past a stated limit."""
 
 
-class SpanEvent(Struct, gc=False):
+class ReceivedSpanEvent(Struct, gc=False):
     name: str
     time_ns: int
     attributes: Attributes
@@ -57,7 +57,7 @@ class Span(Struct, gc=False):
     status: str
     status_message: str
     attributes: Attributes
-    events: list[SpanEvent]
+    events: list[ReceivedSpanEvent]
     links: list[Link]
     resource: Attributes
 
@@ -185,9 +185,9 @@ def _span(span: Any, resource: Attributes, encoding: _Encoding) -> Span:
     )
 
 
-def _span_event(event: Any, encoding: _Encoding) -> SpanEvent:
+def _span_event(event: Any, encoding: _Encoding) -> ReceivedSpanEvent:
     attributes = encoding.attributes(event.attributes)
-    return SpanEvent(event.name or "", event.time_unix_nano or 0, attributes)
+    return ReceivedSpanEvent(event.name or "", event.time_unix_nano or 0, attributes)
 
 
 def _link(link: Any, encoding: _Encoding) -> Link:

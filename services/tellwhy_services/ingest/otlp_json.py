@@ -47,7 +47,7 @@ class _Attributed(_Message):
     attributes: list[KeyValue] | None = None
 
 
-class _Event(_Attributed):
+class _JsonEvent(_Attributed):
     name: str | None = None
     time_unix_nano: _Nanoseconds = None
 
@@ -57,20 +57,20 @@ class _InTrace(_Attributed):
     span_id: str | None = None
 
 
-class _Status(_Message):
+class _JsonStatus(_Message):
     code: _Enum = None
     message: str | None = None
 
 
-class _Span(_InTrace):
+class _JsonSpan(_InTrace):
     parent_span_id: str | None = None
     name: str | None = None
     kind: _Enum = None
     start_time_unix_nano: _Nanoseconds = None
     end_time_unix_nano: _Nanoseconds = None
-    events: list[_Event] | None = None
+    events: list[_JsonEvent] | None = None
     links: list[_InTrace] | None = None
-    status: _Status | None = None
+    status: _JsonStatus | None = None
 
 
 class _LogRecord(_InTrace):
@@ -94,30 +94,30 @@ class _Metric(_Message):
     summary: _Points | None = None
 
 
-class _Scope(_Message):
-    spans: list[_Span] | None = None
+class _JsonScope(_Message):
+    spans: list[_JsonSpan] | None = None
     log_records: list[_LogRecord] | None = None
     metrics: list[_Metric] | None = None
 
 
 class _OfResource(_Message):
     resource: _Attributed | None = None
-    scope_spans: list[_Scope] | None = None
-    scope_logs: list[_Scope] | None = None
-    scope_metrics: list[_Scope] | None = None
+    scope_spans: list[_JsonScope] | None = None
+    scope_logs: list[_JsonScope] | None = None
+    scope_metrics: list[_JsonScope] | None = None
 
 
-class Request(_Message):
+class ExportRequest(_Message):
     resource_spans: list[_OfResource] | None = None
     resource_logs: list[_OfResource] | None = None
     resource_metrics: list[_OfResource] | None = None
 
 
 # Not strict, because 64-bit integers come as strings or as numbers.
-_decode = msgspec.json.Decoder(Request, strict=False).decode
+_decode = msgspec.json.Decoder(ExportRequest, strict=False).decode
 
 
-def parse(data: bytes) -> Request:
+def parse(data: bytes) -> ExportRequest:
     if b"\\ud" in data or b"\\uD" in data:
         # JavaScript writes half a character where a length limit has cut a string.
         data = _SURROGATE.sub(lambda escape: escape[1] or rb"\ufffd", data)

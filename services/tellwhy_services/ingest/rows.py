@@ -28,7 +28,13 @@ from tellwhy._internal import (
     scrub_value,
 )
 from tellwhy._internal import attributes as names
-from tellwhy_services.ingest.otlp import Attributes, Link, Log, Span, SpanEvent
+from tellwhy_services.ingest.otlp import (
+    Attributes,
+    Link,
+    Log,
+    ReceivedSpanEvent,
+    Span,
+)
 from tellwhy_services.ingest.span_errors import name_in
 from tellwhy_services.store.rows import Row
 from tellwhy_services.times import iso
@@ -61,7 +67,7 @@ class Invalid(ValueError):
     """One record cannot be stored. The others of its batch can."""
 
 
-class Source:
+class RowMaker:
     """Makes the rows of one resource's records."""
 
     def __init__(self, resource: Attributes, received_at: float) -> None:
@@ -145,7 +151,7 @@ class Source:
             "properties": _properties(name, {} if log.body is None else log.body),
         }
 
-    def _span_event(self, event: SpanEvent, span_start: int) -> Row:
+    def _span_event(self, event: ReceivedSpanEvent, span_start: int) -> Row:
         return {
             "name": _name(event.name),
             "time": self._seconds(event.time_ns or span_start),

@@ -115,7 +115,7 @@ class Api:
         rules, end = self._settings.diagnosis.as_rules(), given.offset + given.limit
         return list_unrecognised(self._store, rules, since=since, limit=end)[given.offset :]
 
-    def list_accounts(self, given: parameters.Accounts) -> views.AccountPage:
+    def list_accounts(self, given: parameters.AccountsQuery) -> views.AccountPage:
         """The accounts, in alphabetical order."""
         return accounts.list_accounts(
             self._settings, self._store, given.q, given.after, given.limit

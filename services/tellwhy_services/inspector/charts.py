@@ -35,7 +35,7 @@ class Chart(NamedTuple):
     ticks: list[str]
 
 
-class Row(NamedTuple):
+class WaterfallRow(NamedTuple):
     span: Span
     left: float
     width: float
@@ -57,12 +57,12 @@ def chart(overview: Overview) -> Chart:
     return Chart(bars, highest, [f"{datetime.fromtimestamp(at, UTC):{form}}" for at in moments])
 
 
-def waterfall(spans: Sequence[Span]) -> list[Row]:
+def waterfall(spans: Sequence[Span]) -> list[WaterfallRow]:
     shown = most_telling(spans, _MAX_SPANS)
     start = min((span.time for span in shown), default=0.0)
     whole = max((span.time + span.duration_s - start for span in shown), default=0.0) or 1
     return [
-        Row(
+        WaterfallRow(
             span,
             min((span.time - start) / whole * 100, 100 - _MIN_SIZE),
             max(span.duration_s / whole * 100, _MIN_SIZE),

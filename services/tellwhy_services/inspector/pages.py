@@ -195,7 +195,7 @@ class _Pages:
         return render(request, "connections", it=list_connections(self._settings, self._store))
 
     def events(self, request: Request) -> Response:
-        query = read_query(parameters.LatestEvents, request.query_params)
+        query = read_query(parameters.LatestEventsQuery, request.query_params)
         found = latest_events(self._store, query.event, query.limit, query.cursor)
         pager = pager_by_cursor(request, found.page, len(found.events))
         return render(request, "events", it=found, pager=pager, wanted=query.event)

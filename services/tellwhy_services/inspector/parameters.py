@@ -65,7 +65,7 @@ class Paged(Struct):
         return Cursor(self.before, self.after)
 
 
-class LatestEvents(Paged):
+class LatestEventsQuery(Paged):
     event: str | None = None
 
 
@@ -73,7 +73,7 @@ class Dark(Struct):
     at_least: TimeSpan | None = msgspec.field(default=None, name="for")
 
 
-class Accounts(Struct):
+class AccountsQuery(Struct):
     q: Annotated[str, Meta(description="A part of a name or an id, in any case.")] = ""
     after: str = ""
     limit: Limit = 100

@@ -51,7 +51,7 @@ class Certainty(IntEnum):
     CERTAIN = 2
 
 
-class _Found(NamedTuple):
+class _SearchResult(NamedTuple):
     """`query` finds the same again. The store holds all of its text, so it has no secret."""
 
     ids: list[str]
@@ -89,7 +89,9 @@ def oldest(db: Connection) -> Moment | None:
     return Moment.of(min((time for time in times if time is not None), default=None))
 
 
-def _matches(db: Connection, terms: SearchTerms, found: _Found | None, offset: int) -> Matches:
+def _matches(
+    db: Connection, terms: SearchTerms, found: _SearchResult | None, offset: int
+) -> Matches:
     ids = found.ids if found else []
     could_be_a_name = len(terms.whole) <= _MAX_NAME_LENGTH
     named = accounts_named(db, terms.whole) if could_be_a_name else []
@@ -107,7 +109,7 @@ def _matches(db: Connection, terms: SearchTerms, found: _Found | None, offset: i
     )
 
 
-def _searches(db: Connection, terms: SearchTerms) -> Iterator[_Found]:
+def _searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResult]:
     """Callers choose their own ids and trace ids, so these never win over a request id."""
     yield _by_id(db, terms.named)
     yield _by_id(db, [terms.whole, *terms.uuids])
@@ -136,23 +138,23 @@ def _searches(db: Connection, terms: SearchTerms) -> Iterator[_Found]:
         yield from _by_middle(db, part, foreign=" " not in terms.whole)
     if terms.tells_of_a_timeout and not has_whole_id:
         matched = "These are the latest requests whose callers hung up."
-        yield _Found(_latest(db, CANCELLED), matched, _TIMEOUT_QUERY, Certainty.CHANCE)
+        yield _SearchResult(_latest(db, CANCELLED), matched, _TIMEOUT_QUERY, Certainty.CHANCE)
 
 
-def _both(told: _Found, part: _Found) -> _Found:
+def _both(told: _SearchResult, part: _SearchResult) -> _SearchResult:
     with_sentence = set(told.ids)
     ids = [id_ for id_ in part.ids if id_ in with_sentence]
     matched, query = f"{told.matched} {part.matched}", f"{told.query} (req {part.query})"
-    return _Found(ids, matched, query, Certainty.LIKELY)
+    return _SearchResult(ids, matched, query, Certainty.LIKELY)
 
 
-def _by_ends(db: Connection, part: IdPart) -> Iterator[_Found]:
+def _by_ends(db: Connection, part: IdPart) -> Iterator[_SearchResult]:
     yield _by_part(db, part)
     if not part.ends:
         yield _by_trace(db, part.begins.lower())
 
 
-def _by_id(db: Connection, ids: list[str]) -> _Found:
+def _by_id(db: Connection, ids: list[str]) -> _SearchResult:
     spelled = _spellings(ids)
     found = _latest(db, requests.c.id.in_(spelled)) if spelled else []
     if len({one.lower() for one in ids}) > len(found):
@@ -161,21 +163,23 @@ def _by_id(db: Connection, ids: list[str]) -> _Found:
     # A span that spells a request's id in another case does not make it a second request.
     found = [one for one in found if one == one.lower() or one.lower() not in found]
     query = " ".join(f"(req {one})" for one in found)
-    return _Found(found, "The request id is in your text.", query, Certainty.CERTAIN)
+    return _SearchResult(found, "The request id is in your text.", query, Certainty.CERTAIN)
 
 
 _CARRIED_IDS = (spans.c.request_id, logs.c.request_id)
 
 
-def _by_foreign_id(db: Connection, ids: list[str], certainty: Certainty) -> Iterator[_Found]:
+def _by_foreign_id(db: Connection, ids: list[str], certainty: Certainty) -> Iterator[_SearchResult]:
     for name, whose in _FOREIGN_IDS.items() if ids else ():
         column = requests.c[name]
         if stored := _distinct(db, column, column.in_(ids)):
             matched = f"The {whose} id is {' or '.join(stored)}."
-            yield _Found(_latest(db, column.in_(stored)), matched, " ".join(stored), certainty)
+            yield _SearchResult(
+                _latest(db, column.in_(stored)), matched, " ".join(stored), certainty
+            )
 
 
-def _by_trace(db: Connection, beginning: str) -> _Found:
+def _by_trace(db: Connection, beginning: str) -> _SearchResult:
     """A trace in which no span has a request id stands for itself."""
     traces = _distinct(db, spans.c.trace_id, _begins(spans.c.trace_id, beginning))
     carrying = and_(spans.c.trace_id.in_(traces), spans.c.request_id.is_not(None))
@@ -188,10 +192,10 @@ def _by_trace(db: Connection, beginning: str) -> _Found:
     if len(traces) == 1 < len(ids) and all(one.startswith(f"{traces[0]}-") for one in ids):
         ids = traces
     matched = f"The trace id {'is' if len(beginning) == 32 else 'begins with'} {beginning}."
-    return _Found(ids, matched, beginning, _certainty(IdPart(beginning, "")))
+    return _SearchResult(ids, matched, beginning, _certainty(IdPart(beginning, "")))
 
 
-def _by_part(db: Connection, part: IdPart) -> _Found:
+def _by_part(db: Connection, part: IdPart) -> _SearchResult:
     def fits(column: Column[str]) -> Condition:
         beginnings = (_begins(column, one) for one in _spellings([part.begins]))
         ending = column.endswith(part.ends, autoescape=True)
@@ -202,15 +206,15 @@ def _by_part(db: Connection, part: IdPart) -> _Found:
         ids = _union([ids, *(_distinct(db, column, fits(column)) for column in _CARRIED_IDS)])
     said = (f"{verb} with {text}" for verb, text in zip(part._fields, part, strict=True) if text)
     query = "...".join(part).removesuffix("...")
-    return _Found(ids, f"The request id {' and '.join(said)}.", query, _certainty(part))
+    return _SearchResult(ids, f"The request id {' and '.join(said)}.", query, _certainty(part))
 
 
-def _by_middle(db: Connection, part: IdPart, foreign: bool) -> Iterator[_Found]:
+def _by_middle(db: Connection, part: IdPart, foreign: bool) -> Iterator[_SearchResult]:
     if all(part) or len(text := "".join(part)) < MIN_TELLING_LENGTH:
         return
     certainty = min(_certainty(part), Certainty.LIKELY)
     ids = _latest(db, _scanning(requests.c.id.contains(text.lower(), autoescape=True)))
-    yield _Found(ids, f"The request id contains {text}.", text, certainty)
+    yield _SearchResult(ids, f"The request id contains {text}.", text, certainty)
     if foreign:
         recent = (
             requests.c.seq > (db.scalar(select(func.max(requests.c.seq))) or 0) - _RECENT_REQUESTS
@@ -218,10 +222,10 @@ def _by_middle(db: Connection, part: IdPart, foreign: bool) -> Iterator[_Found]:
         holding = or_(*(requests.c[name].icontains(text, autoescape=True) for name in _FOREIGN_IDS))
         query = select(requests.c.id).where(recent, holding).order_by(requests.c.seq.desc())
         matched = f"The caller's or the provider's id contains {text}."
-        yield _Found(list(db.scalars(query.limit(MAX_MATCHES))), matched, text, certainty)
+        yield _SearchResult(list(db.scalars(query.limit(MAX_MATCHES))), matched, text, certainty)
 
 
-def _by_sentence(db: Connection, pasted: str) -> _Found:
+def _by_sentence(db: Connection, pasted: str) -> _SearchResult:
     """The sentence, or its message alone, may be inside the text. Or the text is a part of it."""
     words = only_words(pasted)
 
@@ -235,14 +239,14 @@ def _by_sentence(db: Connection, pasted: str) -> _Found:
         return words if words in said else ""
 
     if " " not in words or len(words) < _MIN_SENTENCE_LENGTH:
-        return _Found([], "", "", Certainty.CHANCE)
+        return _SearchResult([], "", "", Certainty.CHANCE)
     latest = select(requests.c.id, requests.c.sentence).where(FAILED)
     rows = db.execute(latest.order_by(requests.c.time.desc()).limit(_RECENT_FAILURES))
     texts = {id_: shared((sentence or "").partition(" (req ")[0]) for id_, sentence in rows}
     best = max(texts.values(), key=len, default="")
     ids = [id_ for id_, text in texts.items() if best and text == best]
     matched = f"The customer was told: “{best}”"
-    return _Found(ids, matched, best, Certainty.LIKELY)
+    return _SearchResult(ids, matched, best, Certainty.LIKELY)
 
 
 def _certainty(part: IdPart) -> Certainty:

@@ -50,7 +50,7 @@ class EventBatch(NamedTuple):
     more: bool
 
 
-class Backlog(NamedTuple):
+class EventBacklog(NamedTuple):
     size: int
     oldest_at: float | None
 
@@ -106,10 +106,10 @@ def cursor_before_last(store: Store, count: int, selection: Selection = EVERYTHI
         return db.scalar(newest_first.offset(min(count, _HIGHEST_CURSOR)).limit(1)) or 0
 
 
-def backlog(store: Store, after: int, selection: Selection = EVERYTHING) -> Backlog:
+def backlog(store: Store, after: int, selection: Selection = EVERYTHING) -> EventBacklog:
     query = select(func.count(), func.min(events.c.time))
     with store.read() as db:
-        return Backlog(
+        return EventBacklog(
             *db.execute(query.where(events.c.seq > after, *selection.conditions())).one()
         )
 

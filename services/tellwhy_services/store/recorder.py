@@ -26,7 +26,7 @@ _BATCH_SIZE = 4000
 _LOSS_LOG_INTERVAL_S = 60
 
 
-class _Item(NamedTuple):
+class _Queued(NamedTuple):
     signal: str
     value: Any
 
@@ -41,9 +41,9 @@ class Recorder(SpanProcessor):
         self._store = store
         self._queue_size = queue_size
         self._id = uuid.uuid4().hex
-        self._events: deque[_Item] = deque()
-        self._failures: deque[_Item] = deque()
-        self._routine: deque[_Item] = deque()
+        self._events: deque[_Queued] = deque()
+        self._failures: deque[_Queued] = deque()
+        self._routine: deque[_Queued] = deque()
         self._unstored = Tally()
         # Once offered to the store, a tally stays as it is, under its number, until it is in.
         self._offered = Tally()
@@ -104,7 +104,7 @@ class Recorder(SpanProcessor):
             self._loss_log_due = time.monotonic() + _LOSS_LOG_INTERVAL_S
             logger.error("{} records were lost, because too many were waiting for the store.", new)
 
-    def _put(self, queue: deque[_Item], signal: str, value: object) -> bool:
+    def _put(self, queue: deque[_Queued], signal: str, value: object) -> bool:
         request = current_request.get()
         if request and not request.stored:
             count_drop(signal, "flood")
@@ -112,7 +112,7 @@ class Recorder(SpanProcessor):
             count_drop(signal, "store_backlog")
             self._lost += signal != "logs"
         else:
-            queue.append(_Item(signal, value))
+            queue.append(_Queued(signal, value))
             return True
         return False
 
@@ -149,7 +149,7 @@ class Recorder(SpanProcessor):
         self._drops_written = drops
         return tally
 
-    def _commit(self, items: list[_Item], tally: Tally) -> list[_Item]:
+    def _commit(self, items: list[_Queued], tally: Tally) -> list[_Queued]:
         """Gives the items that the database refuses."""
         try:
             with self._store.write() as db:
@@ -165,11 +165,11 @@ class Recorder(SpanProcessor):
             signal, value = items[0] if items else ("counts", None)
             if signal != "logs":
                 logger.opt(exception=error).error("The store refused one of the {}.", signal)
-            return [_Item(signal, value)]
+            return [_Queued(signal, value)]
         return []
 
 
-def _insert(db: Connection, items: list[_Item]) -> None:
+def _insert(db: Connection, items: list[_Queued]) -> None:
     values = defaultdict(list)
     for signal, value in items:
         values[signal].append(value)

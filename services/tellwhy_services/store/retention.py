@@ -106,7 +106,7 @@ def _alone(store: Store) -> Iterator[bool]:
             yield True
 
 
-class _Group(NamedTuple):
+class _RowSet(NamedTuple):
     """The rows of one table that meet `condition`. They age by `clock`."""
 
     clock: Column[Any]
@@ -120,14 +120,14 @@ class _Group(NamedTuple):
 class _Split(NamedTuple):
     """A failure is kept whole: with it stay the spans and logs that show no error themselves."""
 
-    successes: list[_Group]
-    failures: list[_Group]
+    successes: list[_RowSet]
+    failures: list[_RowSet]
 
 
 def _split(*parts: tuple[Column[Any], _Condition, _Condition]) -> _Split:
     return _Split(
-        [_Group(clock, whose & ~failed) for clock, whose, failed in parts],
-        [_Group(clock, whose & failed) for clock, whose, failed in parts],
+        [_RowSet(clock, whose & ~failed) for clock, whose, failed in parts],
+        [_RowSet(clock, whose & failed) for clock, whose, failed in parts],
     )
 
 
@@ -157,16 +157,16 @@ _RECEIVED = _split(
 )
 
 
-def _delivered_events(sink_names: list[str]) -> _Group:
+def _delivered_events(sink_names: list[str]) -> _RowSet:
     """A sink that has no row yet has been given nothing."""
     condition: _Condition = true()
     for name in sink_names:
         cursor = select(sinks.c.cursor).where(sinks.c.name == name).scalar_subquery()
         condition &= events.c.seq <= func.coalesce(cursor, 0)
-    return _Group(events.c.time, condition)
+    return _RowSet(events.c.time, condition)
 
 
-class _Row(NamedTuple):
+class _Removable(NamedTuple):
     time: float
     seq: int
     size: int
@@ -223,12 +223,12 @@ class Sweeper:
         self._was_stuck = is_stuck
 
     def _remove(
-        self, groups: Sequence[_Group], *, before: float = math.inf, enough: float = math.inf
+        self, groups: Sequence[_RowSet], *, before: float = math.inf, enough: float = math.inf
     ) -> int:
         """The oldest rows first, until `enough` bytes are gone. Gives the bytes."""
         freed = 0
 
-        def oldest_rows() -> Iterator[_Row]:
+        def oldest_rows() -> Iterator[_Removable]:
             nonlocal freed
             oldest = heapq.merge(*[self._rows(g, before) for g in groups], key=lambda row: row.time)
             while freed < enough and (row := next(oldest, None)):
@@ -245,7 +245,7 @@ class Sweeper:
                     db.execute(delete(table).where(table.c.seq.in_(found)))
         return freed
 
-    def _rows(self, group: _Group, before: float) -> Iterator[_Row]:
+    def _rows(self, group: _RowSet, before: float) -> Iterator[_Removable]:
         table, order = group.table, (group.clock, group.table.c.seq)
         first = query = (
             select(*order, _row_size(table))
@@ -255,7 +255,7 @@ class Sweeper:
         )
         while True:
             with self._store.read(patient=True) as db:
-                page = [_Row(*row, table) for row in db.execute(query)]
+                page = [_Removable(*row, table) for row in db.execute(query)]
             yield from page
             if len(page) < _BATCH_ROWS:
                 return
