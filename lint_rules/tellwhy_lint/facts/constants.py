@@ -66,26 +66,33 @@ _MAX_JSON_LENGTH = 10_000
 _MAX_LAYERS = 6
 
 
-def shapes_of(source: Source, bodies: Iterable[Value], depth: int = 0) -> Iterator[str | Imported]:
+def shapes_of(source: Source, bodies: Iterable[Value]) -> Iterator[str | Imported]:
     """Each body as JSON text that shows its keys, whether it is written as an object or as text."""
-    for value in source.flow.reach(bodies) if depth < _MAX_LAYERS else ():
-        match value:
-            case Imported():
-                yield value
-            case Literal(str(text)):
-                yield text
-            case Record(fields):
-                yield _keys_as_json(fields)
-                yield from shapes_of(source, (v for key, v in fields if key == SPREAD), depth + 1)
-            case Call(_, _, fields) if is_construction(value) and not source.is_envelope(value):
-                yield _keys_as_json(fields)
-            case Items([Literal() | Call() as chunk]) if _is_bytes(source, chunk):  # A WSGI body.
-                yield from shapes_of(source, [chunk], depth + 1)
-            case Text(parts):
-                text = "".join(spell(source, parts))
-                yield text
-                if _EVENT_PREFIX.fullmatch(text.replace(UNKNOWN, "").replace("%s", "")):
-                    yield from shapes_of(source, parts, depth + 1)
+    waiting, seen = list(bodies), set()
+    for _ in range(_MAX_LAYERS):
+        # Each value is read once: text that is built from itself leads back to it in many ways.
+        found = [each for each in source.flow.reach(waiting) if each not in seen]
+        seen.update(found)
+        waiting = []
+        for value in found:
+            match value:
+                case Imported():
+                    yield value
+                case Literal(str(text)):
+                    yield text
+                case Record(fields):
+                    yield _keys_as_json(fields)
+                    waiting += (field for key, field in fields if key == SPREAD)
+                case Call(_, _, fields) if is_construction(value) and not source.is_envelope(value):
+                    yield _keys_as_json(fields)
+                case Items([Literal() | Call() as chunk]) if _is_bytes(source, chunk):  # For WSGI.
+                    waiting.append(chunk)
+                case Text(parts):
+                    yield (text := "".join(spell(source, parts)))
+                    if _EVENT_PREFIX.fullmatch(text.replace(UNKNOWN, "").replace("%s", "")):
+                        waiting += parts
+        if not waiting:
+            return
 
 
 def _is_bytes(source: Source, chunk: Value) -> bool:
@@ -127,10 +134,18 @@ def spell(source: Source, parts: Iterable[Value], depth: int = 0) -> Iterator[st
         match source.flow.origins(part):
             case [Literal(text)]:
                 yield str(text)
-            case [Text(inner)] if depth < _MAX_LAYERS:
-                yield "".join(spell(source, inner, depth + 1))[:_MAX_JSON_LENGTH]
+            case [Text(inner) as text] if depth < _MAX_LAYERS:
+                [spelt] = source.facts(_spelt_texts)
+                if (key := (text, depth)) not in spelt:
+                    spelt[key] = "".join(spell(source, inner, depth + 1))[:_MAX_JSON_LENGTH]
+                yield spelt[key]
             case _:
                 yield UNKNOWN
+
+
+def _spelt_texts(source: Source) -> Iterator[dict[tuple[Value, int], str]]:
+    """Without this memory, texts that are made of each other take exponential time."""
+    yield {}
 
 
 def texts_in(source: Source, values: Iterable[Value]) -> Iterator[tuple[str | Imported, str]]:
