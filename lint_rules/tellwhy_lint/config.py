@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tellwhy_lint.facts.names import snake
-from tellwhy_lint.findings import Description, LintError
+from tellwhy_lint.findings import ConfigError, Description, LintError
 from tellwhy_lint.rules import RULES, hygiene
 from tellwhy_lint.settings import Boundary, CustomRule, Globs, Settings
 
@@ -102,9 +102,10 @@ def load_settings(
         return _settings(config, select, extend_select, ignore)
     except _BadKey as error:
         key, problem = error.args
+        if key.startswith("--"):
+            raise LintError(f"{key} {problem}") from None
         full = f"{config.table_name}.{key}".rstrip(".")
-        where = key if key.startswith("--") else f"{config.file}: `{full}`"
-        raise LintError(f"{where} {problem}") from None
+        raise ConfigError(f"{config.file}: `{full}` {problem}") from None
 
 
 def suggestion(given: str, known: Collection[str]) -> str:
@@ -287,7 +288,9 @@ def _find_config(targets: Sequence[Path], given: Path | None) -> _Config:
         configs = [_read_config(file) for file in files if file.is_file()]
         with_table = [config for config in configs if config.table]
         if len(with_table) == 2:
-            raise LintError(f"Both {files[0]} and {files[1]} have a lint table. Keep one of them.")
+            raise ConfigError(
+                f"Both {files[0]} and {files[1]} have a lint table. Keep only one."
+            )
         if with_table or files[0].is_file():
             return (with_table or configs)[0]
     return _Config(_root_without_config(folders))
@@ -329,8 +332,8 @@ def _read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise LintError(f"Cannot read {file}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise LintError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise LintError(f"{file} is not valid TOML: {error}.") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}.") from None

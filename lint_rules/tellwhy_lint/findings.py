@@ -10,7 +10,11 @@ EXEMPT = "exempt"
 
 
 class LintError(Exception):
-    """Bad usage or config. Its text names the cause and the fix."""
+    """A bad argument, path or baseline. Its text names the cause and the fix."""
+
+
+class ConfigError(LintError):
+    """The config file must be changed."""
 
 
 class Span(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):

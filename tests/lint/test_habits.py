@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from tellwhy_lint.rules import RULES
+from tellwhy_services.cli import lint
+from tellwhy_services.errors import InputError, SetupError
 from tests.lint.projects import A_502, BOUNDARY
 
 REPOSITORY = Path(__file__).parents[2]
@@ -188,3 +190,26 @@ def test_our_own_gate_fails_on_each_planted_fault(project):
     ]:
         app.write_text(f"{clean}{planted}\n", encoding="utf-8")
         assert {finding["code"] for finding in project.findings()} == {code}
+
+
+@pytest.mark.parametrize(
+    ("files", "args", "family"),
+    [
+        ({}, ["missing.py"], InputError),
+        ({}, ["--select", "TW999"], InputError),
+        ({"tellwhy-baseline.json": "["}, [], InputError),
+        ({"tellwhy.toml": '[lint]\nselect = ["TW999"]'}, [], SetupError),
+        ({"tellwhy.toml": "[lint"}, [], SetupError),
+    ],
+)
+def test_only_a_bad_config_is_an_error_of_the_setup(project, files, args, family):
+    project.write(files)
+    with pytest.raises(family):
+        lint.command.main(args, standalone_mode=False)
+
+
+@pytest.mark.parametrize("first", ["unknown()", '"{}"'])
+def test_texts_that_are_made_of_each_other_do_not_stall_it(project, first):
+    layers = [f"t{n + 1} = {' + '.join([f't{n}'] * 60)}" for n in range(7)]
+    code = [f"t0 = {first}", *layers, "abort(502, t7)"]
+    assert project.write({"app.py": "\n".join(code)}).found() == ["app.py:9 TW001"]

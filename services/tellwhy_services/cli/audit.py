@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Check recorded logs, traces and events against the linter's promises.
 
-    With no FILE it reads the store, and with - standard input. A file holds JSON lines, plain text
+    With no FILE it reads the store, and with - standard input. A file holds JSON, plain text
     or OTLP/JSON, gzipped or not. A secret is reported by its kind and place, and never shown.
     """
     if files and since:

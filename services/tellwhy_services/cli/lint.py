@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tellwhy._internal import one_line
 from tellwhy_lint import baseline
 from tellwhy_lint.config import load_settings, suggestion
-from tellwhy_lint.findings import Finding, LintError
+from tellwhy_lint.findings import ConfigError, Finding, LintError
 from tellwhy_lint.formats import FORMATS, render, render_statistics
 from tellwhy_lint.rules import RULES
 from tellwhy_lint.run import Result, check, resolve_targets
@@ -108,8 +108,10 @@ def command(
         if write_baseline:
             known = baseline.write_baseline(file, result, settings)
             _note(f"Wrote {_count(known.total(), 'finding')} to {_shown(str(file))}.")
-    except LintError as error:
+    except ConfigError as error:
         raise SetupError(str(error)) from None
+    except LintError as error:
+        raise InputError(str(error)) from None
     new, fixed = baseline.subtract(known, result, settings)
     _report(new, settings, output_format, statistics)
     _sum_up(result, len(new), fixed)
