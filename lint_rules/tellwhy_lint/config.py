@@ -288,9 +288,7 @@ def _find_config(targets: Sequence[Path], given: Path | None) -> _Config:
         configs = [_read_config(file) for file in files if file.is_file()]
         with_table = [config for config in configs if config.table]
         if len(with_table) == 2:
-            raise ConfigError(
-                f"Both {files[0]} and {files[1]} have a lint table. Keep only one."
-            )
+            raise ConfigError(f"Both {files[0]} and {files[1]} have a lint table. Keep only one.")
         if with_table or files[0].is_file():
             return (with_table or configs)[0]
     return _Config(_root_without_config(folders))

@@ -215,6 +215,8 @@ def _is_response(source: Source, variable: Name) -> bool:
 
 def _is_request(source: Source, call: Call) -> bool:
     *owners, method = source.flow.qualified(call)
+    if method == "default" and owners:  # `require("node-fetch").default`
+        method = owners[-1]
     if not source.is_python and mentions(method, _SCRIPT_CLIENTS):
         return True
     makers = (name for each in _clients(source, call) for name in source.flow.qualified(each))
