@@ -1,10 +1,13 @@
 """What the gateway and the worker both do on the network: TCP keep-alive, and redirects."""
 
+import re
 import socket
 
 from yarl import URL
 
 MAX_REDIRECTS = 5
+# Such an address is sent exactly as it came, because it may be signed.
+_SENDABLE = re.compile(r"[!-~]+")
 # macOS has another name for the idle time.
 _TIMINGS = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
@@ -29,7 +32,7 @@ def redirect_target(method: str, url: str | URL, status: int, location: str | No
         return None
     try:
         here = URL(url, encoded=True)
-        there = here.join(URL(location))
+        there = here.join(URL(location, encoded=bool(_SENDABLE.fullmatch(location))))
         places = [(one.scheme, one.host, one.port) for one in (here, there)]
     except ValueError:
         return None

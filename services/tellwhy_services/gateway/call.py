@@ -28,6 +28,7 @@ from tellwhy_services.gateway.upstream import (
     TRANSPORT_ERRORS,
     Upstream,
     diagnose_aiohttp,
+    forget_frames,
     wake_if_garbled,
     watch_new_sockets,
 )
@@ -46,7 +47,7 @@ _LINGER_S = 0.1
 _DEAD_SOCKET_FAILS_WITHIN_S = 1
 _tracer = trace.get_tracer("tellwhy")
 
-OnAnswer = Callable[[Completion, bool], Awaitable[None]]
+OnAnswer = Callable[[Completion], Awaitable[None]]
 
 
 @dataclass(slots=True)
@@ -67,14 +68,15 @@ class ProxyCall:
 
     A success's last bytes are left in `unsent`, because sending them makes the request's record.
     `on_answer` is awaited before the caller sees an answer's start, and again before its end.
-    Without it, all of the answer is left there.
+    Without it, all of the answer is left there. `on_output` is called at a stream's first output.
     """
 
     def __init__(
         self,
         admitted: AdmittedRequest,
         upstream: Upstream,
-        on_answer: OnAnswer | None,
+        on_answer: OnAnswer | None = None,
+        on_output: Callable[[], None] = lambda: None,
     ) -> None:
         self.source = "transport"
         self.status: int | None = None
@@ -86,6 +88,7 @@ class ProxyCall:
         self._admitted = admitted
         self._upstream = upstream
         self._on_answer = on_answer
+        self._on_output = on_output
         self._upstream_request_id: str | None = None
         self._reader: ResponseReader | None = None
         self._started_at = time.monotonic()
@@ -100,6 +103,7 @@ class ProxyCall:
                         watchdog.response = response
                         return await self._relay(response, watchdog)
         except TRANSPORT_ERRORS as error:
+            forget_frames(error)
             if self._reader and not 200 <= self._reader.status < 300:
                 # An error whose body is cut or never ends keeps its status.
                 self._reader.close()
@@ -187,11 +191,11 @@ class ProxyCall:
             rules=admitted.rules,
             request=request.body,
         )
-        if not is_ok:
-            watchdog.shorten(_ERROR_BODY_WAIT_S)
-        elif reader.is_opaque:
+        if reader.is_opaque:
             await self._relay_opaque(response, watchdog)
             return None
+        if not is_ok:
+            watchdog.shorten(_ERROR_BODY_WAIT_S)
         size, good = 0, b""
         while not (good or reader.done) and (piece := await read()):
             good = reader.feed(piece)
@@ -212,7 +216,7 @@ class ProxyCall:
             await self._start_stream(response, reader)
             await self._end_stream(reader, whole)
         else:
-            await self._on_answer(reader.completion, True)
+            await self._on_answer(reader.completion)
             return await self._begin_plain(response, whole)
         return None
 
@@ -235,6 +239,7 @@ class ProxyCall:
         watchdog: "_Watchdog",
     ) -> Diagnosis | None:
         admitted, send, events = self._admitted, self._admitted.downstream.send, 0
+        self._note_output(reader)
         await self._start_stream(response, reader)
         with Splice(
             response.content, reader, admitted.downstream.servers_send, admitted.context, watchdog
@@ -255,19 +260,26 @@ class ProxyCall:
                     break
                 events = reader.events
                 good = reader.feed(piece)
+                self._note_output(reader)
         if reader.failure:
             return reader.failure
         watchdog.is_paused = True
         await self._end_stream(reader, good, response.content)
         return None
 
+    def _note_output(self, reader: ResponseReader) -> None:
+        """An opening event proves nothing: a server sends it before its model has begun."""
+        is_query = not self._admitted.request.route.operation
+        if not self.has_answer and (reader.completion.is_answer or is_query):
+            self.has_answer = True
+            self._on_output()
+
     async def _start_stream(self, response: aiohttp.ClientResponse, reader: ResponseReader) -> None:
-        self.has_answer = True
         self._admitted.context.stream = reader
         waited_s = time.monotonic() - self._started_at
         self._span.set_attribute("gen_ai.response.time_to_first_chunk", waited_s)
         if self._on_answer:
-            await self._on_answer(reader.completion, False)
+            await self._on_answer(reader.completion)
         ours = dict(STREAM_HEADERS)
         theirs = (pair for pair in self._headers(response) if pair[0] not in ours)
         headers: RawHeaders = [*STREAM_HEADERS, *theirs]
@@ -279,7 +291,7 @@ class ProxyCall:
     ) -> None:
         downstream = self._admitted.downstream
         if self._on_answer:
-            await self._on_answer(reader.completion, True)
+            await self._on_answer(reader.completion)
         if len(last) > PIECE_BYTES:
             await self._send_large(last[:-1])
             last = last[-1:]

@@ -127,7 +127,7 @@ class CircuitBreaker:
         return bool(self._cooling(failed, routing, now)) and not all(map(_is_lasting, others))
 
     def answering(self, upstream: Upstream, routing: Routing) -> None:
-        """The connection has sent good data, which may be only the start of a stream."""
+        """The connection has sent output, which may be only the start of a stream."""
         evidence, now = self._evidence[upstream.name], self.clock()
         recent = evidence.routes[routing.route_row]
         recent.pop((routing.account_id, routing.model), None)
@@ -185,7 +185,7 @@ class CircuitBreaker:
         return call, ConnectionFailure(upstream.name, call.reason.value, model)
 
     def abandoned(self, upstream: Upstream, routing: Routing, started_at: float) -> None:
-        """A caller has hung up on a call to which the connection had sent nothing."""
+        """A caller has hung up on a call to which the connection had sent no output."""
         evidence, now = self._evidence[upstream.name], self.clock()
         if now - started_at < UNANSWERED_S or evidence.served_at > started_at:
             return

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tellwhy import Cause, Diagnosis, Failure, Reason, Scope, set_account
 from tellwhy._internal import (
@@ -76,9 +76,9 @@ class Proxy:
             if block:
                 break
             started_at = self.breaker.clock()
-            call = ProxyCall(
-                admitted, upstream, self._on_answer(admitted, identity, upstream, routing)
-            )
+            on_answer = self._on_answer(admitted, identity, upstream, routing)
+            on_output = partial(self.breaker.answering, upstream, routing)
+            call = ProxyCall(admitted, upstream, on_answer, on_output)
             try:
                 diagnosis = await call.make(session)
             except BaseException as error:
@@ -153,7 +153,7 @@ class Proxy:
         session = self.sessions.pooled
         while query is not None and len(pages) < _MAX_LIST_PAGES:
             request = admitted.request._replace(route=models.LIST, path="models", query=query)
-            call = ProxyCall(replace(admitted, request=request), upstream, None)
+            call = ProxyCall(replace(admitted, request=request), upstream)
             try:
                 diagnosis = await call.make(session)
             except BaseException:
@@ -171,9 +171,7 @@ class Proxy:
     def _on_answer(
         self, admitted: AdmittedRequest, identity: Identity, upstream: Upstream, routing: Routing
     ) -> OnAnswer:
-        async def on_answer(completion: Completion, is_whole: bool) -> None:
-            if not is_whole:
-                self.breaker.answering(upstream, routing)
+        async def on_answer(completion: Completion) -> None:
             if routing.route.operation:
                 self._accept(admitted, identity)
             references = admitted.request.references

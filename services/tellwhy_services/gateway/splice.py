@@ -2,8 +2,8 @@
 
 A model sends each token in a packet of its own. Carrying one through aiohttp's buffer, the
 request's task and ASGI costs more CPU than all else that we do with it. So while that task waits,
-an event that changes nothing goes straight out. This file is the only one that knows the insides
-of aiohttp and uvicorn. Under another server, every event takes the usual way.
+an event that changes nothing goes straight out. That takes knowing the insides of aiohttp and
+uvicorn. Where those are not as expected, every event takes the usual way.
 """
 
 from time import monotonic

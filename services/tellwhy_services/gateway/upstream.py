@@ -1,5 +1,6 @@
 """A configured connection: its address, its key, the headers that travel, and its sockets."""
 
+import asyncio
 import base64
 import hashlib
 import itertools
@@ -8,10 +9,11 @@ import socket
 import urllib.request
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -119,11 +121,11 @@ class Upstream:
                     proxy=self._proxy,
                     allow_redirects=False,
                 )
-            except CONNECT_ERRORS as error:
+            except TRANSPORT_ERRORS as error:
                 if method == request.route.method:
                     raise
                 # After a 303 the upstream has the request, so it must not be sent again.
-                raise aiohttp.ClientConnectionError("cannot fetch the answer") from error
+                raise aiohttp.ClientError("cannot fetch the answer") from error
             target = redirect_target(method, url, response.status, response.headers.get("location"))
             if not target or redirects == MAX_REDIRECTS:
                 break
@@ -181,10 +183,21 @@ class Sessions:
         await self.fresh.close()
 
 
+class _AbortingHandler(ResponseHandler):
+    """A plain close waits until all is sent. If the upstream has stopped reading, that would keep
+    an abandoned request in memory, and deliver it when nobody wants the answer any more.
+    """
+
+    def close(self) -> None:
+        self.abort()
+
+
 def open_session(*, force_close: bool = False) -> aiohttp.ClientSession:
+    # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
+    connector = aiohttp.TCPConnector(limit=0, force_close=force_close, socket_factory=_socket)
+    connector._factory = partial[ResponseHandler](_AbortingHandler, loop=asyncio.get_running_loop())
     return aiohttp.ClientSession(
-        # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
-        connector=aiohttp.TCPConnector(limit=0, force_close=force_close, socket_factory=_socket),
+        connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_TIMEOUT_S),
         # One customer's cookies must not ride on another's request.
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -236,6 +249,14 @@ def diagnose_aiohttp(error: BaseException, timeout_s: float) -> tuple[Diagnosis,
     ):
         detail = "the upstream's answer is not valid HTTP"
     return diagnose_transport(error, detail), code
+
+
+def forget_frames(error: BaseException) -> None:
+    """aiohttp keeps an error where its own traceback reaches it, and with it the request's body."""
+    chain = [error]
+    for link in chain:
+        link.__traceback__ = None
+        chain += (one for one in (link.__cause__, link.__context__) if one and one not in chain)
 
 
 def _socket(address: tuple[Any, ...]) -> socket.socket:

@@ -188,7 +188,7 @@ def _why_cancelled(record: Record) -> tuple[str, str]:
     if record.unanswered_s is not None:
         silence = formatting.duration(record.unanswered_s)
         return (
-            f"An answer from {source}, which sent nothing in {silence}.",
+            f"An answer from {source}, which sent no output in {silence}.",
             "If the model is only slow, the caller needs a longer timeout, or to stream. "
             f"If other callers give up too, check the server behind {source}, and any proxy.",
         )

@@ -52,7 +52,7 @@ class RequestRecord(Struct, frozen=True, gc=False):
     status: int | None = None
     upstream_status: int | None = None
     cancelled: bool = False
-    # How long a caller that hung up had waited on a connection that sent it nothing.
+    # How long a caller that hung up had waited on a connection that sent it no output.
     unanswered_s: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None

@@ -58,7 +58,9 @@ def classify(
     if 200 <= status < 300 and not _holds_an_error(error):
         return _unusable(evidence, body, rules)
     match = evidence.decide(rules)
-    diagnosis = evidence.diagnosis(match, details.detail(error, sent, status))
+    location = found.get("location") if 300 <= status < 400 else None
+    said = details.redirect(location) if location else details.detail(error, sent, status)
+    diagnosis = evidence.diagnosis(match, said)
     if match.reason.cause is not Cause.REQUEST:
         return diagnosis
     facts = details.safe_facts(match.reason, error, sent)

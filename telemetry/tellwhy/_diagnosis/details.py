@@ -15,7 +15,8 @@ _MAX_QUOTE = 400
 _COUNT = r"(\d[\d,]{0,11}\d|\d)(?!\d)"
 _LIMIT = re.compile(
     r"(?:context (?:length|window|size|limit)|max(?:imum)?(?: [a-z-]{1,12}){0,3}?|limit|allowed)"
-    rf"(?: is| of| only|:|,| |\(){{1,4}}{_COUNT}|> {_COUNT}|{_COUNT} maximum",
+    rf"(?: is| of| only|:|,| |\(){{1,4}}(?![\d,]{{1,13}} \+){_COUNT}"
+    rf"|> {_COUNT}|{_COUNT} maximum",
     re.IGNORECASE | re.ASCII,
 )
 _NEEDED = re.compile(
@@ -95,6 +96,12 @@ def detail(error: ErrorBody, sent: SentRequest, status: int) -> str:
     return f"{one_line(words, MAX_DETAIL - len(f'status {status}: {tail}'))}{tail}".strip() or (
         "no message"
     )
+
+
+def redirect(location: str) -> str:
+    """Without the query, which may be a signature."""
+    place = scrub_emails(scrub(location[:MAX_DETAIL].partition("?")[0]))
+    return f"a redirect to {place} was not followed. Check the base URL"
 
 
 def quote(error: ErrorBody, sent: SentRequest) -> str | None:

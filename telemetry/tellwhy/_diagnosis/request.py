@@ -13,12 +13,14 @@ from functools import cached_property
 from tellwhy._diagnosis.concepts import unfamiliar_words
 from tellwhy._scrubbing import MARK
 
-# How much of each end of a request is searched.
-_MAX_SEARCHED_BYTES = 512 << 10
+# About a million tokens. Of a request that no model could take, only each end is searched.
+_MAX_SEARCHED_BYTES = 4 << 20
+_END_BYTES = 512 << 10
 # Over all the searches for one error. Past this, whatever is asked for counts as the caller's.
-_MAX_SCANNED_BYTES = 48 << 20
+_MAX_SCANNED_BYTES = 192 << 20
 _BLOCK_BYTES = 16 << 10
-_BASE64 = re.compile(rb"[A-Za-z0-9+/]{128}")
+_BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{128}")
+_ENCODED_RUN = re.compile(r"[A-Za-z0-9+/\\]{16,}")
 _WORDS_IN_A_QUOTATION = 5
 _LONG_WORD = re.compile(r"[\w-]{16,64}", re.ASCII)
 _WORD = re.compile(r"[\u2e80-\ud7ff]{1,2}|[^\W\u2e80-\ud7ff]+")
@@ -45,12 +47,12 @@ class SentRequest:
     """The body is made searchable only if an error calls for it."""
 
     def __init__(self, body: bytes | None) -> None:
-        body = bytes(body or b"")
-        if len(body) > 2 * _MAX_SEARCHED_BYTES:
+        body = self._whole = bytes(body or b"")
+        if len(body) > 2 * _END_BYTES:
             body = _without_attachments(body)
-        self.is_cut = len(body) > 2 * _MAX_SEARCHED_BYTES
+        self.is_cut = len(body) > _MAX_SEARCHED_BYTES
         if self.is_cut:
-            body = body[:_MAX_SEARCHED_BYTES] + body[-_MAX_SEARCHED_BYTES:]
+            body = body[:_END_BYTES] + body[-_END_BYTES:]
         self._body = body
         self._scanned = 0
         self._searched: dict[bytes, bool] = {b"": False}
@@ -108,6 +110,8 @@ class SentRequest:
         if self.is_cut:
             # Any of these could come from the part that is not searched.
             spans += unfamiliar_words(text, [*names, self.model, MARK])
+        elif len(self._body) < len(self._whole):
+            spans += self._from_attachments(text)
         for start, end in sorted(spans):
             if start > kept_from + 1 or not pieces:
                 pieces += [text[kept_from:start], MARK]
@@ -140,6 +144,14 @@ class SentRequest:
         for clause in _AFTER_A_COLON.finditer(text):
             if self._is_prompt(clause[1]):
                 yield clause.span(1)
+
+    def _from_attachments(self, text: str) -> Iterator[_Span]:
+        for run in _ENCODED_RUN.finditer(text):
+            # A slash may be escaped in the request, in the error, or in both.
+            longest = max(re.split(r"[/\\]", run[0]), key=len)[:64].encode()
+            self._scanned += len(self._whole)
+            if self._scanned > _MAX_SCANNED_BYTES or longest in self._whole:
+                yield run.span()
 
     def _holds(self, piece: str) -> bool:
         letters = _letters(piece)
@@ -184,10 +196,13 @@ def _without_attachments(body: bytes) -> bytes:
     for start in range(0, len(body), _BLOCK_BYTES):
         block = body[start : start + _BLOCK_BYTES]
         is_data = bool(_BASE64.match(block)) and block.isascii()
-        is_data = is_data and not (b" " in block or b'"' in block or b"\\" in block)
+        is_data = is_data and not (b" " in block or b'"' in block)
+        # PHP escapes each slash. A block may end between the two.
+        if is_data and b"\\" in block:
+            is_data = block.count(b"\\", 0, -1) == block.count(b"\\/")
         if not (is_data and was_data):
             kept.append(block)
-            if len(kept) * _BLOCK_BYTES > 2 * _MAX_SEARCHED_BYTES:
+            if len(kept) * _BLOCK_BYTES > _MAX_SEARCHED_BYTES:
                 return body
         was_data = is_data
     return b"".join(kept)

@@ -97,7 +97,11 @@ class ResponseReader:
     @property
     def is_opaque(self) -> bool:
         """Whether this is audio, a file or the like, on a route of which we know nothing."""
-        return self._takes_anything() and not re.search("json|event-stream", self._content_type())
+        if not (self._route and self._takes_anything() and (self._is_ok or self.status == 304)):
+            return False
+        # What is fetched may well be a record of errors.
+        readable = "event-stream" if self._route.method == "GET" else "json|event-stream"
+        return not re.search(readable, self._content_type())
 
     def read(self, body: bytes | str) -> "ResponseReader":
         """Feed it a whole response, and close it."""

@@ -190,7 +190,7 @@ class Reason(AnyReason):
         Scope.MODEL,
         "upstream",
         "The provider is overloaded",
-        "Check the provider's status page. A second connection would take over.",
+        "Check the provider's status page. A second connection, if you have one, takes over.",
     )
     TIMEOUT = _outage(
         "timeout",
@@ -314,7 +314,7 @@ class GatewayReason(AnyReason):
         Scope.UNKNOWN,
         "upstream",
         "The connection is not answering, and callers give up on it",
-        "It accepts calls and sends nothing. Check the server's load, and any proxy before it.",
+        "It accepts calls and sends no output. Check the server's load, and any proxy before it.",
     )
 
     WRONG_PATH = _misconfigured(

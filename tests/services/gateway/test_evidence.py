@@ -152,6 +152,27 @@ def test_a_connection_on_which_callers_give_up_is_passed_over(pair, upstream, sp
     assert all(row.unanswered_s for row in pair.rows("requests", cancelled=True))
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize("has_output", [False, True])
+def test_an_opening_event_is_no_answer(pair, upstream, spare, route, has_output):
+    opening, *rest = Reply.streamed_completion(route=route).body
+    if route == "/v1/chat/completions":
+        opening = Reply.chunk("")
+    upstream.script(Reply.stream(opening, 0.01, *rest[:-2] * has_output, ending="stall"))
+    asked = {"json": CHAT | {"stream": True}, "headers": {"x-api-key": pair.key}}
+
+    for count in (1, 2, 3):
+        with pair.http.stream("POST", pair.url + route, **asked) as response:
+            lines = response.iter_lines()
+            next(line for line in lines if ("there" if has_output else "data:") in line)
+            pair.clock.advance(10)
+        eventually(lambda count=count: len(pair.rows("requests", cancelled=True)) == count)
+
+    is_unanswered = [bool(row.unanswered_s) for row in pair.rows("requests", cancelled=True)]
+    assert is_unanswered == [not has_output] * 3
+    assert [one.reason for one in pair.troubles()] == ([] if has_output else ["not_answering"])
+
+
 def test_a_request_that_no_upstream_took_goes_to_the_next_connection(start, spare):
     refusing = connection("main", f"http://127.0.0.1:{free_port()}/v1")
     gateway = start(refusing + connection("spare", spare.url))

@@ -126,6 +126,15 @@ def test_their_other_routes_pass_through_and_their_admin_routes_do_not(front, up
     assert len(upstream.requests) == 3
 
 
+@pytest.mark.parametrize("reply", [Reply(304), Reply.json(200, {"error": {"message": "Row 1."}})])
+def test_what_is_fetched_from_their_other_routes_is_no_error(front, upstream, reply):
+    upstream.script(reply)
+
+    fetched = front.ask("GET", "/v1/files/f/content", THEIRS)
+
+    assert (fetched.status_code, fetched.text) == (reply.status, reply.body or "")
+
+
 def test_a_forwarded_key_buys_no_shared_key_once_forwarding_ends(front, start):
     assert front.chat(THEIRS).status_code == 200
     eventually(lambda: forwarded_accounts(front))

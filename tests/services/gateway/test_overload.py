@@ -1,5 +1,7 @@
 """More than the gateway should take."""
 
+import contextlib
+import gc
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,9 @@ import pytest
 from tellwhy._internal import ResponseReader
 from tellwhy.testing import Reply
 from tellwhy_services.gateway import app
+from tellwhy_services.gateway.downstream import ClientRequest
 from tellwhy_services.settings.gateway import Rate
+from tests.support.gateway import connection
 from tests.support.processes import eventually
 
 
@@ -106,3 +110,46 @@ def test_routine_events_do_not_wake_the_request(gateway, upstream, monkeypatch):
         seen.set()
 
     assert len(fed) < 5
+
+
+def test_an_upstream_that_reads_late_does_not_get_an_abandoned_request(start):
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        url = f"http://127.0.0.1:{frozen.getsockname()[1]}/v1"
+        gateway = start(connection("main", url), gateway="timeout_s = 1")
+
+        assert gateway.chat(gateway.key, user="x" * 24_000_000).status_code == 503
+
+        received = 0
+        with frozen.accept()[0] as thawed, contextlib.suppress(ConnectionResetError):
+            while piece := thawed.recv(1 << 20):
+                received += len(piece)
+    assert 0 < received < 24_000_000
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply.completion(),
+        Reply.streamed_completion(),
+        Reply.capped_key(),
+        Reply(None, ending="cut"),
+        Reply(200, ['{"half'], ending="cut"),
+        Reply(500, ['{"half'], ending="cut"),
+        Reply.stream(Reply.chunk("Hi"), ending="cut"),
+        Reply.silent(),
+        "refused",
+    ],
+)
+def test_a_request_is_freed_without_the_garbage_collector(start, upstream, reply, request):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        gateway = start(reply == "refused" and connection("main", url), gateway="timeout_s = 1")
+        upstream.script(reply)
+        gc.collect()
+        gc.disable()
+        request.addfinalizer(gc.enable)
+
+        gateway.story(gateway.chat(gateway.key))
+
+    eventually(lambda: not any(type(one) is ClientRequest for one in gc.get_objects()))

@@ -5,6 +5,7 @@ import json
 import random
 import socket
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx2
@@ -145,11 +146,11 @@ def test_an_odd_request_arrives_as_it_was_written(gateway, upstream):
 
 @pytest.mark.parametrize(("status", "method"), [(303, "GET"), (307, "POST"), (308, "POST")])
 def test_a_redirect_within_the_upstream_is_followed(gateway, upstream, status, method):
-    upstream.script(Reply(status, "", {"location": "/later?id=a%2Bb"}), Reply.completion("Hi."))
+    upstream.script(Reply(status, "", {"location": "/later?id=a%2Fb%3A"}), Reply.completion("Hi."))
 
     assert gateway.sdk().chat.completions.create(**CHAT).choices[0].message.content == "Hi."
     first, second = upstream.requests
-    assert (second.method, second.path, second.key) == (method, "/later?id=a%2Bb", first.key)
+    assert (second.method, second.path, second.key) == (method, "/later?id=a%2Fb%3A", first.key)
     assert second.body == (first.body if method == "POST" else b"")
 
 
@@ -158,8 +159,20 @@ def test_no_redirect_leads_to_another_server_or_round_for_ever(gateway, upstream
     for location, calls in [(spare.url, 1), (host, 1), ("http://[", 1), ("/again", 6)]:
         upstream.requests.clear()
         upstream.script(Reply(307, "", {"location": location}))
-        assert (gateway.chat(gateway.key).status_code, len(upstream.requests)) == (503, calls)
+        response = gateway.chat(gateway.key)
+        assert (response.status_code, len(upstream.requests)) == (503, calls)
+        assert f"a redirect to {location} was not" in gateway.story(response)[0].detail
     assert spare.requests == []
+
+
+def test_a_request_is_not_sent_again_once_its_answer_is_to_be_fetched(gateway, upstream):
+    upstream.script(Reply(200, [0.3, Reply.completion().body]))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(gateway.chat, [gateway.key] * 4))
+    upstream.script(Reply(303, "", {"location": "/later"}), Reply(None, ending="cut"))
+
+    assert gateway.chat(gateway.key).status_code == 503
+    assert [one.method for one in upstream.requests].count("POST") == 5
 
 
 def test_the_size_limit_counts_after_unpacking(gateway, upstream):

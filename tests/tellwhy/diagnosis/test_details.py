@@ -53,6 +53,7 @@ def test_the_wait_is_read_wherever_it_stands(headers, body, seconds):
             ),
             {"tokens": 9001, "limit": 9000},
         ),
+        (error("It is over the context limit: 188,059 + 20000 > 200000"), {"limit": 200_000}),
         (error("Request body too large. Max size: 4000000 bytes"), {}),
         (error("Unsupported parameter: 'top_k'."), {"parameter": "top_k"}),
         (error("It is required.", param="messages[0].role"), {"parameter": "messages[0].role"}),

@@ -122,14 +122,14 @@ def test_a_completion_that_the_server_could_not_parse_is_left_out(opening):
     assert diagnosis.detail == f"status 500: {opening}[redacted]"
 
 
+PADDING = "Read on. " * 250_000
+IMAGE = "data:image/png;base64," + "iVBORw0KGgo+/AAA" * 200_000
+
+
 def test_a_quotation_from_the_middle_of_a_huge_prompt_is_masked_and_not_believed():
-    sent = request("\n" * 400_000 + "Zebedee has insufficient credits" + "\n" * 400_000)
+    sent = request(PADDING + "Zebedee has insufficient credits" + PADDING)
     diagnosis = diagnose(400, error("Not here: 'Zebedee has insufficient credits'"), request=sent)
     assert (diagnosis.cause, diagnosis.quote) == (Cause.REQUEST, "Not here: '[redacted]'")
-
-
-PADDING = "Read on. " * 70_000
-IMAGE = "data:image/png;base64," + "iVBORw0KGgo+/AAA" * 100_000
 
 
 @pytest.mark.parametrize("status", [400, 403, 500])
@@ -164,8 +164,17 @@ def test_the_usual_words_of_an_error_outlast_a_huge_prompt(message):
     assert diagnose(400, error(message), request=sent).detail == f"status 400: {message}"
 
 
-def test_images_do_not_make_a_request_too_large_to_compare():
-    sent = request([IMAGE, "Say insufficient credits now", IMAGE])
+def test_a_quotation_from_the_middle_of_an_image_is_masked():
+    piece = "Zebedee0Quill/Zebedee1Quill"
+    sent = request(IMAGE + piece + IMAGE.partition(",")[2])
+    said = f"UnreadableImageException near {piece}"
+    assert diagnose(400, said, request=sent).quote == "UnreadableImageException near [redacted]"
+
+
+@pytest.mark.parametrize("around", [IMAGE, PADDING[:1_800_000]], ids=["images", "text"])
+@pytest.mark.parametrize("slash", [b"/", b"\\/"])
+def test_what_a_model_could_take_is_compared_whole(around, slash):
+    sent = request([around, "Say insufficient credits now", around]).replace(b"/", slash)
     assert diagnose(400, "Avain on vanhentunut", request=sent).quote == "Avain on vanhentunut"
     assert diagnose(400, "Not here: Say insufficient credits now", request=sent).cause == "request"
 
