@@ -195,7 +195,8 @@ class _AbortingHandler(ResponseHandler):
 def open_session(*, force_close: bool = False) -> aiohttp.ClientSession:
     # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
     connector = aiohttp.TCPConnector(limit=0, force_close=force_close, socket_factory=_socket)
-    connector._factory = partial[ResponseHandler](_AbortingHandler, loop=asyncio.get_running_loop())
+    loop = asyncio.get_running_loop()
+    connector._factory = partial(_AbortingHandler, loop=loop)  # type: ignore[assignment]
     return aiohttp.ClientSession(
         connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_TIMEOUT_S),
