@@ -217,7 +217,7 @@ def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page, close
     search(page, f"openai.{type(timeout).__name__}: {timeout}")
     follow(page, "The caller hung up after")
     verdict = page.locator(".verdict.cancelled")
-    expect(verdict).to_contain_text(re.compile(r"connection main, which sent nothing in \d"))
+    expect(verdict).to_contain_text(re.compile(r"connection main, which sent no output in \d"))
     expect(verdict).to_contain_text("longer timeout")
     expect(page.locator("#reply")).to_contain_text("Your client closed the connection")
 
