@@ -8,6 +8,8 @@ demo: .venv/.base  ## Replay the incident through the real services
 	@$(BIN)/tellwhy demo
 
 test: .venv/.dev  ## Run every test, four at a time, as most of them wait for a server
+	@# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
+	@$(BIN)/python -m compileall -q lint_rules services telemetry
 	$(BIN)/python -m pytest -q -rfEs -n 4 --dist worksteal
 
 check: .venv/.dev  ## Style, types and our own guardrails
