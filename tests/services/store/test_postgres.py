@@ -106,7 +106,11 @@ def test_a_replica_that_freezes_inside_a_write_holds_up_the_other_only_briefly(
     with postgres_store.write(patient=True) as db:
         db.execute(text("LOCK TABLE totals"))
         answered = {frozen.chat(key).headers["x-request-id"]}
-        waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND relation = 'totals'::regclass"
+        # Only a writer will do: the other replica may wait too, to read the table's size.
+        waiting = (
+            "SELECT pid FROM pg_locks WHERE NOT granted"
+            " AND relation = 'totals'::regclass AND mode = 'RowExclusiveLock'"
+        )
         eventually(lambda: column(postgres_store, waiting))
         process.suspend()
     try:
