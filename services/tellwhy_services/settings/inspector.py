@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 from typing import Annotated, Self
+from urllib.parse import quote, urlsplit
 
 from pydantic import (
     ByteSize,
@@ -14,14 +15,27 @@ from pydantic import (
     model_validator,
 )
 
-from tellwhy_services.settings.base import Address, Listen, Section, TimeSpan, VariableName
+from tellwhy_services.settings.base import (
+    Address,
+    HttpUrl,
+    Listen,
+    Section,
+    TimeSpan,
+    VariableName,
+)
+
+# Not `str.format`: Grafana's links hold JSON, and a browser percent-encodes the braces.
+_TRACE_ID = re.compile(r"\{trace_id\}|%7Btrace_id%7D", re.IGNORECASE)
 
 
 class InspectorSection(Section):
     """A token whose variable is not named here is read from its usual one, if that is set."""
 
     listen: Listen = Address("127.0.0.1", 4318)
+    grpc_listen: Listen | None = None
     allowed_hosts: tuple[str, ...] = ()
+    public_url: HttpUrl | None = None
+    trace_url: HttpUrl | None = None
     read_token_env: VariableName | None = None
     ingest_token_env: VariableName | None = None
     admin_token_env: VariableName | None = None
@@ -32,6 +46,34 @@ class InspectorSection(Section):
         if not all(re.fullmatch(r"[A-Za-z0-9_.-]+", host) for host in hosts):
             raise ValueError('list host names with no scheme or port, like ["inspector.example"]')
         return tuple(host.lower() for host in hosts)
+
+    @field_validator("public_url")
+    @classmethod
+    def _origin_only(cls, url: str | None) -> str | None:
+        if url and (urlsplit(url).path.strip("/") or re.search("[?#@]", url)):
+            raise ValueError(
+                'give only a scheme, a host and a port, like "https://tellwhy.example"'
+            )
+        return url and url.rstrip("/")
+
+    @field_validator("trace_url")
+    @classmethod
+    def _has_placeholder(cls, url: str | None) -> str | None:
+        if url and not _TRACE_ID.search(url):
+            raise ValueError(
+                'put {trace_id} where the id goes, like "https://jaeger.example/trace/{trace_id}"'
+            )
+        return url
+
+    def page_url(self, *segments: str | int) -> str | None:
+        """The link for `("incidents", id)` or `("accounts", id)`, or None with no `public_url`."""
+        path = "/".join(quote(str(segment), safe="") for segment in segments)
+        return f"{self.public_url}/{path}" if self.public_url else None
+
+    def trace_link(self, trace_id: str | None) -> str | None:
+        if not self.trace_url or not trace_id:
+            return None
+        return _TRACE_ID.sub(quote(trace_id, safe=""), self.trace_url)
 
 
 _Names = tuple[Annotated[str, StringConstraints(min_length=1)], ...]
@@ -61,6 +103,8 @@ class IngestSection(Section):
         "enduser.pseudo.id",
         "user.hash",
     )
+    # Globs. Text under these names is stored whole, though still scrubbed.
+    keep_attributes: _Names = ()
     ignored_routes: _Names = (
         "*/health",
         "*/health/*",
