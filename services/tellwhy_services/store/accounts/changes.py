@@ -28,7 +28,7 @@ MAX_NAME_LENGTH = MAX_ID_LENGTH = 200
 MAX_RETIRED_KEYS = 5
 # Even in hexadecimal this is 80 bits, which nobody who steals the hashes can search through.
 MIN_KEY_LENGTH = 20
-_PLAIN_FIELDS = ("name", "status", "rate_limit", "limit_usd", "connection")
+_PLAIN_FIELDS = ("name", "status", "rate_limit", "limit_usd", "connection", "allow_shared_keys")
 
 
 class Changes(TypedDict, total=False):
@@ -43,6 +43,7 @@ class Changes(TypedDict, total=False):
     limit_usd: float | None
     connection: str | None
     upstream_key: str | None
+    allow_shared_keys: bool
 
 
 class Outcome(NamedTuple):

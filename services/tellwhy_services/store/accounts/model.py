@@ -47,6 +47,7 @@ class Account(Struct, frozen=True, gc=False):
     rate_limit: Rate | None = None
     minted: bool = True
     retired_key_hashes: tuple[str, ...] = ()
+    allow_shared_keys: bool = False
 
     def __repr__(self) -> str:
         return f"Account({self.id!r}, revision={self.revision})"

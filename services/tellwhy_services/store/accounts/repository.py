@@ -238,7 +238,7 @@ def _row(account: Account) -> dict[str, Any]:
 
 
 def _account(row: Row[*tuple[Any, ...]]) -> Account:
-    account_id, name, key_hash, status, *plain, rate_limit, minted, retired = row
+    account_id, name, key_hash, status, *plain, rate_limit, minted, retired, shared = row
     return Account(  # type: ignore[misc]
         account_id,
         name,
@@ -248,4 +248,5 @@ def _account(row: Row[*tuple[Any, ...]]) -> Account:
         rate_limit=rate_limit and read_rate_limit(rate_limit),
         minted=minted,
         retired_key_hashes=tuple(retired.split()) if retired else (),
+        allow_shared_keys=shared,
     )
