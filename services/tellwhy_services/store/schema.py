@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
     text,
     true,
 )
@@ -84,7 +85,11 @@ accounts = Table(
     Column("minted", Boolean, nullable=False, server_default=true()),
     # Parted by spaces.
     Column("retired_key_hashes", Text),
+    # JSON: every key with its name and state. Null where the three columns above say it all.
+    Column("customer_keys", Text),
+    Column("allow_shared_keys", Boolean, nullable=False, server_default=false()),
     _index_where("ix_accounts_rotated", "retired_key_hashes IS NOT NULL", "id"),
+    _index_where("ix_accounts_keys", "customer_keys IS NOT NULL", "id"),
 )
 
 # Of each secret that the gateway last started with. `source` is a variable's name or a path.
