@@ -107,7 +107,7 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
 
 def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:
     """Only a boundary asks where an import stands, or whether it is for types."""
-    if not source.settings.boundaries:
+    if not (source.settings.boundaries or source.settings.layers):
         names = [(_reference(each.target), each.alias) for each in imports(source)]
         return [ImportLine(Location(), names, is_type_only=False)]
     by_statement: defaultdict[int, list[Import]] = defaultdict(list)

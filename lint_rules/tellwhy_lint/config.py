@@ -14,7 +14,7 @@ import msgspec
 from tellwhy_lint.facts.names import snake
 from tellwhy_lint.findings import ConfigError, Description, LintError
 from tellwhy_lint.rules import RULES, hygiene
-from tellwhy_lint.settings import Boundary, CustomRule, Globs, Settings
+from tellwhy_lint.settings import Boundary, CustomRule, Globs, Layers, Settings
 
 _OURS, _PYPROJECT = "tellwhy.toml", "pyproject.toml"
 _EXCLUDED = (
@@ -31,6 +31,11 @@ class _BoundaryTable(msgspec.Struct, forbid_unknown_fields=True, rename={"from_"
     from_: Paths
     forbid: Paths
     allow_indirect: bool = False
+
+
+class _LayersTable(msgspec.Struct, forbid_unknown_fields=True):
+    package: Text
+    order: list[Text] = []
 
 
 class _CustomTable(msgspec.Struct, forbid_unknown_fields=True):
@@ -55,10 +60,15 @@ class _LintTable(msgspec.Struct, forbid_unknown_fields=True):
     envelope_helpers: list[Text] = []
     redactors: list[Text] = []
     boundaries: list[_BoundaryTable] = []
+    layers: list[_LayersTable] = []
     custom: list[_CustomTable] = []
 
 
-_TABLES: dict[str, type[msgspec.Struct]] = {"boundaries": _BoundaryTable, "custom": _CustomTable}
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "boundaries": _BoundaryTable,
+    "layers": _LayersTable,
+    "custom": _CustomTable,
+}
 # What a key needs, where that is not a list of paths.
 _NEEDS = {
     **dict.fromkeys(("select", "extend_select", "ignore"), 'a list of rules, such as ["TW001"]'),
@@ -67,6 +77,7 @@ _NEEDS = {
     "": "a table. Write it as [lint]",
     "per_file_ignores": 'a list of rules for each path, such as { "tests/*" = ["TW001"] }',
     "approved_links": "a list of links. Start each with https:// or mailto:",
+    "package": 'a folder, such as "src/app"',
     "allow_indirect": "true or false",
     "code": 'a code of its own that is not TW…, such as "ACME001"',
     "pattern": 'some text, such as "uuid4"',
@@ -147,8 +158,15 @@ def _settings(
             )
             for index, each in enumerate(table.boundaries)
         ),
+        layers=tuple(_layers(f"layers[{n}]", each, root) for n, each in enumerate(table.layers)),
         custom_rules=custom,
     )
+
+
+def _layers(key: str, table: _LayersTable, root: str) -> Layers:
+    folder = Path(root, table.package.strip()).resolve().as_posix()
+    order = tuple(_guard(f"{key}.order", [each], folder) for each in table.order)
+    return Layers(_guard(f"{key}.package", [table.package.strip()], root), order)
 
 
 def _validated(table: object) -> _LintTable:

@@ -14,6 +14,7 @@ from tellwhy_lint.ignores import apply_ignores
 from tellwhy_lint.project.files import Files
 from tellwhy_lint.project.graph import Constants, Graph
 from tellwhy_lint.project.guards import dead_guards
+from tellwhy_lint.project.layers import check_layers
 from tellwhy_lint.project.summaries import Cache, Summaries
 from tellwhy_lint.rules import RULES
 from tellwhy_lint.rules.hygiene import UNCHECKED
@@ -74,6 +75,12 @@ def check(
     for boundary in settings.boundaries:
         for finding in crossings(graph, boundary, paths):
             crossed[finding.filename].append(finding)
+    for layers in settings.layers:
+        if any(map(layers.package.matches, paths)):
+            members = list(filter(layers.package.matches, files.walk(settings.root, language_of)))
+            summaries.read(members)
+            for finding in check_layers(graph, layers, members):
+                crossed[finding.filename].append(finding)
     helpers: list[Finding] = []
     for path in paths:
         summary = summaries.of(path)

@@ -19,7 +19,7 @@ class Globs:
 
     def __init__(self, patterns: Iterable[str], root: str, *, anywhere: bool = False) -> None:
         self.patterns = tuple(patterns)
-        self._root = root
+        self.root = root
         self._anywhere = anywhere
         self._included = self._compile(p for p in self.patterns if not p.startswith("!"))
         self._excepted = self._compile(p[1:] for p in self.patterns if p.startswith("!"))
@@ -35,7 +35,7 @@ class Globs:
         pattern = pattern.replace("\\", "/").rstrip("/")
         if self._anywhere and "/" not in pattern:
             pattern = f"**/{pattern}"
-        base, pattern = self._root, posixpath.normpath(pattern)
+        base, pattern = self.root, posixpath.normpath(pattern)
         if pattern.startswith(f"{base}/"):
             pattern = pattern.removeprefix(base)
         while pattern.startswith("../"):
@@ -72,6 +72,17 @@ class Boundary:
 
 
 @dataclass(frozen=True)
+class Layers:
+    """A package that has no import cycles. `order` lists its layers, the highest first."""
+
+    package: Globs
+    order: tuple[Globs, ...]
+
+    def level_of(self, path: str) -> int | None:
+        return next((n for n, layer in enumerate(self.order) if layer.matches(path)), None)
+
+
+@dataclass(frozen=True)
 class CustomRule:
     """Each file of `paths` must match `pattern` exactly `count` times."""
 
@@ -96,6 +107,7 @@ class Settings:
     envelope_names: frozenset[str]
     redactor_names: frozenset[str]
     boundaries: tuple[Boundary, ...]
+    layers: tuple[Layers, ...]
     custom_rules: tuple[CustomRule, ...]
 
     def reports(self, code: str, path: str) -> bool:

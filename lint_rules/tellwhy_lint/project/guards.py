@@ -14,7 +14,9 @@ from tellwhy_lint.syntax.parsing import language_of
 
 def dead_guards(files: Files, settings: Settings, checked: list[str]) -> Iterator[Finding]:
     """It looks at the whole project, however few files were `checked`."""
-    if settings.file is None or not (settings.boundaries or settings.custom_rules):
+    if settings.file is None or not (
+        settings.boundaries or settings.layers or settings.custom_rules
+    ):
         return
     wanted = (lambda path: True) if settings.custom_rules else language_of
     paths = [*checked, *files.walk(settings.root, wanted)]
@@ -22,18 +24,21 @@ def dead_guards(files: Files, settings: Settings, checked: list[str]) -> Iterato
     guards = [(b.guarded, sources, "This boundary's `from`") for b in settings.boundaries]
     guards += [(b.forbidden, sources, "This boundary's `forbid`") for b in settings.boundaries]
     guards += [(r.paths, paths, f"{r.description.code}'s `paths`") for r in settings.custom_rules]
+    for layers in settings.layers:
+        guards += [(layers.package, sources, "The layers' `package`")]
+        guards += [(layer, sources, "The layers' `order`") for layer in layers.order]
     for globs, candidates, owner in guards:
-        for pattern in _dead_patterns(globs, candidates, settings.root):
+        for pattern in _dead_patterns(globs, candidates):
             message = f"{owner} has `{pattern}`, which matches no file that is checked."
             for location in _locations(settings.file, pattern):
                 yield location.finding(settings.file, DEAD_GUARD.code, message)
 
 
-def _dead_patterns(globs: Globs, paths: list[str], root: str) -> Iterator[str]:
+def _dead_patterns(globs: Globs, paths: list[str]) -> Iterator[str]:
     exceptions = [each for each in globs.patterns if each.startswith("!")]
     for pattern in globs.patterns:
         alone = [pattern[1:]] if pattern in exceptions else [pattern, *exceptions]
-        if not any(map(Globs(alone, root).matches, paths)):
+        if not any(map(Globs(alone, globs.root).matches, paths)):
             yield pattern
 
 

@@ -86,7 +86,7 @@ def _stamp(settings: Settings) -> bytes:
     ]
     names = (sorted(settings.envelope_names), sorted(settings.redactor_names))
     switches = (
-        bool(settings.boundaries),
+        bool(settings.boundaries or settings.layers),
         [c for c in RULES if RULES[c].is_opt_in and c in settings.selected],
     )
     inputs = (

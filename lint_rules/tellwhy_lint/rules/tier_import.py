@@ -71,7 +71,7 @@ class _Search:
 RULE = Rule(
     code="TW003",
     name="tier-import",
-    summary="An import across a line of `[[lint.boundaries]]`, directly or through other modules.",
+    summary="An import that crosses `[[lint.boundaries]]`, or breaks `[[lint.layers]]`.",
     why="A tier that imports another loads its code and state, and cannot ship or fail alone.",
     instead="Move what both need into a module that imports neither, or talk over the wire.",
     bad="""\
