@@ -1,6 +1,6 @@
 """Makes the fixtures. It is run once for a release, with that release installed:
 
-    python -m tests.release.record FOLDER
+    python -m tests.release.record tests/release/fixtures/COMMIT
 
 They are never made again with later code, which would prove nothing.
 """
@@ -14,31 +14,41 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from tellwhy.testing import ScriptedUpstream
-from tests.release.scenario import FOR_EVER, SOURCE, Deployment, fields, play, report
-from tests.support.processes import Cli
+from tellwhy.testing import Reply, ScriptedUpstream
+from tests.release.scenario import FOR_EVER, SOURCE, Deployment, play
+from tests.support.otlp import Trace, export_request
+from tests.support.processes import Cli, eventually
 from tests.support.servers import Postgres
 
+RESPONSE = {"id": "resp_stored_by_the_release", "object": "response", "status": "completed"}
 
-def record_fields(site, fixtures):
-    with site.serving():
-        seen = report(site, play(site))
-    del seen["request ids"]
-    listed = {}
-    for surface, document in seen.items():
-        found = fields(document)
-        # A field's type, or a field inside it, already says that it is there.
-        listed[surface] = sorted(
-            field
-            for field in found
-            if not any(other.startswith((f"{field}:", f"{field}.", f"{field}[")) for other in found)
-        )
-    write_json(fixtures / "fields.json", listed)
+
+def play_the_rest(site, seen):
+    """A stored response, a received failure and a dark connection."""
+    output = [{"type": "message", "content": [{"type": "output_text", "text": "Hi."}]}]
+    site.upstream.script(Reply.json(200, RESPONSE | {"output": output}))
+    body = {"model": "small", "input": "Hi"}
+    site.gateway("POST", "/v1/responses", seen["accounts add"][1]["key"], body).raise_for_status()
+
+    trace = Trace()
+    server = trace.server(502, {"tellwhy.request_id": "received-1", "user.id": "shop-customer"})
+    model = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "theirs"}
+    raised = (
+        "openai.RateLimitError",
+        "Error code: 429 - {'error': {'code': 'insufficient_quota'}}",
+    )
+    spans = export_request(server, trace.call(server, 429, model, raised=raised))
+    site.inspector("POST", "/v1/traces", json=spans).raise_for_status()
+    seen["request ids"]["received"] = "received-1"
+
+    wanted = {("account_dark", "shop-customer"), ("connection_dark", None)}
+    eventually(lambda: wanted <= {(one["event"], one["account_id"]) for one in site.events()})
+    eventually(lambda: site.json("sinks")[0]["backlog"] == 0)
 
 
 def record_stored(site, fixtures):
     with site.serving():
-        seen = play(site)
+        play_the_rest(site, seen := play(site))
     said = {
         "keys": {account["name"]: account["key"] for account in seen["accounts add"]},
         "accounts": site.json("accounts", "list"),
@@ -74,6 +84,5 @@ def write_json(path, document):
 
 
 if __name__ == "__main__":
-    for record in (record_fields, record_stored):
-        with tempfile.TemporaryDirectory() as folder, ScriptedUpstream() as upstream:
-            record(Deployment(Cli(folder), upstream), Path(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as folder, ScriptedUpstream() as upstream:
+        record_stored(Deployment(Cli(folder), upstream), Path(sys.argv[1]))

@@ -1,6 +1,6 @@
 """One bad day on a real server, played through public surfaces only.
 
-The tests play it on today's code. `record.py` played it on release 0714d3e to make the fixtures.
+The tests play it on today's code. `record.py` played it on each release to make the fixtures.
 """
 
 import contextlib
@@ -64,7 +64,6 @@ name = "file"
 type = "jsonl"
 path = "events.jsonl"
 """
-JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number"}
 JOBS = {"good": "Hello", "bad": "A very long prompt"}
 SOURCE = """from fastapi import HTTPException
 
@@ -177,12 +176,9 @@ def play(site):
     well = site.json("accounts", "add", "Zoë", "--status", "trialing")
     unpaid = site.json("accounts", "add", "Unpaid", "--status", "past_due")
     gone = site.json("accounts", "add", "Gone")
-    seen = {
-        "accounts add": [capped, well, unpaid],
-        "accounts set": site.json("accounts", "set", "Gone", "--status", "cancelled"),
-        "accounts rotate": site.json("accounts", "rotate", gone["id"]),
-        "accounts remove": site.json("accounts", "remove", "Gone"),
-    }
+    site.json("accounts", "rotate", gone["id"])
+    site.json("accounts", "remove", "Gone")
+    seen = {"accounts add": [capped, well, unpaid]}
 
     site.upstream.script(Reply.capped_key(), key=OWN_KEY)
     site.upstream.script(Reply.dead_key())
@@ -197,12 +193,10 @@ def play(site):
         )
     )
     write_jobs(site.folder / "jobs.jsonl", JOBS)
-    ran = site.worker(well["key"], "run", "jobs.jsonl", "--out", "results.jsonl")
-    seen["worker run"] = json.loads(ran.stdout)
+    site.worker(well["key"], "run", "jobs.jsonl", "--out", "results.jsonl")
     seen["results file"] = read_lines(site.folder / "results.jsonl")
     asked = site.worker(capped["key"], "ask", "Hi")
     seen["worker ask"] = json.loads(asked.stdout)
-    seen["worker's log"] = [json.loads(line) for line in asked.stderr.splitlines()]
     served = site.chat(well["key"])
 
     seen["request ids"] = {
@@ -211,7 +205,6 @@ def play(site):
         "served": served.headers["x-request-id"],
     }
     alerts = {("account_dark", capped["id"]), ("account_dark", unpaid["id"])}
-    alerts.add(("connection_dark", None))
     delivered = site.folder / "events.jsonl"
     eventually(lambda: alerts <= {(e["event"], e["account_id"]) for e in read_lines(delivered)})
     last = seen["request ids"]["served"]
@@ -236,76 +229,6 @@ def read_lines(path):
     return [json.loads(line) for line in lines]
 
 
-def report(site, seen):
-    """Adds what every reporting command and route says about the day."""
-    ids, account = seen["request ids"], seen["accounts add"][0]["id"]
-    home = str(site.folder / "worker")
-    (site.folder / "app.py").write_text(SOURCE)
-    (site.folder / "sent.log").write_text('{"message": "sent", "status": 502}\n')
-    (site.folder / "spans.json").write_text(json.dumps(FOREIGN_TRACE))
-    commands = {
-        "accounts list": (),
-        "failures": (),
-        "dark": ("--for", "0"),
-        "connections": (),
-        "sinks": (),
-        "sinks test": ("file",),
-        "sinks resume": ("file",),
-        "sinks replay": ("file", "--since", "1h"),
-        "diagnose": ("403", '{"error": {"message": "Key limit exceeded"}}'),
-        "import": ("spans.json",),
-        "doctor": (),
-        "store backup": ("backup.db",),
-        "store rotate-secret": (),
-        "lint": ("app.py", "--no-cache"),
-        "audit": ("sent.log",),
-        "hook install": ("--settings", "settings.json"),
-    }
-    seen |= {name: site.json(*name.split(), *args) for name, args in commands.items()}
-    seen["explain"] = [site.json("explain", one) for one in ids.values()]
-    seen["events"] = site.events()
-    seen["events schema"] = {
-        event: dict.fromkeys(schema["properties"]["properties"]["properties"])
-        for event, schema in site.json("events", "schema").items()
-    }
-    seen["health"] = json.loads(site.cli("health", "--json", env={"TELLWHY_HOME": home}).stdout)
-    seen["hook session-start"] = json.loads(
-        site.cli("hook", "session-start", "--home", home).stdout
-    )
-    seen["gateway's log"] = read_lines(site.folder / "serve.log")
-
-    queries = {
-        "/healthz": "",
-        "/api/overview": "?since=1h",
-        "/api/search": f"?q={ids['capped']}",
-        "/api/requests/{request}": "",
-        "/api/failures": (
-            f"?code=allowance_exhausted&reason=key_cap&account={account}&connection=main"
-            "&model=small&since=1h&until=0s&limit=5"
-        ),
-        "/api/dark": "?for=0",
-        "/api/connections": "",
-        "/api/events": "?after=0&limit=5&event=pro_inference_cap_exhausted",
-        "/api/accounts": "?after=A&limit=1",
-        "/api/accounts/{account}": "",
-        "/api/requests/unknown": "",
-    }
-    for path, query in queries.items():
-        address = path.format(request=ids["capped"], account=account) + query
-        seen[f"GET {path}"] = site.inspector("GET", address).json()
-    plan = {"status": "trialing", "connection": "main", "upstream_key": OWN_KEY, "limit_usd": 5}
-    changes = {
-        "POST /api/accounts": {"name": "Ann", **plan},
-        "PATCH /api/accounts/Ann": {"name": "Ann", **plan},
-        "POST /api/accounts/Ann/rotate": None,
-        "DELETE /api/accounts/Ann": None,
-    }
-    for route, body in changes.items():
-        seen[route] = site.inspector(*route.split(), json=body).json()
-    seen["connections reset"] = site.json("connections", "reset", "spare")
-    return seen
-
-
 FOREIGN_TRACE = {
     "resourceSpans": [
         {
@@ -326,15 +249,3 @@ FOREIGN_TRACE = {
         }
     ]
 }
-
-
-def fields(value, path=""):
-    """Each field of a document as `.path[].name`, and again with its type unless it is null."""
-    found = {path} if path else set()
-    if isinstance(value, dict):
-        found.update(*(fields(item, f"{path}.{name}") for name, item in value.items()))
-    elif isinstance(value, list):
-        found.update(*(fields(item, f"{path}[]") for item in value))
-    elif value is not None:
-        found.add(f"{path}: {JSON_TYPES[type(value)]}")
-    return found

@@ -1,4 +1,4 @@
-"""Scripts and config files written against release 0714d3e still work."""
+"""Scripts and config files that follow the manual of release 234a4a4 still work."""
 
 import json
 import shlex
@@ -14,7 +14,7 @@ CODES = """allowance_exhausted key_invalid subscription_inactive rate_limited up
 FORMATS = ("text", "json", "sarif", "github")
 PLAN = "--limit-usd 2.5 --connection main --upstream-key-env VAR"
 COMMON = "--json --config tellwhy.toml"
-# Between them, these lines use every command, argument, flag and choice of that release.
+# Between them, these lines use the commands and flags that its manual and its `--help` show.
 COMMAND_LINES = [
     "--config tellwhy.toml demo --serve",
     "init --base-url https://provider.example/v1 --api-key-env VAR --config new.toml",
@@ -26,6 +26,16 @@ COMMAND_LINES = [
     *(f"accounts add Ann --status {status} {PLAN} {COMMON}" for status in STATUSES),
     *(f"accounts set Ann --name Bo --status {status} {PLAN} {COMMON}" for status in STATUSES),
     "accounts set Ann --no-limit --no-upstream-key",
+    "accounts add Ann --id cus_1042 --rate-limit 60/minute",
+    "accounts set Ann --no-rate-limit",
+    "accounts import a.json --dry-run",
+    "init --in-front-of http://127.0.0.1:4000",
+    "init --only inspector",
+    "failures --code cancelled --service litellm --since 10:00 --until 10:30",
+    "unrecognised --since 7d",
+    "diagnose --replay --since 7d",
+    "worker run a.json --out out.jsonl --retry-failed",
+    "lint --extend-select TW010 --statistics",
     f"accounts list {COMMON}",
     f"accounts remove Ann {COMMON}",
     f"accounts rotate Ann {COMMON}",
@@ -85,6 +95,7 @@ unparseable.message = "Unreadable[: {problem}]."
 invalid_parameter.message = "Wrong[: {parameter}]."
 unknown_model.action = "Choose another."
 content_refused.action = "Rephrase."
+unknown_response.action = "Check the id."
 unknown_route.action = "Check the path."
 bad_request.action = "Check it."
 
@@ -97,6 +108,9 @@ max_requests = 100
 client_timeout_s = 10
 grace_s = 5
 store_spans = false
+drain_s = 1
+quote_request_errors = true
+cors_origins = ["*"]
 
 [[connections]]
 name = "main"
@@ -105,6 +119,17 @@ api_key_env = "SHARED_KEY"
 models = ["small-*"]
 shared_balance = true
 propagate = true
+auth = "x-api-key"
+protocols = ["chat", "embeddings", "responses", "messages"]
+headers = { x-team = "a" }
+headers_env = { x-token = "OWN_KEY" }
+forward_keys = true
+router = true
+
+[ingest]
+request_id_attributes = ["acme.request"]
+account_attributes = ["acme.customer"]
+ignored_routes = ["/probe"]
 
 [[diagnosis.rules]]
 name = "wallet"
@@ -198,12 +223,12 @@ def parse(words):
         name, command, words = command.resolve_command(context, words)
 
 
-@pytest.mark.parametrize("line", COMMAND_LINES)
-def test_a_released_command_line_is_accepted(line, tmp_path, monkeypatch):
+def test_the_released_command_lines_are_accepted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("tellwhy.toml", "a.json"):
         (tmp_path / name).touch()
-    parse(shlex.split(line))
+    for line in COMMAND_LINES:
+        parse(shlex.split(line))
 
 
 @pytest.mark.parametrize("line", ["gone", "dark --gone", "accounts gone", "serve --only gone"])

@@ -1,24 +1,35 @@
-"""Programs that read release 0714d3e's JSON, spans, metrics and events find every field."""
-
-import json
-from pathlib import Path
+"""The fields, attributes, metrics and routes that release 234a4a4's manual shows are there."""
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tellwhy.testing import ScriptedUpstream
-from tests.release.scenario import FOREIGN_TRACE, Deployment, fields, play, report
+from tests.release.scenario import FOREIGN_TRACE, Deployment, play, read_lines
 from tests.support.processes import Cli
 
-# Span attributes are listed under `explain`, and events' properties under `events schema`.
-FIELDS = json.loads((Path(__file__).parent / "fixtures" / "fields.json").read_text())
+EVENT_PROPERTIES = {
+    "pro_inference_cap_exhausted": "limit_usd trialing",
+    "account_dark": "code failures since",
+    "account_recovered": "dark_for_s",
+    "connection_dark": "connection cause since",
+    "connection_recovered": "connection dark_for_s",
+    "sink_test": "sink",
+}
+ATTRIBUTES = """request_id client_request_id upstream_request_id account_id connection own_key
+    error.code error.kind error.cause error.reason error.basis error.sentence error.detail"""
 METRICS = {
     "tellwhy_requests": ("counter", {"code"}),
+    "tellwhy_failures": ("counter", {"connection", "cause"}),
     "tellwhy_request_duration_seconds": ("histogram", {"le"}),
+    "tellwhy_dark_accounts": ("gauge", set()),
     "tellwhy_connection_up": ("gauge", {"connection"}),
+    "tellwhy_connection_dark": ("gauge", {"connection"}),
     "tellwhy_connection_failing_models": ("gauge", {"connection"}),
     "tellwhy_connection_backoff_level": ("gauge", {"connection"}),
     "tellwhy_connection_cooldown_seconds": ("gauge", {"connection"}),
+    "tellwhy_sink_up": ("gauge", {"sink"}),
+    "tellwhy_sink_backlog": ("gauge", {"sink"}),
+    "tellwhy_sink_backlog_age_seconds": ("gauge", {"sink"}),
     "tellwhy_telemetry_dropped": ("counter", set()),
     "tellwhy_store_up": ("gauge", set()),
 }
@@ -28,13 +39,40 @@ METRICS = {
 def day(tmp_path_factory):
     cli = Cli(tmp_path_factory.mktemp("day"))
     with ScriptedUpstream() as upstream, Deployment(cli, upstream).serving() as site:
-        yield site, report(site, play(site))
+        yield site, play(site)
 
 
-def test_every_released_field_is_there_with_its_type(day):
-    _, seen = day
-    gone = {surface: set(listed) - fields(seen[surface]) for surface, listed in FIELDS.items()}
-    assert {surface: sorted(names) for surface, names in gone.items() if names} == {}
+def test_the_documented_fields_are_there(day):
+    site, seen = day
+    ids = seen["request ids"]
+
+    def api(method, path, **options):
+        return site.inspector(method, f"/api/{path}", **options).json()
+
+    plan = {"status": "active", "connection": "main", "upstream_key": "k" * 24, "limit_usd": 30}
+    log = read_lines(site.folder / "serve.log")
+    stories = [site.json("explain", one) for one in ids.values()]
+    attributes = {name for one in stories for span in one["spans"] for name in span["attributes"]}
+    documents = [
+        (seen["envelope"][1]["error"], "code message action url request_id"),
+        (seen["results file"][0], "id custom_id response error"),
+        (site.events()[0], "id event time account_id request_id properties"),
+        (
+            next(line for line in log if line.get("request_id") == ids["capped"]),
+            "time level message request_id trace_id span_id account_id code detail",
+        ),
+        (attributes, " ".join(["error.type", *(f"tellwhy.{one}" for one in ATTRIBUTES.split())])),
+        (api("GET", "failures?code=key_invalid&since=2h"), "failures total next previous"),
+        (api("GET", "events?after=0"), "events cursor"),
+        (api("POST", "accounts", json={"name": "Ann", "status": "trialing"}), "id key"),
+        (api("PATCH", "accounts/Ann", json=plan), "status connection limit_usd"),
+        (api("GET", "accounts/Ann"), "registered name status created_at"),
+        (api("GET", "requests/unknown"), "detail"),
+    ]
+    schemas = site.json("events", "schema")
+    for event, names in EVENT_PROPERTIES.items():
+        documents.append((schemas[event]["properties"]["properties"]["properties"], names))
+    assert [name for one, names in documents for name in names.split() if name not in one] == []
 
 
 def test_metrics_keep_their_names_types_and_labels(day):

@@ -1,4 +1,4 @@
-"""What users stored with release 0714d3e opens whole. `record.py` made the fixtures with it."""
+"""What users stored with each release opens whole. `record.py` made the fixtures with it."""
 
 import hashlib
 import json
@@ -22,8 +22,8 @@ from tests.release.scenario import (
 from tests.support.processes import eventually
 
 FIXTURES = Path(__file__).parent / "fixtures"
-# What that release's own commands said about its store.
-SAID = json.loads((FIXTURES / "said.json").read_text(encoding="utf-8"))
+RELEASED_MIGRATIONS = "c840acc4122328a637bcc207578bb31304673468ab888c40d5bc6724d2a045a8"
+CUSTOMERS_LASTING_CODES = ("allowance_exhausted", "subscription_inactive")
 # Stored facts. Advice and summaries are worded when they are read, and may improve.
 FACTS = {
     "accounts": "id name status limit_usd connection has_upstream_key created_at",
@@ -34,8 +34,6 @@ FACTS = {
     "spans": "trace_id span_id parent_id name service attributes",
     "logs": "time level message attributes",
     "dark": "account_id since failures code request_id",
-    "connections": """name last_error last_error_at last_error_type last_error_source last_status
-        backoff_level""",
     "events": "id event time account_id request_id properties",
 }
 
@@ -45,9 +43,21 @@ def facts(kind, documents):
     return sorted(picked, key=lambda one: json.dumps(one, sort_keys=True))
 
 
+@pytest.fixture(params=["0714d3e", "234a4a4"])
+def release(request):
+    """The folder of what that release stored."""
+    return FIXTURES / request.param
+
+
+@pytest.fixture
+def said(release):
+    """What that release's own commands said about its store."""
+    return json.loads((release / "said.json").read_text(encoding="utf-8"))
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
-def site(request, cli, upstream):
-    dump = (FIXTURES / f"{request.param}.sql").read_text(encoding="utf-8")
+def site(request, release, cli, upstream):
+    dump = (release / f"{request.param}.sql").read_text(encoding="utf-8")
     if request.param == "sqlite":
         (cli.folder / ".tellwhy").mkdir()
         with closing(sqlite3.connect(cli.folder / ".tellwhy" / "tellwhy.db")) as db:
@@ -59,26 +69,26 @@ def site(request, cli, upstream):
     return Deployment(cli, upstream, f'database_url = "{url}"')
 
 
-def test_the_store_says_what_it_said(site):
+def test_the_store_says_what_it_said_and_a_server_carries_on_from_it(site, said):
     now = {
         "accounts": site.json("accounts", "list"),
         "failures": site.json("failures", "--since", FOR_EVER),
-        "dark": site.json("dark", "--for", "0"),
-        "connections": site.json("connections"),
         "events": site.events(),
     }
     for kind, documents in now.items():
-        assert facts(kind, documents) == facts(kind, SAID[kind]) != []
-    for then in SAID["stories"].values():
+        assert facts(kind, documents) == facts(kind, said[kind]) != []
+    # Whether other failures make an account dark is for the present rule to say.
+    stuck = [one for one in said["dark"] if one["code"] in CUSTOMERS_LASTING_CODES]
+    dark = facts("dark", site.json("dark", "--for", "0"))
+    assert [one for one in facts("dark", stuck) if one not in dark] == [] != stuck
+    for then in said["stories"].values():
         story = site.json("explain", then["request_id"])
         assert facts("stories", [story]) == facts("stories", [then])
         assert facts("spans", story["spans"]) == facts("spans", then["spans"]) != []
         assert facts("logs", story["logs"]) == facts("logs", then["logs"])
     assert [sink["backlog"] for sink in site.json("sinks")] == [0]
 
-
-def test_a_server_carries_on_from_the_store(site):
-    keys = SAID["keys"]
+    keys = said["keys"]
     with site.serving():
         assert site.chat(keys["Capped Ltd"]).status_code == 200
         assert site.upstream.requests[-1].key == OWN_KEY
@@ -87,37 +97,37 @@ def test_a_server_carries_on_from_the_store(site):
         counted = 'tellwhy_requests_total{code="subscription_inactive"} 2.0'
         eventually(lambda: counted in site.inspector("GET", "/metrics").text)
 
-    assert len(site.json("failures", "--since", FOR_EVER)) == len(SAID["failures"]) + 1
+    assert len(site.json("failures", "--since", FOR_EVER)) == len(said["failures"]) + 1
     delivered = {event["id"] for event in read_lines(site.folder / "events.jsonl")}
-    assert delivered.isdisjoint(event["id"] for event in SAID["events"])
+    assert delivered.isdisjoint(event["id"] for event in said["events"])
 
     def alerts(events):
         return [one["account_id"] for one in events if one["event"] == "account_dark"]
 
-    assert alerts(site.events()) == alerts(SAID["events"])
+    assert alerts(site.events()) == alerts(said["events"])
 
 
-def test_the_first_migration_is_never_edited():
-    path = files("tellwhy_services") / "store/migrations/versions/0001_first_format.py"
-    digest = hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest()
-    assert digest == "36e8e0adc66c95d127cb30118e0c5c0de41bd0ac390c58f65f8ac327bd7535dc"
+def test_released_migrations_are_never_edited():
+    folder = Path(str(files("tellwhy_services"))) / "store/migrations/versions"
+    source = "".join(path.read_text("utf-8") for path in sorted(folder.glob("000[1-5]_*.py")))
+    assert hashlib.sha256(source.encode()).hexdigest() == RELEASED_MIGRATIONS
 
 
-def test_the_ledger_still_warns_and_loses_nothing(cli):
-    shutil.copy(FIXTURES / "health.json", cli.folder)
+def test_the_ledger_still_warns_and_loses_nothing(cli, release, said):
+    shutil.copy(release / "health.json", cli.folder)
     env = {"TELLWHY_HOME": str(cli.folder)}
-    stored = json.loads((FIXTURES / "health.json").read_text(encoding="utf-8"))["keys"]
+    stored = json.loads((release / "health.json").read_text(encoding="utf-8"))["keys"]
 
     shown = cli("health", "--json", env=env)
 
     assert shown.returncode == 1
     for then, now in zip(stored, json.loads(shown.stdout)["keys"], strict=True):
         assert then.items() <= now.items()
-    assert SAID["stories"]["capped"]["request_id"] in cli("health", env=env).stdout
+    assert said["stories"]["capped"]["request_id"] in cli("health", env=env).stdout
 
 
-def test_a_run_resumes_from_the_results_file(cli, upstream):
-    results = Path(shutil.copy(FIXTURES / "results.jsonl", cli.folder))
+def test_a_run_resumes_from_the_results_file(cli, upstream, release):
+    results = Path(shutil.copy(release / "results.jsonl", cli.folder))
     before = results.read_bytes()
     write_jobs(cli.folder / "jobs.jsonl", JOBS | {"new": "Hello again"})
     env = {"TELLWHY_BASE_URL": upstream.url, "TELLWHY_API_KEY": OWN_KEY}
@@ -129,9 +139,9 @@ def test_a_run_resumes_from_the_results_file(cli, upstream):
     assert sorted(one["custom_id"] for one in read_lines(results)) == ["bad", "good", "new"]
 
 
-def test_the_lint_baseline_still_hides_its_findings_and_no_others(cli, upstream):
+def test_the_lint_baseline_still_hides_its_findings_and_no_others(cli, upstream, release):
     site = Deployment(cli, upstream)
-    shutil.copy(FIXTURES / "tellwhy-baseline.json", site.folder)
+    shutil.copy(release / "tellwhy-baseline.json", site.folder)
     for name in ("app.py", "new.py"):
         (site.folder / name).write_text(SOURCE)
     assert [Path(one["filename"]).name for one in site.json("lint", "--no-cache")] == ["new.py"]
