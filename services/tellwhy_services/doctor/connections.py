@@ -16,7 +16,7 @@ from tellwhy import Cause, Diagnosis, Reason, diagnose
 from tellwhy._internal import PROTOCOLS, Route, find_route, what_to_check
 from tellwhy_services.doctor.check import CheckResult, State
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.downstream import ClientRequest
+from tellwhy_services.gateway.request import ClientRequest
 from tellwhy_services.gateway.upstream import (
     TRANSPORT_ERRORS,
     Upstream,

@@ -21,7 +21,8 @@ from tellwhy._internal import (
     attributes,
     upstream_request_id,
 )
-from tellwhy_services.gateway.downstream import PIECE_BYTES, ClientRequest, Downstream, RawHeaders
+from tellwhy_services.gateway.downstream import PIECE_BYTES, Downstream
+from tellwhy_services.gateway.request import ClientRequest, RawHeaders
 from tellwhy_services.gateway.splice import Splice
 from tellwhy_services.gateway.upstream import (
     CONNECT_ERRORS,

@@ -1,7 +1,8 @@
 """Chooses a connection for an admitted request, calls it, and draws the consequences."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -29,6 +30,7 @@ from tellwhy_services.store import Store, encryption
 from tellwhy_services.store.accounts import forwarded_account_id
 from tellwhy_services.store.responses import Owner
 
+_LAST_WRITES_WITHIN_S = 1
 _LIST_TIMEOUT_S = 10
 _MAX_LIST_PAGES = 20
 _decrypt = lru_cache(maxsize=1 << 17)(encryption.decrypt)
@@ -49,6 +51,20 @@ class Proxy:
         self.sessions = Sessions()
         self.ownership = Ownership(store)
         self.breaker = CircuitBreaker(store, list(self._upstreams.values()), clock)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Owns the sockets and the background tasks. On exit it saves what is still unsaved."""
+        async with self.sessions:
+            upkeep = asyncio.gather(self.breaker.keep_in_sync(), self.ownership.keep_saving())
+            try:
+                yield
+            finally:
+                upkeep.cancel()
+                await asyncio.gather(upkeep, return_exceptions=True)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LAST_WRITES_WITHIN_S):
+                        await asyncio.gather(self.breaker.sync(), self.ownership.save())
 
     async def serve(self, admitted: AdmittedRequest, identity: Identity) -> None:
         """Answer the caller, or raise the `Failure`."""

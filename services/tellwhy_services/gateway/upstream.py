@@ -20,7 +20,7 @@ from yarl import URL
 from tellwhy import Diagnosis, register_secret
 from tellwhy._internal import Protocol, diagnose_transport, transport_code
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.downstream import ClientRequest, RawHeaders
+from tellwhy_services.gateway.request import ClientRequest, RawHeaders
 from tellwhy_services.keys import key_from_env, value_from_env
 from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_REDIRECTS, redirect_target
 from tellwhy_services.settings.base import is_loopback
@@ -155,13 +155,19 @@ class Upstream:
             if bool(names.fullmatch(name)) is not forwarded and _SENDABLE.fullmatch(value)
         ]
 
+    def url_of(self, path: str) -> str:
+        """A path that starts with a slash is outside `/v1`, as LiteLLM's `/key/info` is."""
+        if path.startswith("/"):
+            return self.shown_url.removesuffix("/v1") + path
+        return f"{self.shown_url}/{path}"
+
     def _url(self, request: ClientRequest) -> URL:
         query = self._query
         if request.query:
             pairs = request.query.split(b"&")
             theirs = (one for one in pairs if one.partition(b"=")[0] not in self._fixed_names)
             query = "&".join(filter(None, (query, b"&".join(theirs).decode("latin-1"))))
-        return URL(f"{self.shown_url}/{request.path}{'?' if query else ''}{query}", encoded=True)
+        return URL(f"{self.url_of(request.path)}{'?' if query else ''}{query}", encoded=True)
 
     def _credentials(self, own_key: str | None) -> dict[str, str]:
         key, auth = own_key or self._key, self.section.auth
