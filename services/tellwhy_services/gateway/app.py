@@ -33,15 +33,10 @@ from tellwhy_services.gateway.callers import (
     StoredAccounts,
     unusable_keys,
 )
-from tellwhy_services.gateway.downstream import (
-    SERVERS_SEND,
-    Capacity,
-    ClientRequest,
-    Downstream,
-    parse_request,
-)
+from tellwhy_services.gateway.downstream import SERVERS_SEND, Capacity, Downstream
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
+from tellwhy_services.gateway.request import ClientRequest, parse_request
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
@@ -51,7 +46,6 @@ from tellwhy_services.store.recorder import Recorder
 _MAX_BYTES_HELD = 512 << 20
 # Refusals ahead of the rate limit cost their sender nothing. Past this rate they are only counted.
 _STORED_REFUSALS = Rate(1000, 100)
-_LAST_WRITES_WITHIN_S = 1
 _PROBES = ("/healthz", "/readyz")
 # All keys that no upstream has yet accepted share one account's room.
 _STRANGERS = "strangers"
@@ -122,12 +116,9 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        breaker, ownership = self._proxy.breaker, self._proxy.ownership
-        async with self._proxy.sessions:
+        async with self._proxy.running():
             upkeep = asyncio.gather(
                 self._accounts.keep_fresh(),
-                breaker.keep_in_sync(),
-                ownership.keep_saving(),
                 self._warn_of_unusable_keys(),
                 *([self._accounts.keep_saving()] if self._forwards else []),
             )
@@ -136,9 +127,6 @@ class Gateway:
             finally:
                 upkeep.cancel()
                 await asyncio.gather(upkeep, return_exceptions=True)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_LAST_WRITES_WITHIN_S):
-                        await asyncio.gather(breaker.sync(), ownership.save())
 
     async def _warn_of_unusable_keys(self) -> None:
         accounts = self._accounts.known()

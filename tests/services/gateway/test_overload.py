@@ -13,7 +13,7 @@ import pytest
 from tellwhy._internal import ResponseReader
 from tellwhy.testing import Reply
 from tellwhy_services.gateway import app
-from tellwhy_services.gateway.downstream import ClientRequest
+from tellwhy_services.gateway.request import ClientRequest
 from tellwhy_services.settings.gateway import Rate
 from tests.support.gateway import connection
 from tests.support.processes import eventually
