@@ -264,6 +264,75 @@ activity = Table(
     Column("state", Text, nullable=False),
 )
 
+# Each account and connection that has had a call. `state` is its `Activity` in JSON, and the alert
+# job reads those that are `watched`. Rows in `activity` and `alerts` are moved here.
+streaks = Table(
+    "streaks",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("subject", Id, primary_key=True),
+    Column("watched", Boolean, nullable=False, index=True),
+    Column("updated_at", Double, nullable=False),
+    Column("state", Text, nullable=False),
+)
+
+# Calls that the alert job has yet to judge and add to `call_counts`. Writers only append.
+call_batches = Table(
+    "call_batches",
+    metadata,
+    Column("seq", RowNumber, primary_key=True),
+    Column("minute", BigInteger, nullable=False, index=True),
+    Column("imported", Boolean, nullable=False),
+    Column("counts", Text, nullable=False),
+)
+
+# Every call, whether or not its record was kept. `counts` is a `Counts` in JSON, and the numbers
+# before it are its `Totals`. An empty `model` stands for none.
+call_counts = Table(
+    "call_counts",
+    metadata,
+    Column("minute", BigInteger, primary_key=True),
+    Column("connection", Id, primary_key=True),
+    Column("model", Id, primary_key=True),
+    Column("updated_at", Double, nullable=False, index=True),
+    Column("served", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("covered", BigInteger, nullable=False),
+    Column("timed", BigInteger, nullable=False),
+    Column("latency_sum", BigInteger, nullable=False),
+    Column("counts", Text, nullable=False),
+)
+
+# What is usual for each model of a connection. `state` is its `Detector` in JSON.
+detectors = Table(
+    "detectors",
+    metadata,
+    Column("connection", Id, primary_key=True),
+    Column("updated_at", Double, nullable=False),
+    Column("state", Text, nullable=False),
+)
+
+# `state` is an `Incident` in JSON. Its `harmed` accounts are apart, as lists do not need them.
+incidents = Table(
+    "incidents",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("opened_at", Double, nullable=False, index=True),
+    Column("resolved_at", Double, index=True),
+    Column("state", Text, nullable=False),
+    Column("harmed", Text, nullable=False),
+)
+
+# The latest note on an incident or a dark account.
+acknowledgements = Table(
+    "acknowledgements",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("subject", Id, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("note", Text, nullable=False),
+)
+
 # See `Health`. An empty `model` stands for the whole connection.
 connection_health = Table(
     "connection_health",
