@@ -51,7 +51,18 @@ def classify(
     status: int, body: bytes, headers: Headers | None, rules: Sequence[Rule], request: bytes | None
 ) -> Diagnosis:
     """What a response means that is already known not to be a success."""
-    found, error, sent = lower_names(headers), read_error_body(body), SentRequest(request)
+    return classify_error(status, read_error_body(body), headers, rules, SentRequest(request), body)
+
+
+def classify_error(
+    status: int,
+    error: ErrorBody,
+    headers: Headers | None,
+    rules: Sequence[Rule],
+    sent: SentRequest,
+    body: bytes = b"",
+) -> Diagnosis:
+    found = lower_names(headers)
     if error_type := found.get("x-amzn-errortype"):
         error.codes.append(error_type.partition(":")[0][:80])
     evidence = _Evidence(status, error, found, sent)

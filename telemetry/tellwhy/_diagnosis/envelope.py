@@ -6,6 +6,7 @@ from tellwhy._diagnosis.headers import Headers, lower_names, upstream_request_id
 from tellwhy._diagnosis.response import ResponseReader, parse_json
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.failure import Failure, unfold_message
+from tellwhy._errors.reasons import REASONS
 from tellwhy._protocols.protocol import Document, part
 from tellwhy._scrubbing import scrub
 
@@ -52,6 +53,7 @@ def failure_from_reader(reader: ResponseReader) -> Failure | None:
             error["code"], message, action, url, request_id=request_id or header_id, **common
         )
         failure.parameter = _safe(error.get("param"))
+        failure.reason = REASONS.get(str(error.get("reason")))
         return failure
     said = diagnosis.detail.partition(": ")[2]
     if not reader.error.lstrip().startswith((b"{", b"[")):

@@ -103,6 +103,13 @@ def read_error_body(body: bytes) -> ErrorBody:
     return error
 
 
+def read_error_text(message: str, class_name: str) -> ErrorBody:
+    """An error that is known only as an exception's text, which may quote the body."""
+    error = ErrorBody(codes=[class_name[:_MAX_CODE_LENGTH]] if class_name else [])
+    _note_message(error, message)
+    return error
+
+
 def _decode(body: bytes) -> object:
     """As leniently as servers write: half an emoji, `NaN` and a raw newline all pass."""
     if len(body) > _MAX_JSON_BYTES:

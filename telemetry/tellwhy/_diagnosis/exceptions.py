@@ -2,25 +2,68 @@
 
 import contextlib
 import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from tellwhy._diagnosis.classify import classify
+from tellwhy._diagnosis.classify import classify, classify_error
+from tellwhy._diagnosis.describe import class_names, describe_failure, transport_code
+from tellwhy._diagnosis.error_body import read_error_text
+from tellwhy._diagnosis.request import SentRequest
 from tellwhy._diagnosis.response import MAX_ERROR_BYTES
 from tellwhy._diagnosis.result import Diagnosis
+from tellwhy._diagnosis.rule import Rule
 from tellwhy._errors.codes import Cause, Scope
-from tellwhy._errors.describe import class_names, describe_failure, transport_code
 from tellwhy._errors.reasons import Reason
 
 _CLIENTS = {"openai", "anthropic", "httpx", "httpx2"}
 _NETWORK_ERRORS = {"APIConnectionError", "TransportError", "DecodingError"}
+_TRANSPORT_CODE = re.compile(
+    r"\b(?:ECONNREFUSED|ECONNRESET|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|EPIPE|EHOSTUNREACH|ENETUNREACH)\b"
+)
+_NO_CONNECTION = re.compile(
+    r"Connect(?:ion)?(?:Error|Exception)|Connection error|fetch failed|Cannot connect"
+)
+_TIMEOUT = re.compile(r"Timeout|ETIMEDOUT|timed out")
 
 
 def diagnose_transport(error: BaseException, detail: str | None = None) -> Diagnosis:
     """For a call that got no whole answer."""
-    is_timeout = transport_code(error) == "ETIMEDOUT" or "APITimeoutError" in class_names(error)
+    code = transport_code(error)
+    is_timeout = code == "ETIMEDOUT" or "APITimeoutError" in class_names(error)
     reason = Reason.TIMEOUT if is_timeout else Reason.UNREACHABLE
     detail = detail or describe_failure(error, type(error).__name__, 300)
-    return Diagnosis(Cause.OUTAGE, reason, Scope.UNKNOWN, None, detail, "transport")
+    return Diagnosis(
+        Cause.OUTAGE, reason, Scope.UNKNOWN, None, detail, "transport", transport_code=code
+    )
+
+
+def diagnose_text(
+    message: str,
+    error_type: str = "",
+    status: int | None = None,
+    *,
+    rules: Sequence[Rule] = (),
+    model: str | None = None,
+) -> Diagnosis:
+    """For a failed call that is known only by its exception's class and text, as on a span."""
+    error = read_error_text(message, error_type.rpartition(".")[2])
+    # The model's name is the caller's own word, so an error that repeats it proves nothing.
+    sent = SentRequest(json.dumps({"model": model}).encode() if model else None)
+    diagnosis = classify_error(status or 500, error, None, rules, sent)
+    if status is None:
+        said = diagnosis.detail.removeprefix("status 500: ") if message else error_type
+        diagnosis = replace(diagnosis, detail=said or "no message")
+    if diagnosis.cause is not Cause.OUTAGE:
+        return diagnosis
+    text = f"{error_type} {error.text}"
+    code = next(iter(_TRANSPORT_CODE.findall(text)), None)
+    if _TIMEOUT.search(text) and (code or not status):
+        return replace(diagnosis, reason=Reason.TIMEOUT, basis=None, transport_code=code)
+    if code or (_NO_CONNECTION.search(text) and not status):
+        return replace(diagnosis, reason=Reason.UNREACHABLE, basis=None, transport_code=code)
+    return diagnosis
 
 
 def diagnose_exception(error: BaseException) -> tuple[Diagnosis, int | None, Any] | None:

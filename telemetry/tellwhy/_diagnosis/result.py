@@ -22,7 +22,7 @@ class Diagnosis:
     that it could be a caller's own words, repeated. `relayed` is true when the upstream is itself
     a gateway and passes on an error from behind it. `quote` is the provider's own message, only
     where the request itself is wrong: scrubbed, and without links, account ids, the caller's
-    prompt or a relay's wrapping.
+    prompt or a relay's wrapping. `transport_code`, such as `ECONNREFUSED`, names a network failure.
     """
 
     cause: Cause
@@ -36,3 +36,4 @@ class Diagnosis:
     relayed: bool = False
     quote: str | None = None
     only_wording: bool = False
+    transport_code: str | None = None

@@ -60,6 +60,12 @@ ENTRIES = {
         "Copy a fresh one from the dashboard.",
         "dashboard",
     ),
+    "key_blocked": CatalogueEntry(
+        Code.KEY_INVALID,
+        "Your[ {product}] API key is blocked, or is not allowed to do this.",
+        "Contact support with the request id to have your access restored.",
+        "support",
+    ),
     "subscription_past_due": CatalogueEntry(
         Code.SUBSCRIPTION_INACTIVE,
         "Your[ {product}] subscription is past due because a payment failed.",
@@ -89,6 +95,13 @@ ENTRIES = {
         "The service is temporarily unavailable, and this is not your doing.",
         "Try again shortly; if it lasts over an hour, contact support with the request id.",
         "support",
+    ),
+    "known_incident": CatalogueEntry(
+        Code.UPSTREAM_UNAVAILABLE,
+        "The service is having trouble that we know of[, since {since}]; this is not your doing.",
+        "Try again shortly, or use another model; you need not report it.",
+        "support",
+        ("since",),
     ),
     "upstream_refused": CatalogueEntry(
         Code.UPSTREAM_UNAVAILABLE,
@@ -157,6 +170,8 @@ class Wording:
     message: str
     action: str | None
     url: str | None
+    # The part of the request that is wrong, for the protocols that have a field for it.
+    parameter: str | None = None
 
 
 class Catalogue:
@@ -192,11 +207,13 @@ class Catalogue:
         """Fill in an entry. Facts that are None or absent are left out."""
         template = self._templates[entry]
         known = {"product": self._name, **(facts or {})}
+        parameter = "model" if entry == "unknown_model" else known.get("parameter")
         return Wording(
             ENTRIES[entry].code,
             _fill(template["message"], known),
             _fill(template["action"], known) or None,
             template["url"] or None,
+            str(parameter) if parameter else None,
         )
 
     def _check(self, key: str, override: Mapping[str, str]) -> None:

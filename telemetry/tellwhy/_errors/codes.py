@@ -1,6 +1,9 @@
 """The vocabulary of failure: what the customer is told, and what really happened upstream."""
 
 from enum import StrEnum
+from typing import Literal, NamedTuple
+
+Fault = Literal["customer", "operator", "upstream"]
 
 
 class Kind(StrEnum):
@@ -59,6 +62,26 @@ class Scope(StrEnum):
     KEY = "key"
     BALANCE = "balance"
     UNKNOWN = "unknown"
+
+
+class Verdict(NamedTuple):
+    """What one failure comes to. Only `judge` makes one."""
+
+    code: Code
+    cause: Cause | None
+    reason: str | None
+    fault: Fault
+    # It cannot pass by itself: a person must act, or a period must end.
+    lasting: bool
+    scope: Scope
+    # The catalogue's entry that words it.
+    entry: str
+    # What its diagnosis rests on. None where no error was read.
+    basis: str | None = None
+
+    @property
+    def should_retry(self) -> bool:
+        return self.code.kind.retryable and not self.lasting
 
 
 _STATUS_AND_KIND = {

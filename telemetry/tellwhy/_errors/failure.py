@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tellwhy._context import current_request
-from tellwhy._context import request_id as current_request_id
-from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Wording
-from tellwhy._errors.codes import Cause, Code, Kind
+from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Catalogue, Wording
+from tellwhy._errors.codes import Cause, Code, Kind, Verdict
+from tellwhy._errors.context import request_id as current_request_id
+from tellwhy._errors.context import work_context
 from tellwhy._errors.reasons import REASONS, AnyReason
 
 DEFAULT_WAIT_S = 60
@@ -53,6 +53,7 @@ class Failure(Exception):
     """
 
     # Known where the failure comes from a diagnosis or from the catalogue.
+    verdict: Verdict | None = None
     reason: AnyReason | None = None
     basis: str | None = None
     parameter: str | None = None
@@ -75,7 +76,7 @@ class Failure(Exception):
         self.cause = None if cause is None else Cause(cause)
         self.kind: Kind = (self.code or self.cause or Cause.OUTAGE).kind
         if message is None:
-            words = _word(self.code or Code.UPSTREAM_UNAVAILABLE, {}, retry_after)
+            words = word(self.code or Code.UPSTREAM_UNAVAILABLE, {}, retry_after)
             message, action, url = words.message, action or words.action, url or words.url
         super().__init__(self.code, message)
         self.message = message
@@ -99,7 +100,7 @@ class Failure(Exception):
         detail: str | None = None,
     ) -> Self:
         """The failure for one entry of the request's catalogue, such as `allowance_trial`."""
-        words = _word(entry, facts or {}, retry_after)
+        words = word(entry, facts or {}, retry_after)
         failure = cls(
             words.code,
             words.message,
@@ -110,9 +111,7 @@ class Failure(Exception):
             cause=cause,
             detail=detail,
         )
-        failure.reason = REASONS.get(entry)
-        name = "model" if entry == "unknown_model" else (facts or {}).get("parameter")
-        failure.parameter = str(name) if name else None
+        failure.reason, failure.parameter = REASONS.get(entry), words.parameter
         return failure
 
     @property
@@ -130,6 +129,9 @@ class Failure(Exception):
         }
         if not self.url:
             del error["url"]
+        # Behind these two codes stand the operator's keys, bills and providers.
+        if self.reason and self.code not in (None, Code.RATE_LIMITED, Code.UPSTREAM_UNAVAILABLE):
+            error["reason"] = self.reason.value
         return {"error": error}
 
     def __str__(self) -> str:
@@ -143,7 +145,12 @@ def _known_code(code: str) -> Code:
         raise ValueError(f"{code!r} is not a code. Use one of: {', '.join(Code)}.") from None
 
 
-def _word(entry: str, facts: Mapping[str, object], retry_after: float | None) -> Wording:
-    request = current_request.get()
-    catalogue = request.catalogue if request else DEFAULT_CATALOGUE
+def word(
+    entry: str,
+    facts: Mapping[str, object],
+    retry_after: float | None,
+    catalogue: Catalogue | None = None,
+) -> Wording:
+    work = work_context.get()
+    catalogue = catalogue or (work.catalogue if work else DEFAULT_CATALOGUE)
     return catalogue.word(entry, {"wait": wait_in_words(retry_after), **facts})

@@ -1,11 +1,10 @@
 """The one table of reasons: each one's cause, reach, wording, advice and whose fault it is."""
 
 from enum import StrEnum
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from tellwhy._errors.codes import Cause, Code, Scope
-
-Fault = Literal["customer", "operator", "upstream"]
+from tellwhy._errors.codes import Fault as Fault
 
 
 class _Row(NamedTuple):
@@ -118,6 +117,13 @@ class Reason(AnyReason):
         "The quota at the provider is spent",
         "Check the balance and the quotas at the provider.",
     )
+    SHARED_BUDGET = _quota(
+        "shared_budget",
+        Scope.BALANCE,
+        "A budget that the upstream's keys share is spent",
+        "Raise that budget in the upstream gateway. It is not one customer's.",
+        entry="upstream_refused",
+    )
 
     THROTTLED = _rate(
         "throttled",
@@ -131,7 +137,7 @@ class Reason(AnyReason):
         "bad_key",
         Scope.KEY,
         "The provider refuses the upstream key",
-        "Check the key in the connection's api_key_env, then restart the gateway.",
+        "Check the key in the connection's api_key_env, or the one that the service uses.",
     )
     ACCOUNT_BLOCKED = _credential(
         "account_blocked",

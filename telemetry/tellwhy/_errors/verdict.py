@@ -1,11 +1,11 @@
 """From what happened upstream, and whose key it was, to what the customer is told."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from tellwhy._errors.codes import Cause, Scope
 from tellwhy._errors.failure import Failure
 from tellwhy._errors.reasons import GatewayReason, Reason
+from tellwhy._verdict.wording import Plan as Plan
 
 if TYPE_CHECKING:
     from tellwhy._diagnosis.result import Diagnosis
@@ -21,14 +21,6 @@ _ENTRIES: dict[Cause, dict[Key, str | None]] = {
     Cause.REQUEST: {"shared": None, "own": None, "forwarded": None},
     Cause.OUTAGE: {"shared": None, "own": None, "forwarded": None},
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """What words an account's spent allowance."""
-
-    trialing: bool = False
-    limit_usd: float | None = None
 
 
 def failure_for(
@@ -73,22 +65,6 @@ def entry_for(diagnosis: "Diagnosis", key: Key, plan: Plan) -> tuple[str, dict[s
     # A provider's free daily quota is not the account's limit.
     is_limit = entry not in ("allowance_daily", "allowance_weekly") or diagnosis.scope is Scope.KEY
     return entry, {**diagnosis.facts, "amount": dollars(plan.limit_usd) if is_limit else None}
-
-
-def refusal(
-    reason: Reason | GatewayReason, detail: str, retry_after: float | None = None, **facts: object
-) -> Failure:
-    """A failure that is decided without asking an upstream."""
-    failure = Failure.from_catalogue(
-        reason.entry,
-        facts,
-        retry_after=retry_after,
-        should_retry=False if reason.entry == _OUR_SIDE else None,
-        cause=reason.cause,
-        detail=detail,
-    )
-    failure.reason = reason
-    return failure
 
 
 def dollars(amount: float | None) -> str | None:

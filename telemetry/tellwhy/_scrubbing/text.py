@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 from urllib.parse import unquote
 
-from tellwhy._context import current_request
+from tellwhy._errors.context import work_context
 from tellwhy._scrubbing.hints import lowered
 from tellwhy._scrubbing.known import KNOWN, PIECE, KnownSecrets, may_hold
 from tellwhy._scrubbing.prompts import find_quoted_prompts
@@ -80,7 +80,7 @@ def revision() -> int:
 
 def presented_secrets() -> Sequence[str]:
     # A thread that has outlived its request sees it as false, and may still hold its keys.
-    request = current_request.get()
+    request = work_context.get()
     return () if request is None else request.secrets
 
 

@@ -1,0 +1,1 @@
+"""Evidence in, Verdict out. Every way in gathers the one, and everything else reads the other."""
