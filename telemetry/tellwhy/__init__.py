@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tellwhy._asgi.upstream import failure_from_upstream as failure_from_upstream
     from tellwhy._asgi.upstream import guard_stream as guard_stream
     from tellwhy._asgi.upstream import set_account as set_account
-    from tellwhy._context import request_id as request_id
+    from tellwhy._diagnosis.describe import describe_failure as describe_failure
     from tellwhy._diagnosis.envelope import failure_from_response as failure_from_response
     from tellwhy._diagnosis.response import diagnose as diagnose
     from tellwhy._diagnosis.result import Diagnosis as Diagnosis
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tellwhy._errors.codes import Code as Code
     from tellwhy._errors.codes import Kind as Kind
     from tellwhy._errors.codes import Scope as Scope
-    from tellwhy._errors.describe import describe_failure as describe_failure
+    from tellwhy._errors.context import request_id as request_id
     from tellwhy._errors.failure import Failure as Failure
     from tellwhy._errors.reasons import Reason as Reason
     from tellwhy._runtime.configure import configure as configure
@@ -49,7 +49,7 @@ _MODULE_OF = {
     "Rule": "_diagnosis.rule",
     "Scope": "_errors.codes",
     "configure": "_runtime.configure",
-    "describe_failure": "_errors.describe",
+    "describe_failure": "_diagnosis.describe",
     "diagnose": "_diagnosis.response",
     "emit": "_runtime.events",
     "error_response": "_asgi.response",
@@ -59,7 +59,7 @@ _MODULE_OF = {
     "guard_stream": "_asgi.upstream",
     "register_pattern": "_scrubbing",
     "register_secret": "_scrubbing",
-    "request_id": "_context",
+    "request_id": "_errors.context",
     "scrub": "_scrubbing",
     "set_account": "_asgi.upstream",
     "unconfigure": "_runtime.configure",

@@ -3,28 +3,24 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Catalogue
+from tellwhy._errors.context import WorkContext, work_context
 
 if TYPE_CHECKING:
-    from tellwhy._asgi.record import Payload, RequestRecord, UpstreamCall
+    from tellwhy._asgi.record import Payload, UpstreamCall
     from tellwhy._diagnosis.response import ResponseReader
     from tellwhy._errors.failure import Failure
-    from tellwhy._errors.verdict import Plan
     from tellwhy._protocols.protocol import Protocol
+    from tellwhy._record import RequestRecord
+    from tellwhy._verdict.wording import Plan
 
 
 @dataclass(slots=True)
-class RequestContext:
+class RequestContext(WorkContext):
     """What is learned while a request is served. Its record is made from this, once, at the end."""
 
-    id: str
-    catalogue: Catalogue = DEFAULT_CATALOGUE
     fold_message: bool = False
-    # The keys that the caller presented. They are scrubbed within this request only, so that a
-    # caller cannot blank out a word in everyone's telemetry by sending it as a key.
-    secrets: tuple[str, ...] = field(default=(), repr=False)
     # How errors are written. None outside the routes of a wire protocol.
     protocol: "Protocol | None" = None
 
@@ -50,10 +46,4 @@ class RequestContext:
     finished: bool = False
 
 
-current_request: ContextVar[RequestContext | None] = ContextVar("tellwhy.request", default=None)
-
-
-def request_id() -> str | None:
-    """The id of the request being served, or None outside one."""
-    request = current_request.get()
-    return request.id if request else None
+current_request = cast("ContextVar[RequestContext | None]", work_context)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 from sqlalchemy import Connection, delete, select, update
 
 from tellwhy._internal import RequestRecord
@@ -175,8 +175,7 @@ def _replay(db: Connection, subject: Subject, without: Container[str]) -> Activi
 
 
 def _row(record: RequestRecord, now: float) -> dict[str, Any]:
-    row = asdict(record)
-    del row["connection_failures"]
+    row = {name: getattr(record, name) for name in _FIELDS}
     row["received_at"] = None if record.service is None else now
     return row
 

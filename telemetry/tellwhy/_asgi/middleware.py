@@ -18,9 +18,9 @@ from tellwhy._asgi.record import Arrival, make_record, span_attributes
 from tellwhy._asgi.response import Responder
 from tellwhy._asgi.upstream import failure_from_exception
 from tellwhy._context import RequestContext, current_request
+from tellwhy._diagnosis.describe import describe_failure
 from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Catalogue
 from tellwhy._errors.codes import Code
-from tellwhy._errors.describe import describe_failure
 from tellwhy._errors.failure import Failure
 from tellwhy._errors.reasons import GatewayReason
 from tellwhy._protocols import find_route, protocol_of_caller

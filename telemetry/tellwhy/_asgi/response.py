@@ -11,8 +11,9 @@ from collections.abc import Callable
 from starlette.responses import Response
 from starlette.types import Message, Send
 
-from tellwhy._context import RequestContext, current_request, request_id
+from tellwhy._context import RequestContext, current_request
 from tellwhy._errors.codes import Cause, Code
+from tellwhy._errors.context import request_id
 from tellwhy._errors.failure import Failure, wait_seconds
 from tellwhy._protocols import PROTOCOLS
 from tellwhy._protocols.protocol import UNDECODABLE, Document, Protocol

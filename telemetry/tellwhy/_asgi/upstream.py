@@ -7,11 +7,11 @@ from typing import overload
 from tellwhy._asgi.record import UpstreamCall
 from tellwhy._asgi.response import answerable, error_event
 from tellwhy._context import RequestContext, current_request
+from tellwhy._diagnosis.describe import transport_code
 from tellwhy._diagnosis.exceptions import diagnose_exception, diagnose_transport
 from tellwhy._diagnosis.headers import Headers, upstream_request_id
 from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._diagnosis.result import Diagnosis
-from tellwhy._errors.describe import transport_code
 from tellwhy._errors.failure import Failure
 from tellwhy._errors.reasons import GatewayReason
 from tellwhy._errors.verdict import Key, Plan, failure_for, lacks_route

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 from opentelemetry.trace import get_current_span
 
-from tellwhy._context import current_request, request_id
+from tellwhy._context import current_request
 from tellwhy._errors.codes import Code
+from tellwhy._errors.context import request_id
 from tellwhy._errors.failure import Failure
 from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub, scrub_emails, scrub_value

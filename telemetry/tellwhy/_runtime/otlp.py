@@ -24,7 +24,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from tellwhy import _attributes as attributes
-from tellwhy._errors.describe import describe_failure
+from tellwhy._diagnosis.describe import describe_failure
 from tellwhy._runtime.export import Backend, ExporterBackend, ExportOutcome, ExportResult
 from tellwhy._runtime.logs import LOG_RECORD_UID, log_record_uid
 from tellwhy._runtime.spans import clean_resource

@@ -19,7 +19,8 @@ from opentelemetry import context, trace
 from wrapt import ObjectProxy, register_post_import_hook
 
 from tellwhy._attributes import REQUEST_ID
-from tellwhy._context import RequestContext, current_request, request_id
+from tellwhy._context import RequestContext, current_request
+from tellwhy._errors.context import request_id
 from tellwhy._runtime.state import RUNTIME
 
 # A thread that is older than this, and whose request has ended, is taken for a long-lived one.
