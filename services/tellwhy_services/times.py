@@ -3,10 +3,12 @@
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, time, timedelta
+from typing import Literal, NamedTuple
 
 _UNIT_SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 _UNIT = r"w(?:eeks?)?|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?"
 _PART = rf"(\d{{1,6}}(?:\.\d+)?)\s*({_UNIT})\s*"
+_DAY_S = _UNIT_SECONDS["day"]
 _MAX_SPAN = timedelta(days=36_500)
 _LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
@@ -21,46 +23,65 @@ def parse_duration(text: str) -> timedelta:
     return min(timedelta(seconds=total), _MAX_SPAN)
 
 
-def parse_time(text: str, now: float, day_of: float | None = None) -> float:
-    """Read `2h`, `10:00`, `2026-12-26 10:00:00 UTC` or RFC 3339. Raises `ValueError`.
+def parse_time(text: str, now: float) -> float:
+    """Read `2h`, `10:00`, `yesterday`, `2026-12-26 10:00:00 UTC` or RFC 3339.
 
-    A time without a zone is in UTC. One without a date is on the day of `day_of`, or else it is
-    the latest such time before `now`.
+    A time without a zone is in UTC, one without a date is the latest such time before `now`, and a
+    day stands for its start. Raises `ValueError`.
     """
-    spelled = re.sub(r"\s*(?:UTC|GMT)$", "", " ".join(text.upper().split()))
-    if spelled == "NOW":
-        return now
-    with suppress(ValueError):
-        return now - parse_duration(spelled.removesuffix(" AGO")).total_seconds()
-    with suppress(ValueError, OverflowError):
-        if 0 <= (moment := _on_calendar(spelled, now, day_of)) < _LAST_MOMENT:
-            return moment
-    raise ValueError(
-        f"{text!r} is not a time or a time span. Write it like 2h, 10:00 or 2026-03-01 09:30."
-    )
+    return _parse(text, now).timestamp
 
 
 def parse_range(
     since: str | None, until: str | None, now: float
 ) -> tuple[float | None, float | None]:
-    """`10:00` to `10:30` is half an hour, even at a quarter past ten. Raises `ValueError`."""
-    start = parse_time(since, now) if since else None
-    on_calendar = since and re.search(r"[:-]", since)
-    return start, parse_time(until, now, start if on_calendar else None) if until else None
+    """A day as `until` is included whole, and a time of day is the first such time after a
+    `since` on the calendar: `23:30` to `00:30` is an hour. Raises `ValueError`.
+    """
+    start, end = (_parse(text, now) if text else None for text in (since, until))
+    if end is None:
+        return start and start.timestamp, None
+    until_s = end.timestamp
+    if end.form == "day":
+        until_s += _DAY_S
+    elif end.form == "clock" and start and start.form != "ago":
+        until_s = start.timestamp + (until_s - start.timestamp) % _DAY_S
+    return start and start.timestamp, until_s
 
 
-def _on_calendar(text: str, now: float, day_of: float | None) -> float:
+class _Parsed(NamedTuple):
+    timestamp: float
+    form: Literal["ago", "clock", "day", "moment"]
+
+
+def _parse(text: str, now: float) -> _Parsed:
+    spelled = re.sub(r"\s*(?:UTC|GMT)$", "", " ".join(text.upper().split()))
+    with suppress(ValueError):
+        span = "0" if spelled == "NOW" else spelled.removesuffix(" AGO")
+        return _Parsed(now - parse_duration(span).total_seconds(), "ago")
+    with suppress(ValueError, OverflowError):
+        if 0 <= (found := _on_calendar(spelled, now)).timestamp < _LAST_MOMENT:
+            return found
+    raise ValueError(
+        f"{text!r} is not a time or a time span. "
+        "Write it like 2h, yesterday, 10:00 or 2026-03-01 09:30."
+    )
+
+
+def _on_calendar(text: str, now: float) -> _Parsed:
     text = re.sub(r"(?<![\d:+-])(\d:\d\d)", r"0\1", text)
-    if not re.match(r"\d\d:", text):
-        with suppress(ValueError):
-            return from_iso(text)
-        # As the reply to a customer has it.
-        return datetime.strptime(text, "%d %B %Y AT %H:%M").replace(tzinfo=UTC).timestamp()
-    clock = time.fromisoformat(text)
-    zone = clock.tzinfo or UTC
-    day = datetime.fromtimestamp(now if day_of is None else day_of, zone)
-    moment = datetime.combine(day, clock, zone).timestamp()
-    return moment - _UNIT_SECONDS["day"] if day_of is None and moment > now else moment
+    for word, moment in (("TODAY", now), ("YESTERDAY", now - _DAY_S)):
+        text = re.sub(rf"^{word}(?: AT)?\b", iso(moment)[:10], text)
+    if re.match(r"\d\d:", text):
+        clock = time.fromisoformat(text)
+        zone = clock.tzinfo or UTC
+        moment = datetime.combine(datetime.fromtimestamp(now, zone), clock, zone).timestamp()
+        return _Parsed(moment - _DAY_S if moment > now else moment, "clock")
+    # As the reply to a customer has it.
+    if written := re.fullmatch(r"(\d\d? [A-Z]+ \d{4})(?: AT)?( .+)?", text):
+        day = datetime.strptime(written[1], "%d %B %Y").replace(tzinfo=UTC)
+        text = f"{day:%Y-%m-%d}{written[2] or ''}"
+    return _Parsed(from_iso(text), "moment" if re.search("[ T]", text) else "day")
 
 
 def iso(timestamp: float) -> str:

@@ -19,6 +19,9 @@ NOW = from_iso("2026-12-26T10:15:00Z")
         ("9:05:00.000 UTC", "26T09:05"),
         ("23:30", "25T23:30"),
         ("2 hours ago", "26T08:15"),
+        ("today", "26T00:00"),
+        ("Yesterday at 9:30", "25T09:30"),
+        ("25 December 2026", "25T00:00"),
         ("now", "26T10:15"),
     ],
 )
@@ -32,7 +35,23 @@ def test_what_is_no_time_or_could_be_two_is_refused_with_examples(typed):
         parse_time(typed, NOW)
 
 
-def test_the_end_of_a_range_is_on_the_day_of_its_start():
-    assert parse_range("10:00", "10:30", NOW) == (NOW - 900, NOW + 900)
-    assert parse_range("2026-12-25 10:00", "10:15", NOW)[1] == NOW - 86_400
-    assert parse_range("7d", "10:00", NOW)[1] == NOW - 900
+@pytest.mark.parametrize(
+    ("since", "until", "start", "end"),
+    [
+        ("10:00", "10:30", "26T10:00", "26T10:30"),
+        ("23:30", "00:30", "25T23:30", "26T00:30"),
+        ("2026-12-24 10:00", "10:15", "24T10:00", "24T10:15"),
+        ("2026-12-20 23:30", "0:30", "20T23:30", "21T00:30"),
+        ("7d", "10:00", "19T10:15", "26T10:00"),
+        ("yesterday", "yesterday", "25T00:00", "26T00:00"),
+        ("yesterday", "today", "25T00:00", "27T00:00"),
+        ("today", "9:00", "26T00:00", "26T09:00"),
+        ("2026-12-24", "2026-12-24", "24T00:00", "25T00:00"),
+        ("2026-12-24", "2026-12-25T00:00Z", "24T00:00", "25T00:00"),
+    ],
+)
+def test_a_range_is_what_a_person_means(since, until, start, end):
+    assert parse_range(since, until, NOW) == (
+        from_iso(f"2026-12-{start}"),
+        from_iso(f"2026-12-{end}"),
+    )

@@ -210,7 +210,7 @@ def test_each_error_has_its_status_in_the_api_and_on_a_page(
     ("path", "body", "status", "named"),
     [
         ("/api/failures?limit=0", None, 400, "limit"),
-        ("/api/failures?since=yesterday", None, 400, "time span"),
+        ("/api/failures?since=lately", None, 400, "time span"),
         ("/api/failures?since=1h&until=2h", None, 400, "backwards"),
         ("/api/failures?before=1", None, 400, "next"),
         ("/api/failures?account=nobody", None, 404, "nobody"),
