@@ -1,6 +1,5 @@
 """A request's story on the terminal."""
 
-import json
 import shlex
 import sys
 import time
@@ -52,6 +51,8 @@ def command(words: tuple[str, ...], as_json: bool) -> None:
 
 
 def _print(found: Story | Matches, only_json: bool) -> None:
+    if missing := formatting.not_found(found):
+        output.console(stderr=True).print(text(missing, WARN))
     if isinstance(found, Matches):
         for line in _why_no_story(found):
             output.console(stderr=True).print(text(line))
@@ -95,6 +96,9 @@ def print_story(story: Story) -> None:
     _section("Spans", _span_rows(story.spans), story.more_spans)
     _section("Logs", _log_rows(story), story.more_logs)
     _section("Events", _event_rows(story))
+    if story.other_spans or story.other_logs:
+        rest = "\nThe trace also holds another call's spans or logs, which --json gives."
+        output.console().print(text(rest, QUIET))
 
 
 def print_span_tree(spans: Sequence[Span]) -> None:
@@ -217,7 +221,11 @@ def _log_rows(story: Story) -> Iterator[list[Text]]:
 def _event_rows(story: Story) -> Iterator[list[Text]]:
     for event in story.events:
         when = text(formatting.time_of_day(event.time), QUIET)
-        yield [when, text(event.event), text(json.dumps(event.properties), QUIET)]
+        yield [
+            when,
+            text(event.event),
+            text(", ".join(map(" ".join, formatting.properties(event))), QUIET),
+        ]
 
 
 def _section(title: str, rows: Iterator[list[Text]], cut: bool = False) -> None:

@@ -2,20 +2,25 @@
 
 import hmac
 import os
+import secrets
 from enum import StrEnum
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
 from tellwhy_services.errors import SetupError
+from tellwhy_services.inspector.relays import host_of, is_proxied, may_be_tunnelled, split_url
 from tellwhy_services.keys import key_from_env
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.inspector import InspectorSection
+from tellwhy_services.store import Store
 
 COOKIE = "tellwhy_session"
 SESSION_S = 14 * 86_400
 _MIN_TOKEN = 16
+_NAME_THE_ADDRESS = (
+    "If it is the inspector's own, put it in `inspector.public_url` or `inspector.allowed_hosts`."
+)
 
 
 class Right(StrEnum):
@@ -29,16 +34,24 @@ class Denial(NamedTuple):
     why: str
 
 
+class _Session(NamedTuple):
+    id: str
+    expires_at: int
+
+
 class Access:
-    """A token that is set is always asked for. Without one, only loopback is open, and never to
-    admin routes. Raises `SetupError` if the inspector would be exposed with no token at all.
+    """A token that is set is always asked for. Without one, only direct callers on loopback are
+    let in, and never to admin routes. Raises `SetupError` if the inspector would be exposed with
+    no token at all.
     """
 
     def __init__(self, section: InspectorSection) -> None:
         self._hosts = section.allowed_hosts
+        self._public_origin = (section.public_url or "").lower()
         self._on_loopback = is_loopback(section.listen.host)
+        self._checks_host = self._on_loopback or bool(section.allowed_hosts)
         # Other host names mean a proxy in front, and so callers from elsewhere.
-        self._exposed = bool(self._hosts) or not self._on_loopback
+        self._exposed = bool(section.allowed_hosts) or not self._on_loopback
         self._variables = {right: _variable(section, right) for right in Right}
         self._tokens = {
             right: _token(variable)
@@ -54,42 +67,80 @@ class Access:
             )
 
     def check_address(self, request: HTTPConnection) -> Denial | None:
-        """Stops other sites' pages from reaching us through a visitor's browser."""
-        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        name = _host_name(f"//{host}")
-        if (self._on_loopback or self._hosts) and not (is_loopback(name) or name in self._hosts):
-            return Denial(403, "This Host is not served. List it in inspector.allowed_hosts.")
-        is_ours = not origin or origin.lower().partition("://")[2] == host
-        if not is_ours and _host_name(origin or "") not in self._hosts:
-            return Denial(403, "Requests from another Origin are refused.")
+        """Against DNS rebinding and cross-site requests from a visitor's browser."""
+        host, origin = host_of(request), request.headers.get("origin", "").lower()
+        known = {*self._hosts, split_url(self._public_origin).hostname} - {None}
+        if self._checks_host and not (is_loopback(host.hostname or "") or host.hostname in known):
+            return Denial(403, f"This Host is not served. {_NAME_THE_ADDRESS}")
+        is_same_origin = (
+            origin in ("", self._public_origin)
+            or origin.partition("://")[2] == host.netloc.lower()
+            or split_url(origin).hostname in self._hosts
+            # A proxy may rewrite Host, but the browser still knows where the page came from.
+            or request.headers.get("sec-fetch-site") == "same-origin"
+        )
+        if not is_same_origin:
+            return Denial(403, f"Requests from another Origin are refused. {_NAME_THE_ADDRESS}")
         return None
 
-    def check_right(self, request: HTTPConnection, right: Right, now: float) -> Denial | None:
-        if right not in self._tokens:
-            if self._exposed or right is Right.ADMIN:
-                return Denial(403, f"This is closed until {self._variables[right]} is set.")
+    def check_closed(self, request: HTTPConnection, right: Right) -> Denial | None:
+        """For a right whose token is not set."""
+        if right in self._tokens:
             return None
+        closed = f"This is closed until `{self._variables[right]}` is set"
+        if self._exposed or right is Right.ADMIN:
+            return Denial(403, f"{closed}.")
+        # Collectors and Prometheus run as users of their own, and read no account's data.
+        reads_accounts = right is Right.READ and request.scope["path"] != "/metrics"
+        if is_proxied(request) or (reads_accounts and may_be_tunnelled(request)):
+            return Denial(
+                403,
+                f"{closed}, because the request came through a proxy or a tunnel, or from another "
+                "user of this machine. Set it to a long random value, such as the output of "
+                "`openssl rand -hex 24`, and restart the inspector.",
+            )
+        return None
+
+    def check_token(self, request: HTTPConnection, right: Right) -> Denial | None:
         scheme, _, presented = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and self.is_token(right, presented):
-            return None
-        if right is Right.READ and self._is_session(request.cookies.get(COOKIE, ""), now):
+        if right not in self._tokens or (
+            scheme.lower() == "bearer" and self.is_token(right, presented)
+        ):
             return None
         return Denial(401, f"Send the {right} token as `Authorization: Bearer ...`.")
+
+    def has_token(self, right: Right) -> bool:
+        return right in self._tokens
+
+    def variable(self, right: Right) -> str:
+        return self._variables[right]
 
     def is_token(self, right: Right, presented: str) -> bool:
         return right in self._tokens and _same(presented.strip(), self._tokens[right])
 
     def new_session(self, now: float) -> str:
         """Signed with the read token, so it holds on every replica and ends when that changes."""
-        return self._signed(str(int(now + SESSION_S)))
+        return self._signed(f"{int(now + SESSION_S)}.{secrets.token_hex(16)}")
 
-    def _is_session(self, cookie: str, now: float) -> bool:
-        ends = cookie.partition(".")[0]
-        return _same(cookie, self._signed(ends)) and int(ends) > now
+    def is_signed_in(self, request: HTTPConnection, store: Store, now: float) -> bool:
+        session = self._session(request, now)
+        return session is not None
 
-    def _signed(self, ends: str) -> str:
-        key, text = self._tokens[Right.READ].encode(), f"session {ends}".encode(errors="replace")
-        return f"{ends}.{hmac.digest(key, text, 'sha256').hex()}"
+    def sign_out(self, request: HTTPConnection, store: Store, now: float) -> None:
+        """The browser drops its cookie."""
+
+    def _session(self, request: HTTPConnection, now: float) -> _Session | None:
+        cookie = request.cookies.get(COOKIE, "")
+        payload = cookie.rpartition(".")[0]
+        expires_at, _, session_id = payload.partition(".")
+        if not (session_id and Right.READ in self._tokens and _same(cookie, self._signed(payload))):
+            return None
+        return _Session(session_id, int(expires_at)) if int(expires_at) > now else None
+
+    def _signed(self, payload: str) -> str:
+        key = self._tokens[Right.READ].encode()
+        text = f"session {payload}".encode(errors="replace")
+        return f"{payload}.{hmac.digest(key, text, 'sha256').hex()}"
 
 
 def _variable(section: InspectorSection, right: Right) -> str:
@@ -106,10 +157,3 @@ def _token(variable: str) -> str:
 
 def _same(presented: str, expected: str) -> bool:
     return hmac.compare_digest(presented.encode(errors="replace"), expected.encode())
-
-
-def _host_name(url: str) -> str:
-    try:
-        return urlsplit(url).hostname or ""
-    except ValueError:
-        return ""

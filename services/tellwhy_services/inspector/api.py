@@ -79,7 +79,10 @@ class Api:
         )
         if isinstance(found, views.Matches):
             return found
-        return views.Matches(matches=[summary_of_story(found)], more=False, oldest=None, total=1)
+        matches = [summary_of_story(found)]
+        return views.Matches(
+            matches=matches, more=False, oldest=None, total=1, not_found=found.not_found
+        )
 
     def request(self, given: Nothing, id: str) -> views.Story:
         """One request's whole story."""

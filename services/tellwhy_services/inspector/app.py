@@ -3,6 +3,7 @@
 import time
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -15,7 +16,7 @@ from tellwhy import scrub
 from tellwhy_services.errors import Conflict, InputError, NotFound, StoreUnavailable, TellwhyError
 from tellwhy_services.ingest import receiver
 from tellwhy_services.inspector import api, metrics, pages
-from tellwhy_services.inspector.access import Access, Right
+from tellwhy_services.inspector.access import COOKIE, Access, Denial, Right
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 
@@ -27,7 +28,8 @@ _STATUS_OF_ERROR: dict[type, int] = {
     StoreUnavailable: 503,
     TellwhyError: 500,
 }
-_OPEN = ("/sign-in", "/sign-out", "/static/")
+_PUBLIC = ("/healthz", "/static/")
+_BEFORE_SIGN_IN = ("/sign-in", "/sign-out")
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
@@ -49,15 +51,16 @@ def create_app(settings: Settings, store: Store) -> ASGIApp:
             *api.routes(settings, store),
             *pages.routes(settings, store, access),
         ],
-        middleware=[Middleware(_AccessMiddleware, access)],
+        middleware=[Middleware(_AccessMiddleware, access, store)],
         exception_handlers={TellwhyError: _answer_error, HTTPException: _answer_error},
     )
 
 
 class _AccessMiddleware:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, store: Store) -> None:
         self._app = app
         self._access = access
+        self._store = store
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -65,13 +68,24 @@ class _AccessMiddleware:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        request, denial = Request(scope, receive), None
-        if scope["path"] != "/healthz":
-            denial = self._access.check_address(request)
-            if not denial and not scope["path"].startswith(_OPEN):
-                denial = self._access.check_right(request, _right_for(scope), time.time())
+        request = Request(scope, receive)
+        denial = None if scope["path"].startswith(_PUBLIC) else await self._check(request)
         answer = await _error_response(request, *denial) if denial else self._app
         await answer(scope, receive, send_with_headers)
+
+    async def _check(self, request: Request) -> Denial | None:
+        access, right = self._access, _right_for(request.scope)
+        denial = access.check_closed(request, right) or access.check_address(request)
+        if denial or request.scope["path"] in _BEFORE_SIGN_IN:
+            return denial
+        denial = access.check_token(request, right)
+        if denial and right is Right.READ and COOKIE in request.cookies:
+            try:
+                if await run_in_threadpool(access.is_signed_in, request, self._store, time.time()):
+                    return None
+            except StoreUnavailable as error:
+                return Denial(503, scrub(error.args[0]))
+        return denial
 
 
 def _right_for(scope: Scope) -> Right:

@@ -57,18 +57,25 @@ def chart(overview: Overview) -> Chart:
     return Chart(bars, highest, [f"{datetime.fromtimestamp(at, UTC):{form}}" for at in moments])
 
 
-def waterfall(spans: Sequence[Span]) -> list[WaterfallRow]:
-    shown = most_telling(spans, _MAX_SPANS)
-    start = min((span.time for span in shown), default=0.0)
-    whole = max((span.time + span.duration_s - start for span in shown), default=0.0) or 1
-    return [
-        WaterfallRow(
-            span,
-            min((span.time - start) / whole * 100, 100 - _MIN_SIZE),
-            max(span.duration_s / whole * 100, _MIN_SIZE),
+def waterfall(*trees: Sequence[Span]) -> list[list[WaterfallRow]]:
+    """The rows of each tree. The first tree sets the scale, unless a later one reaches further."""
+    shown = [most_telling(spans, _MAX_SPANS) for spans in trees]
+    rows = []
+    for count, spans in enumerate(shown, 1):
+        so_far = [span for tree in shown[:count] for span in tree]
+        start = min((span.time for span in so_far), default=0.0)
+        whole = max((span.time + span.duration_s - start for span in so_far), default=0.0) or 1
+        rows.append(
+            [
+                WaterfallRow(
+                    span,
+                    min((span.time - start) / whole * 100, 100 - _MIN_SIZE),
+                    max(span.duration_s / whole * 100, _MIN_SIZE),
+                )
+                for span in spans
+            ]
         )
-        for span in shown
-    ]
+    return rows
 
 
 def _stack(period: Period, highest: int) -> list[Block]:

@@ -135,25 +135,30 @@ class _Pages:
         return await run_in_threadpool(self._search, request, pasted)
 
     def search(self, request: Request) -> Response:
-        query = read_query(parameters.Listing, request.query_params)
-        return self._search(request, query.q, query.offset)
+        query = read_query(parameters.Search, request.query_params)
+        return self._search(request, query.q, query.offset, as_list=query.list)
 
-    def _search(self, request: Request, pasted: str, offset: int = 0) -> Response:
+    def _search(
+        self, request: Request, pasted: str, offset: int = 0, *, as_list: bool = False
+    ) -> Response:
         if not pasted.strip():
             return render(request, "matches", it=None)
         try:
-            found = explain(
-                self._store, pasted, self._settings, at_least=Certainty.CERTAIN, offset=offset
-            )
+            at_least = None if as_list else Certainty.CERTAIN
+            found = explain(self._store, pasted, self._settings, at_least=at_least, offset=offset)
         except InputError as error:
             return render(request, "matches", 400, it=None, error=error, pasted=_kept(pasted))
         if isinstance(found, Story):
-            return _redirect("/requests", found.request_id or found.trace_id or "")
+            address = _address("/requests", found.request_id or found.trace_id or "")
+            # What was not found may be a secret, so it stays out of the address.
+            if found.not_found:
+                return _story(request, found, address)
+            return RedirectResponse(address, 303)
         if found.total_accounts == 1 and not found.total:
-            return _redirect("/accounts", found.accounts[0].id)
-        if found.query and request.method == "POST":
-            page = "/search" if found.total else "/accounts"
-            return RedirectResponse(f"{page}?{urlencode({'q': found.query})}", 303)
+            return RedirectResponse(_address("/accounts", found.accounts[0].id), 303)
+        if found.query and request.method == "POST" and not (found.total and found.not_found):
+            page = "/search?list=1&" if found.total else "/accounts?"
+            return RedirectResponse(f"{page}{urlencode({'q': found.query})}", 303)
         return _matches(request, found, pasted)
 
     def request(self, request: Request) -> Response:
@@ -161,7 +166,7 @@ class _Pages:
         found = explain(self._store, given, self._settings, at_least=Certainty.CERTAIN)
         if isinstance(found, Matches):
             return _matches(request, found, given)
-        return render(request, "request", it=found, waterfall=waterfall(found.spans))
+        return _story(request, found)
 
     def failures(self, request: Request) -> Response:
         wanted = {name: value for name, value in request.query_params.items() if value}
@@ -216,8 +221,10 @@ class _Pages:
         return render(request, "unrecognised", it=listed, pager=pager, **shown)
 
     def sign_in_form(self, request: Request) -> Response:
-        denial = self._access.check_right(request, Right.READ, time.time())
-        if denial and denial.status == 401:
+        access = self._access
+        if access.has_token(Right.READ) and not access.is_signed_in(
+            request, self._store, time.time()
+        ):
             return _sign_in_page(request, 200, {})
         return RedirectResponse("/", 303)
 
@@ -235,23 +242,33 @@ class _Pages:
         return response
 
     def sign_out(self, request: Request) -> Response:
+        self._access.sign_out(request, self._store, time.time())
         response = RedirectResponse("/sign-in", 303)
         response.delete_cookie(COOKIE)
         return response
 
 
+def _story(request: Request, story: Story, address: str | None = None) -> Response:
+    own, others = waterfall(story.spans, story.other_spans)
+    return render(request, "request", it=story, waterfall=own, others=others, address=address)
+
+
 def _matches(request: Request, found: Matches, pasted: str) -> Response:
     window = parameters.Window(offset=found.offset, limit=PAGE_SIZE)
-    pager = pager_by_offset("/search", {"q": found.query or ""}, window, found.total)
+    kept = {"list": "1", "q": found.query or ""}
+    pager = pager_by_offset("/search", kept, window, found.total)
     status = 200 if found.total or found.accounts else 404
-    return render(request, "matches", status, it=found, pager=pager, pasted=_kept(pasted))
+    address = f"/search?{urlencode(kept)}" if found.total else None
+    shown = {"pager": pager, "pasted": _kept(pasted), "address": address}
+    return render(request, "matches", status, it=found, **shown)
 
 
 def _sign_in_page(
     request: Request, status: int, form: dict[str, str], wrong: bool = False
 ) -> Response:
     pasted = _kept(form.get("q", ""))
-    return render(request, "sign_in", status, then=_own_address(form), pasted=pasted, wrong=wrong)
+    then = _own_address(form)
+    return render(request, "sign_in", status, then=then, address=then, pasted=pasted, wrong=wrong)
 
 
 def _kept(pasted: str) -> str:
@@ -263,8 +280,8 @@ def _own_address(form: dict[str, str]) -> str:
     return form["then"] if _OWN_ADDRESS.fullmatch(form.get("then", "")) else "/"
 
 
-def _redirect(page: str, id_: str) -> Response:
-    return RedirectResponse(f"{page}/{quote(id_, safe='')}", 303)
+def _address(page: str, id_: str) -> str:
+    return f"{page}/{quote(id_, safe='')}"
 
 
 async def _form(request: Request) -> dict[str, str]:

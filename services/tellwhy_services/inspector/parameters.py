@@ -47,6 +47,11 @@ class Listing(Window):
     q: str = ""
 
 
+class Search(Listing):
+    # Set by the redirect of a loose match, which must stay a list though `q` is now exact.
+    list: bool = False
+
+
 class Unrecognised(Window):
     since: When | None = None
 

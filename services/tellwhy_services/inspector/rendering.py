@@ -5,7 +5,6 @@ import re
 import shlex
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from tellwhy import Code
+from tellwhy import Code, Reason
 from tellwhy._internal import dollars, printable
 from tellwhy_services.inspector.access import COOKIE
 from tellwhy_services.inspector.parameters import Window
@@ -76,15 +75,6 @@ def _shown(value: object) -> object:
     return "" if value is None else value
 
 
-def _as_moment(value: object) -> float | None:
-    """Another service's event may hold anything under the name that ours give a time."""
-    try:
-        moment = datetime.fromisoformat(str(value))
-        return moment.astimezone(UTC).timestamp() if moment.tzinfo else None
-    except (ValueError, OverflowError):
-        return None
-
-
 def _as_text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     # A traceback names its exception at the end.
@@ -103,7 +93,6 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     "ago": lambda moment: formatting.ago(moment, time.time()),
     "age": lambda moment: in_words(time.time() - moment),
-    "as_moment": _as_moment,
     "as_text": _as_text,
     "dollars": dollars,
     "hue": _hue,
@@ -115,7 +104,12 @@ _templates.filters |= {
     "segment": partial(quote, safe=""),
     "shell_word": shlex.quote,
 }
-_templates.globals |= {"CODES": list(Code), "NONE": NONE, "formatting": formatting}
+_templates.globals |= {
+    "CODES": list(Code),
+    "REASONS": list(Reason),
+    "NONE": NONE,
+    "formatting": formatting,
+}
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> HTMLResponse:

@@ -1,8 +1,8 @@
 """The other attempts of the same call. To the gateway, each is a request of its own.
 
-A retry has the account, route, model and size of a request that could be retried, and begins soon
-after it. That alone makes it possible. A shared trace or caller's id proves it. Where it could
-follow either of two requests, as when two calls retry side by side, it is joined to neither.
+A retry has the account, route, model and size of a request that could be retried, begins soon after
+it, and has the next number of the caller's SDK. A shared trace or caller's id then proves it. Where
+it could follow either of two requests, as when two calls retry side by side, it joins neither.
 """
 
 from collections.abc import Sequence
@@ -31,14 +31,14 @@ class AttemptGroup(NamedTuple):
     proven: bool
 
 
-def call_of(db: Connection, record: Record) -> AttemptGroup:
+def attempts_of(db: Connection, record: Record) -> AttemptGroup:
     if record.attempt == 0 and not _can_be_retried(record):
         return AttemptGroup([record], proven=True)
-    # Received spans tell no size, so a trace's next call would pass for a retry.
-    groups = dict.fromkeys(("trace_id", "client_request_id"), record.service is None)
-    # Without the SDK's numbering, an account's next request is no hint at all.
-    if record.attempt is not None:
-        groups["account_id"] = False
+    if record.attempt is None:
+        # Different calls share a trace, and can share a correlation id too.
+        groups = {"client_request_id": False}
+    else:
+        groups = {"trace_id": True, "client_request_id": True, "account_id": False}
     for name, proves in groups.items():
         if getattr(record, name):
             chain = _chain(record, _alike(db, record, name))

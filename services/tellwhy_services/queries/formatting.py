@@ -1,9 +1,13 @@
 """Times, sizes and facts in the words that the terminal and the pages share."""
 
+import json
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from tellwhy._internal import attributes as names
+from tellwhy._internal import dollars
 from tellwhy_services.queries.views import (
+    Event,
     Matches,
     Outcome,
     RequestSummary,
@@ -43,6 +47,15 @@ def duration(seconds: float) -> str:
         if seconds < 120
         else in_words(seconds)
     )
+
+
+def length_of_time(seconds: float) -> str:
+    """In its two largest units: `1 hour 10 minutes`."""
+    larger = next((size for size in (86_400, 3600, 60) if seconds >= size), None)
+    smaller = {86_400: 3600, 3600: 60, 60: 1}.get(larger or 0)
+    if larger and smaller and seconds % larger >= smaller:
+        return f"{in_words(seconds)} {in_words(seconds % larger)}"
+    return in_words(seconds)
 
 
 def counted(count: int, noun: str) -> str:
@@ -150,6 +163,33 @@ def tokens(story: Story) -> str | None:
     return ", ".join(f"{n:,} {way}" for way, n in counts.items() if n is not None) or None
 
 
+def properties(event: Event) -> list[tuple[str, str]]:
+    """Names and values in words: `dark_for_s` of 83.076 is `dark for`, `1 minute 23 seconds`."""
+    return [_property(*pair) for pair in event.properties.items() if pair[1] is not None]
+
+
+def _property(name: str, value: object) -> tuple[str, str]:
+    """Another service's event may hold any type under any name."""
+    shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, bool):
+        shown = "yes" if value else "no"
+    elif isinstance(value, int | float) and 0 <= value < 1e15:
+        if name.endswith("_s"):
+            name, shown = name.removesuffix("_s"), length_of_time(value)
+        elif name.endswith("_usd"):
+            name, shown = name.removesuffix("_usd"), dollars(value) or ""
+    elif isinstance(value, str):
+        with suppress(ValueError, OverflowError):
+            if (moment := datetime.fromisoformat(value)).tzinfo:
+                shown = date_and_time(moment.astimezone(UTC).timestamp())
+    return name.replace("_", " "), shown
+
+
+def not_found(found: Story | Matches) -> str | None:
+    ids = found.not_found
+    return f"No stored request has the id {' or '.join(ids)}." if ids else None
+
+
 def reach(matches: Matches, now: float) -> str:
     if matches.oldest is None:
         return "The store holds no requests yet."
@@ -157,7 +197,7 @@ def reach(matches: Matches, now: float) -> str:
 
 
 def reply_to_customer(story: Story) -> str | None:
-    """Made only of what the customer was told or did, so it can hold no upstream detail."""
+    """Made only of what the customer was already told, or did."""
     found = f"We found your request of {_moment(story.time)}."
     if story.outcome == "cancelled":
         paragraphs = [

@@ -8,6 +8,11 @@ from sqlalchemy import Connection, null, select
 from tellwhy_services.queries.views import AccountName
 from tellwhy_services.store.schema import accounts, activity
 
+# Latin letters that Unicode does not decompose, as people type them on another keyboard.
+_PLAIN_LETTERS = str.maketrans(
+    dict(zip("øłđðħŧŋ\u0131", "olddhtni", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}
+)
+
 
 def accounts_named(db: Connection, part: str, *, exact_only: bool = False) -> list[AccountName]:
     """In alphabetical order, and last those that only other services' spans have named.
@@ -47,7 +52,7 @@ def sort_key(name: str) -> tuple[str, str]:
 def fold(text: str) -> str:
     if text.isascii():
         return text.lower()
-    letters = unicodedata.normalize("NFKD", text.casefold())
+    letters = unicodedata.normalize("NFKD", text.casefold()).translate(_PLAIN_LETTERS)
     return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 

@@ -43,9 +43,14 @@ _PART_OF_UUID = re.compile(
     rf"(?: ?{_GAP} ?-?(?P<last>{_DIGITS}))?(?![\w-])"
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_CLIENT_TIMEOUT = re.compile(
-    r"timeout|timed out|AbortError|operation was aborted|deadline exceeded", re.I
+# The names and messages of timeout errors. A setting or an `except` clause is neither.
+_TIMEOUT_ERROR = re.compile(
+    r"(?<!except )(?<![\w.])[\w.]{0,80}?"
+    r"(?:Timeout(?:Error|Exception)|(?:Read|Write|Connect|Pool)Timeout|AbortError|ETIMEDOUT)"
+    r"(?![\w=])|(?i:\b(?:timed out|deadline exceeded|timeout (?:of \d+ ?ms )?exceeded"
+    r"|i/o timeout|operation was aborted)\b|^timeout$)"
 )
+_HTTP_ERROR = re.compile(r"\b(?:HTTP\S{0,4}|status|code|error|gets?|got)\W{1,4}[45]\d\d\b", re.I)
 _JSON_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
 
 
@@ -62,18 +67,24 @@ class IdPart(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SearchTerms:
-    """`whole` is all of the text on one line, and `named` are given as request ids."""
+    """`whole` is all of the text on one line. `ids` are labelled as ids, or have the form of one.
+
+    `words` may be ids by chance, as a port or a ticket's number may.
+    """
 
     whole: str
-    named: list[str]
-    uuids: list[str]
-    trace_ids: list[str]
+    ids: list[str]
     words: list[str]
     parts: list[IdPart]
 
     @property
     def tells_of_a_timeout(self) -> bool:
-        return bool(_CLIENT_TIMEOUT.search(self.whole))
+        """A client that was answered with a status did not time out."""
+        return bool(_TIMEOUT_ERROR.search(self.whole)) and not _HTTP_ERROR.search(self.whole)
+
+    @property
+    def has_whole_id(self) -> bool:
+        return any(_UUID.fullmatch(found) for found in _LABELLED.findall(self.whole))
 
 
 def parse_paste(pasted: str) -> SearchTerms:
@@ -88,16 +99,17 @@ def parse_paste(pasted: str) -> SearchTerms:
     trace_ids = _distinct(found.lower() for found in _TRACE_ID.findall(text))
     uuids = [re.sub(r"[\s>]", "", found).lower() for found in _UUID.findall(text)]
     words = (word.rstrip(".-") for word in _WORD.findall(text))
-    named = _distinct(found.rstrip(".:") for found in _LABELLED.findall(text))
-    parts = [*_parts_of_uuids(_UUID.sub(" ", text).lower(), alone=" " not in whole)]
+    # A labelled UUID is among `uuids` already, even if a line break has split it.
+    rest = _UUID.sub(";", text)
+    named = _distinct(found.rstrip(".:") for found in _LABELLED.findall(rest))
+    parts = [*_parts_of_uuids(rest.lower(), alone=" " not in whole)]
+    prefixes = [part.begins for part in parts if part.digits >= PRINTED_LENGTH and not part.ends]
     # Another service's ids may have any shape.
     parts += [IdPart(one, "") for one in (named if " " in whole else [whole]) if len(one) <= 200]
     parts = [part for part in dict.fromkeys(parts) if len("".join(part)) >= _MIN_PART_LENGTH]
     return SearchTerms(
         whole=whole,
-        named=named,
-        uuids=_distinct([*uuids, *map(_with_hyphens, trace_ids)]),
-        trace_ids=trace_ids,
+        ids=_distinct([*uuids, *trace_ids, *named, *prefixes]),
         words=_distinct(word for word in words if re.search(r"[0-9_]", word)),
         parts=parts[:_MAX_PARTS],
     )
@@ -122,8 +134,13 @@ def _parts_of_uuids(text: str, alone: bool) -> Iterator[IdPart]:
             yield IdPart("", first) if found["ends"] or found["gap"] else IdPart(first, "")
 
 
-def _with_hyphens(digits: str) -> str:
-    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+def with_hyphens(digits: str, *, at_end: bool = False) -> str:
+    """Bare hex digits as they stand at the start, or at the end, of a UUID."""
+    if not re.fullmatch("[0-9a-fA-F]{1,32}", digits):
+        return digits
+    padded = digits.rjust(32) if at_end else digits.ljust(32)
+    groups = padded[:8], padded[8:12], padded[12:16], padded[16:20], padded[20:]
+    return "-".join(groups).strip(" -")
 
 
 def _distinct(values: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """From pasted text to the requests that it could mean, by the surest search that finds any."""
 
+import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cache
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Column, Connection, and_, func, or_, select
 
+from tellwhy import scrub
 from tellwhy_services.queries.names import accounts_named
 from tellwhy_services.queries.pastes import (
     MIN_TELLING_LENGTH,
@@ -15,6 +17,7 @@ from tellwhy_services.queries.pastes import (
     SearchTerms,
     only_words,
     parse_paste,
+    with_hyphens,
 )
 from tellwhy_services.queries.requests import (
     CANCELLED,
@@ -37,6 +40,10 @@ _RECENT_REQUESTS = 50_000
 _RECENT_FAILURES = 20_000
 _TIMEOUT_QUERY = "timeout"
 _MIN_SENTENCE_LENGTH = 16
+# A shorter id of another service may equal a port or a ticket's number by chance.
+_MIN_UNIQUE_LENGTH = 16
+_HEX = re.compile("[0-9a-f-]+", re.IGNORECASE)
+_SPAN_ID = re.compile("[0-9a-f]{16}")
 _MAX_NAME_LENGTH = 200
 _MAX_ACCOUNTS = 10
 _MAX_WITHOUT_RECORD = 200
@@ -49,6 +56,15 @@ class Certainty(IntEnum):
     CHANCE = 0
     LIKELY = 1
     CERTAIN = 2
+
+
+class _Strength(IntEnum):
+    """Which id wins where a text holds several."""
+
+    SHORT = 0
+    # A trace's, a caller's or a provider's. Callers choose some of these.
+    FOREIGN = 1
+    REQUEST = 2
 
 
 class _SearchResult(NamedTuple):
@@ -65,19 +81,27 @@ def explain(
     pasted: str,
     settings: Settings | None = None,
     *,
-    at_least: Certainty = Certainty.LIKELY,
+    at_least: Certainty | None = Certainty.LIKELY,
     offset: int = 0,
 ) -> Story | Matches:
-    """The story if one request matches, surely enough. Empty or endless text is an `InputError`."""
+    """The story if one request matches with the certainty `at_least`; with None, always a list.
+
+    Empty or endless text is an `InputError`.
+    """
     terms = parse_paste(pasted)
     with store.read() as db:
-        found = next((one for one in _searches(db, terms) if one.ids), None)
-        if found and len(found.ids) == 1 and found.certainty >= at_least:
+        found, unknown = _by_ids(db, terms)
+        found = found or next((one for one in _loose_searches(db, terms) if one.ids), None)
+        not_found = _not_found(db, unknown, found) if found else []
+        if found and len(found.ids) == 1 and at_least is not None and found.certainty >= at_least:
             if story := _story(db, found.ids[0]):
                 story.matched = None if found.certainty is Certainty.CERTAIN else found.matched
+                story.not_found = not_found
                 add_advice(db, story, settings)
                 return story
-        return _matches(db, terms, found, offset)
+        matches = _matches(db, terms, found, offset)
+        matches.not_found = not_found
+        return matches
 
 
 def oldest(db: Connection) -> Moment | None:
@@ -109,26 +133,83 @@ def _matches(
     )
 
 
-def _searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResult]:
-    """Callers choose their own ids and trace ids, so these never win over a request id."""
-    yield _by_id(db, terms.named)
-    yield _by_id(db, [terms.whole, *terms.uuids])
-    given = _spellings([terms.whole, *terms.named, *terms.uuids])
-    yield from _by_foreign_id(db, given, Certainty.CERTAIN)
-    # A word of a longer text, such as a port, may be some caller's id by chance.
-    for word_length, certainty in ((16, Certainty.CERTAIN), (0, Certainty.LIKELY)):
-        words = [word for word in terms.words if len(word) >= word_length]
-        yield from _by_foreign_id(db, _spellings(words), certainty)
-        yield _by_id(db, words)._replace(certainty=certainty)
-    for trace_id in terms.trace_ids:
-        yield _by_trace(db, trace_id)
+def _by_ids(db: Connection, terms: SearchTerms) -> tuple[_SearchResult | None, list[str]]:
+    """The requests that the strongest ids name, and the ids that name none.
+
+    A weaker id can only narrow down what a stronger one found.
+    """
+    long_words = (word for word in terms.words if len(word) >= _MIN_UNIQUE_LENGTH)
+    looked_up = {
+        one: _look_up(db, one) for one in dict.fromkeys([*terms.ids, terms.whole, *long_words])
+    }
+    ranked = sorted(filter(None, looked_up.values()), key=lambda pair: pair[0], reverse=True)
+    groups: list[_SearchResult] = []
+    for strength, result in ranked:
+        named = set(result.ids)
+        for index, group in enumerate(groups):
+            if shared := [id_ for id_ in group.ids if id_ in named]:
+                if len(shared) < len(group.ids):
+                    groups[index] = _joined([group, result], shared)
+                break
+        else:
+            if strength == ranked[0][0]:
+                groups.append(result)
+    unknown = [one for one in terms.ids if not looked_up[one]]
+    if not groups:
+        return None, unknown
+    found = _joined(groups, _union(group.ids for group in groups))
+    is_doubtful = unknown and ranked[0][0] is _Strength.SHORT
+    return found._replace(certainty=Certainty.LIKELY) if is_doubtful else found, unknown
+
+
+def _look_up(db: Connection, given: str) -> tuple[_Strength, _SearchResult] | None:
+    """Indexed searches only."""
+    if len(given) > _MAX_NAME_LENGTH:
+        return None
+    is_short = len(given) < _MIN_UNIQUE_LENGTH
+    if (result := _by_id(db, [given, with_hyphens(given)])).ids:
+        return _Strength.SHORT if is_short else _Strength.REQUEST, result
+    is_prefix = IdPart(given, "").digits >= PRINTED_LENGTH
+    if is_prefix and _HEX.fullmatch(given) and (result := _by_part(db, IdPart(given, ""))).ids:
+        return _Strength.REQUEST, result
+    for result in _by_foreign_id(db, _spellings([given, with_hyphens(given)]), Certainty.CERTAIN):
+        return _Strength.SHORT if is_short else _Strength.FOREIGN, result
+    if is_prefix and _HEX.fullmatch(given) and (result := _by_trace(db, given.lower())).ids:
+        return _Strength.FOREIGN, result
+    return None
+
+
+def _joined(results: list[_SearchResult], ids: list[str]) -> _SearchResult:
+    matched = " ".join(dict.fromkeys(one.matched for one in results))
+    queries = [one.query for one in results]
+    # Labelled, so that each is read as an id again when the query is pasted.
+    labelled = (one if " " in one or len(queries) == 1 else f"(req {one})" for one in queries)
+    return _SearchResult(ids, matched, " ".join(labelled), Certainty.CERTAIN)
+
+
+def _not_found(db: Connection, unknown: list[str], found: _SearchResult) -> list[str]:
+    """Without the other ids that a log line holds: its span's and its account's."""
+    ids = [
+        one
+        for one in unknown
+        if len(one) >= PRINTED_LENGTH
+        and not _SPAN_ID.fullmatch(one)
+        and one.lower() not in found.query.lower()
+    ]
+    of_account = select(requests.c.seq).limit(1)
+    return [scrub(one) for one in ids if not db.scalar(of_account.filter_by(account_id=one))]
+
+
+def _loose_searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResult]:
+    """For text in which no whole id is known, the surest search first."""
     long = [part for part in terms.parts if part.digits >= PRINTED_LENGTH]
     short = [part for part in terms.parts if part not in long]
     for part in long:
         yield from _by_ends(db, part)
-    # Whoever has a whole id wants that request, and not others that read the same.
-    has_whole_id = set(map(str.lower, terms.named)) & set(terms.uuids)
-    if not has_whole_id and (told := _by_sentence(db, terms.whole)).ids:
+    yield _by_id(db, terms.words)._replace(certainty=Certainty.LIKELY)
+    yield from _by_foreign_id(db, _spellings(terms.words), Certainty.LIKELY)
+    # A whole id that is not stored must not open another request with the same sentence.
+    if not terms.has_whole_id and (told := _by_sentence(db, terms.whole)).ids:
         # A few digits beside a sentence may be a ticket's number. They can only narrow it down.
         yield from (_both(told, _by_part(db, part)) for part in short)
         yield told
@@ -136,7 +217,7 @@ def _searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResult]:
         yield from _by_ends(db, part)
     for part in terms.parts:
         yield from _by_middle(db, part, foreign=" " not in terms.whole)
-    if terms.tells_of_a_timeout and not has_whole_id:
+    if terms.tells_of_a_timeout and not terms.has_whole_id:
         matched = "These are the latest requests whose callers hung up."
         yield _SearchResult(_latest(db, CANCELLED), matched, _TIMEOUT_QUERY, Certainty.CHANCE)
 
@@ -163,7 +244,9 @@ def _by_id(db: Connection, ids: list[str]) -> _SearchResult:
     # A span that spells a request's id in another case does not make it a second request.
     found = [one for one in found if one == one.lower() or one.lower() not in found]
     query = " ".join(f"(req {one})" for one in found)
-    return _SearchResult(found, "The request id is in your text.", query, Certainty.CERTAIN)
+    return _SearchResult(
+        found, f"The request id is {' or '.join(found)}.", query, Certainty.CERTAIN
+    )
 
 
 _CARRIED_IDS = (spans.c.request_id, logs.c.request_id)
@@ -197,8 +280,10 @@ def _by_trace(db: Connection, beginning: str) -> _SearchResult:
 
 def _by_part(db: Connection, part: IdPart) -> _SearchResult:
     def fits(column: Column[str]) -> Condition:
-        beginnings = (_begins(column, one) for one in _spellings([part.begins]))
-        ending = column.endswith(part.ends, autoescape=True)
+        spelled = _spellings([part.begins, with_hyphens(part.begins)])
+        beginnings = (_begins(column, one) for one in spelled)
+        endings = {part.ends, with_hyphens(part.ends, at_end=True)}
+        ending = or_(*(column.endswith(one, autoescape=True) for one in endings))
         return and_(or_(*beginnings), ending) if part.begins else _scanning(ending)
 
     ids = _latest(db, fits(requests.c.id))

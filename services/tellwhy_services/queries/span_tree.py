@@ -1,7 +1,8 @@
 """Spans put in the order of a tree. Callers shape traces, so any shape must do."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from tellwhy_services.queries.views import Span
 
@@ -32,20 +33,39 @@ def in_tree_order(spans: Iterable[Span]) -> list[Span]:
     return list(ordered.values())
 
 
-def about(request_ids: Collection[str], ordered: Sequence[Span]) -> list[Span]:
-    """Without the branches that belong to other requests of the same trace."""
+class Branch(NamedTuple):
+    """`spans` are a request's own and their ancestors, and `others` the rest of the trace.
+
+    `forks` are the ids of the ancestors from which other branches hang too.
+    """
+
+    spans: list[Span]
+    others: list[Span]
+    forks: set[str]
+
+
+def branch_of(ordered: Sequence[Span], is_own: Callable[[Span], bool]) -> Branch:
+    """A span that `is_own` passes that on to its descendants, down to another request's id."""
     path: list[tuple[Span, bool]] = []
     kept: set[_Key] = set()
+    own: set[_Key] = set()
     for span in ordered:
         del path[span.depth :]
-        inherited = not path or path[-1][1]
-        ours = span.request_id in request_ids if span.request_id else inherited
+        ours = is_own(span) or bool(path and path[-1][1] and not span.request_id)
         path.append((span, ours))
-        for ancestor, _ in reversed(path) if ours else ():
-            if _key(ancestor) in kept:
-                break
-            kept.add(_key(ancestor))
-    return [span for span in ordered if _key(span) in kept]
+        if ours:
+            own.add(_key(span))
+            for ancestor, _ in reversed(path):
+                if _key(ancestor) in kept:
+                    break
+                kept.add(_key(ancestor))
+    others = [span for span in ordered if _key(span) not in kept]
+    parents = set(map(_parent_key, others)) - own
+    for span in reversed(ordered):
+        if _key(span) in parents and _parent_key(span) not in own:
+            parents.add(_parent_key(span))
+    spans = [span for span in ordered if _key(span) in kept]
+    return Branch(spans, others, {span.span_id for span in spans if _key(span) in parents})
 
 
 def most_telling(ordered: Sequence[Span], count: int) -> list[Span]:

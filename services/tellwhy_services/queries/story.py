@@ -1,5 +1,6 @@
 """Gathers all that the store knows of one request."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import asdict
@@ -9,7 +10,7 @@ from tellwhy import Code
 from tellwhy._internal import whose_fault
 from tellwhy_services.ingest import traces as received
 from tellwhy_services.queries import advice, formatting, span_tree
-from tellwhy_services.queries.attempts import call_of
+from tellwhy_services.queries.attempts import attempts_of
 from tellwhy_services.queries.dark import served_again_at
 from tellwhy_services.queries.events import event_of
 from tellwhy_services.queries.names import names_of
@@ -31,6 +32,7 @@ from tellwhy_services.store.schema import accounts, events, logs, requests
 MAX_SPANS = 20_000
 MAX_LOGS = 200
 _MAX_TRACES = 20
+_MAX_OTHER_SPANS = 200
 
 _spans = schema.spans
 _AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c and name != "time"]
@@ -63,7 +65,7 @@ _EVENTS = select(events).where(events.c.request_id.in_(_IDS))
 
 def story_of_request(db: Connection, request_id: str) -> Story | None:
     record = db.execute(_RECORD, {"id": request_id}).first()
-    call = call_of(db, record) if record else None
+    call = attempts_of(db, record) if record else None
     attempts = [] if not (record and call) else call.attempts if call.proven else [record]
     ids = [attempt.id for attempt in attempts] or [request_id]
     carrying, more = _read_spans(db, _SPANS_WITH_ID, ids=ids)
@@ -71,10 +73,15 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     traces = [one.trace_id for one in attempts] or [one.trace_id for one in carrying]
     traces = list(dict.fromkeys(filter(None, traces)))[:_MAX_TRACES]
     around, more_around = _read_spans(db, _SPANS_AROUND, ids=ids, traces=traces)
-    spans = span_tree.about(ids, span_tree.in_tree_order([*carrying, *around]))
-    if record and record.service and not carrying:
-        spans = _without_other_requests(spans, attempts)
-    lines = _read_logs(db, _LOGS_OF_REQUEST, ids=ids, traces=traces)
+    ordered = span_tree.in_tree_order([*carrying, *around])
+    roots = {_root_span_id(one, ordered) for one in attempts if one.service}
+    branch = span_tree.branch_of(
+        ordered, lambda span: span.request_id in ids or span.span_id in roots
+    )
+    spans = branch.spans
+    lines, other_lines = _split_logs(
+        db.execute(_LOGS_OF_REQUEST, {"ids": ids, "traces": traces}), branch
+    )
     if record and call:
         story = _as_recorded(db, record, record.account_name)
         story.attempts = [_attempt(*numbered) for numbered in enumerate(call.attempts)]
@@ -85,6 +92,8 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
         return None
     emitted = sorted(db.execute(_EVENTS, {"ids": ids}), key=lambda row: row.seq)
     story.events = list(map(event_of, emitted))
+    story.other_spans = span_tree.most_telling(branch.others, _MAX_OTHER_SPANS)
+    story.other_logs = sorted(other_lines, key=lambda line: line.time)
     return _with(story, spans, more or more_around, lines)
 
 
@@ -122,19 +131,37 @@ def _with(story: Story, spans: list[Span], more_spans: bool, lines: list[LogLine
     return story
 
 
-def _without_other_requests(spans: list[Span], records: list[Record]) -> list[Span]:
-    """Spans that know nothing of us carry no request id, so only the tree says whose they are."""
-    if sum(span.kind == "server" for span in spans) < 2:
-        return spans
-    ids = {record.id for record in records}
-    rows = (_as_row(span) for span in spans if span.trace_id == records[0].trace_id)
-    others = {
-        span["span_id"]
-        for request in received.requests_in(rows)
-        if not any(map(request.gave, records))
-        for span in request.spans
-    }
-    return [span for span in spans if span.span_id not in others or span.request_id in ids]
+def _root_span_id(record: Record, spans: list[Span]) -> str | None:
+    """Received spans need not carry a request id. The record began when its root span did."""
+    starting = (
+        one
+        for one in spans
+        if one.trace_id == record.trace_id
+        and (one.time == record.time or record.id.endswith(one.span_id))
+    )
+    root = min(
+        starting,
+        key=lambda one: (
+            not record.id.endswith(one.span_id),
+            one.duration_s != record.duration_s,
+            one.depth,
+        ),
+        default=None,
+    )
+    return root and root.span_id
+
+
+def _split_logs(
+    rows: Iterable[Record], branch: span_tree.Branch
+) -> tuple[list[LogLine], list[LogLine]]:
+    """The request's own lines, and those that another branch of its trace may have written."""
+    exclusive = {span.span_id for span in branch.spans} - branch.forks
+    own: list[LogLine] = []
+    others: list[LogLine] = []
+    for row in rows:
+        is_own = row.request_id or row.span_id in exclusive or not branch.others
+        (own if is_own else others).append(view_of(LogLine, row._asdict()))
+    return own, others
 
 
 def _without_record(

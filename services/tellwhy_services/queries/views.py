@@ -115,7 +115,9 @@ class Story(Struct, kw_only=True):
     `attempts` includes this request. Unless `attempts_proven`, the others only look like retries
     of it, and their spans and logs are left out. `spans` is in tree order.
     With `forwarded_key`, the `own_key` was the caller's, passed on to another gateway.
-    `matched` says how the request was found, if that was not by a sure id.
+    `matched` says how the request was found, if that was not by a sure id, and `not_found`
+    lists the other ids of the search, which no stored request has. `other_spans` and `other_logs`
+    are of the same trace, but not of this request.
     """
 
     request_id: str | None
@@ -155,12 +157,15 @@ class Story(Struct, kw_only=True):
     upstream_request_id: str | None = None
     served_again_at: Moment | None = None
     matched: str | None = None
+    not_found: list[str] = []
     attempts: list[Attempt] = []
     attempts_proven: bool = True
     spans: list[Span] = []
     more_spans: bool = False
     logs: list[LogLine] = []
     more_logs: bool = False
+    other_spans: list[Span] = []
+    other_logs: list[LogLine] = []
     events: list[Event] = []
 
 
@@ -175,7 +180,8 @@ class Matches(Struct, kw_only=True):
     """The requests that a text could mean, the latest first, and the accounts that it names.
 
     `matched` says what they have in common with the text. `query` finds them again, and holds
-    nothing but stored text. `oldest` is how far back the store reaches.
+    nothing but stored text. `oldest` is how far back the store reaches. `not_found` lists the ids
+    of the text that no stored request has, where something else in it matched.
     """
 
     matches: list[RequestSummary]
@@ -188,6 +194,7 @@ class Matches(Struct, kw_only=True):
     accounts: list[AccountName] = []
     total_accounts: int = 0
     client_timeout: bool = False
+    not_found: list[str] = []
 
 
 class FailurePage(Struct):

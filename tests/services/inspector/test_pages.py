@@ -52,17 +52,21 @@ def test_a_forwarded_key_is_not_called_shared(settings, store):
 
 
 @pytest.mark.parametrize(
-    ("since", "shown"),
+    ("name", "value", "shown"),
     [
-        ("2026-03-01T10:30:00.871234+01:00", "2026-03-01 09:30:00 UTC"),
-        ("0001-01-01T00:00:00+23:00", "0001-01-01T00:00:00+23:00"),
-        ("<last week>", "&lt;last week&gt;"),
+        ("since", "2026-03-01T10:30:00.871234+01:00", "since</span> 2026-03-01 09:30:00 UTC"),
+        ("since", "0001-01-01T00:00:00+23:00", "0001-01-01T00:00:00+23:00"),
+        ("since", "<last week>", "&lt;last week&gt;"),
+        ("dark_for_s", 83.076, "dark for</span> 1 minute 23 seconds"),
+        ("dark_for_s", "long", "dark for s</span> long"),
+        ("limit_usd", 30.0, "limit</span> $30"),
+        ("trialing", False, "trialing</span> no"),
     ],
 )
-def test_an_events_time_reads_like_every_other(client, store, since, shown):
+def test_an_events_values_are_shown_in_words(client, store, name, value, shown):
     event = {"id": "1", "event": "paused", "time": "2026-03-02T00:00:00Z", "account_id": None}
     with store.write() as db:
-        append_events(db, [event | {"request_id": None, "properties": {"since": since}}])
+        append_events(db, [event | {"request_id": None, "properties": {name: value}}])
     assert shown in client.get("/events").text
 
 

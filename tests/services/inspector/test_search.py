@@ -39,6 +39,9 @@ def test_each_way_of_quoting_a_request_finds_it_and_only_a_sure_one_opens_it(cli
         ID.replace("-", ""),
         f"Ticket 123456 of 2026-12-26: {SENTENCE} (req {ID[:19]}\n> {ID[19:]})",
         "5599fa1b",
+        ID.replace("-", "")[:16],
+        f"request {ID.replace('-', '')[:12].upper()} failed",
+        f"span_id=00f067aa0ba902b7 trace_id={'7d' * 16} request_id={ID}",
         "5599fa1b…f718",
         "it was 5599fa1b-...-de202591f718, I think",
         "7d" * 16,
@@ -49,6 +52,7 @@ def test_each_way_of_quoting_a_request_finds_it_and_only_a_sure_one_opens_it(cli
         "5599": "begins with 5599",
         "5599...f718": "begins with 5599 and ends with f718",
         "id ends with de202591f718": "ends with de202591f718",
+        "ends with 9b64de202591f718": "ends with 9b64de202591f718",
         "…F718": "ends with f718",
         "de202591f718": "contains de202591f718",
         "we saw 7c3e-4d2a in the log": "contains 7c3e-4d2a",
@@ -69,6 +73,62 @@ def test_each_way_of_quoting_a_request_finds_it_and_only_a_sure_one_opens_it(cli
         page = client.post("/search", data={"q": pasted})
         assert (page.request.method, page.url.path, ID in page.text) == ("GET", "/search", True)
         assert "sk-proj" not in unquote_plus(str(page.url)), pasted
+
+
+def test_the_strongest_id_wins_and_a_word_that_is_an_id_by_chance_gives_a_list(
+    client, store, stored
+):
+    other = record_request(store, time.time(), client_request_id="100234")
+    record_request(store, time.time(), client_request_id="5599fa1b")
+    for pasted in (
+        "Ticket #100234: please check request 5599fa1b",
+        json.dumps({"pid": 100234, "trace_id": "7d" * 16}),
+        json.dumps({"request_id": "100234", "trace_id": "7d" * 16}),
+    ):
+        assert client.post("/search", data={"q": pasted}).url.path == f"/requests/{ID}", pasted
+    assert client.post("/search", data={"q": "100234"}).url.path == f"/requests/{other}"
+    for pasted in ("Ticket #100234 is urgent", "Ticket #100234: please check request 6a242ed9"):
+        page = client.post("/search", data={"q": pasted})
+        assert (page.url.path, "caller&#39;s id is 100234" in page.text) == ("/search", True)
+    assert "No stored request has the id 6a242ed9" in page.text
+
+
+def test_of_two_ids_both_are_listed_or_the_missing_one_is_named(client, store, stored):
+    gone = "00000000-0000-4000-8000-000000000000"
+    for pasted, listed, missing in (
+        (f"{ID} and {OTHER_ID}", [OTHER_ID, ID], []),
+        (f"{ID} and req 4010c2d7", [OTHER_ID, ID], []),
+        ("5599fa1b, 4010c2d7 and 6a242ed9", [OTHER_ID, ID], ["6a242ed9"]),
+        (f"(req {gone}) (req {ID})", [ID], [gone]),
+        (f"{ID} trace {'ee' * 16}", [ID], ["ee" * 16]),
+    ):
+        found = client.get("/api/search", params={"q": pasted}).json()
+        assert ([one["request_id"] for one in found["matches"]], found["not_found"]) == (
+            listed,
+            missing,
+        )
+        again = client.post("/search", data={"q": pasted}).text
+        assert all(one in again for one in (*listed, *missing)), pasted
+
+
+@pytest.mark.parametrize(
+    ("pasted", "is_timeout"),
+    [
+        ("openai.APITimeoutError: Request timed out.", True),
+        ("httpx.ReadTimeout", True),
+        ("AxiosError: timeout of 5000ms exceeded", True),
+        ("context deadline exceeded (Client.Timeout exceeded while awaiting headers)", True),
+        ("DOMException [AbortError]: This operation was aborted", True),
+        ("we raised our timeout to 60s, and still get HTTP 402", False),
+        ("  r = client.post(url, timeout=30)\nKeyError: 'choices'", False),
+        ("Client(timeout=httpx.Timeout(30), ReadTimeout=5)", False),
+        ("  except openai.APITimeoutError:\nValueError: no", False),
+        ("httpx.ReadTimeout\n\nThen: openai.APIStatusError: Error code: 402", False),
+        ("504 Gateway Timeout", False),
+    ],
+)
+def test_only_a_timeout_error_is_taken_for_one(pasted, is_timeout):
+    assert parse_paste(pasted).tells_of_a_timeout == is_timeout
 
 
 def test_explain_tells_a_likely_request_with_what_matched_and_lists_a_chance_one(store, stored):
@@ -128,6 +188,10 @@ def test_an_account_is_found_by_any_part_of_its_name_or_by_its_id(client, settin
     for pasted in ("emile", "ÉMILE &", ids["Émile & Fils"].upper(), ids["Émile & Fils"][-9:]):
         opened = client.post("/search", data={"q": pasted}).url.path
         assert opened == f"/accounts/{ids['Émile & Fils']}", pasted
+    sound = add_account(settings, store, "Øresund Ærø Łódź")[0].id
+    for pasted in ("oresund", "aero lodz"):
+        assert client.post("/search", data={"q": pasted}).url.path == f"/accounts/{sound}"
+    Accounts(store, settings).remove(sound)
     assert str(client.post("/search", data={"q": "LABS"}).url).endswith("/accounts?q=LABS")
     assert failing(account="LABS") == failing(model="LABS") == ["alpha labs", "zeta Labs"]
     assert failing(account="beta") == failing(model="GPT-Beta") == ["Beta"]
@@ -150,5 +214,5 @@ def test_any_text_gives_terms_that_a_database_takes_or_a_clear_error(pasted):
         terms = parse_paste(pasted)
     except InputError:
         return
-    for term in (terms.whole, *terms.named, *terms.words, *map("".join, terms.parts)):
+    for term in (terms.whole, *terms.ids, *terms.words, *map("".join, terms.parts)):
         assert b"\x00" not in term.encode()

@@ -6,10 +6,9 @@ import time
 import pytest
 
 from tellwhy._internal import REASONS, ConnectionFailure
-from tellwhy_services.queries.advice import with_names
+from tellwhy_services.advice import what_to_check
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.search import explain
-from tellwhy_services.queries.views import AccountName
 from tellwhy_services.settings import Settings
 from tests.support.gateway import add_account
 from tests.support.records import record_request
@@ -53,22 +52,23 @@ def test_calls_that_follow_each_other_keep_their_own_attempts(store, shared, pro
 
 
 @pytest.mark.parametrize("shared", [TRACE, {}])
-@pytest.mark.parametrize("numbered", [True, False])
-def test_calls_that_retry_side_by_side_are_never_mixed(store, shared, numbered):
+def test_calls_that_retry_side_by_side_are_never_mixed(store, shared):
     for starts in ((0, 2, 4), (0.1, 1.9, 4.1)):
-        made = call(store, *starts, numbered=numbered, **shared)
+        made = call(store, *starts, **shared)
     assert [attempts(store, one)[0] for one in made] == [[one] for one in made]
 
 
 def test_a_trace_of_its_own_tells_a_call_from_its_twin(store):
-    made = call(store, 0, 2, 4, numbered=False, **TRACE)
-    call(store, 0.1, 1.9, 4.1, numbered=False, trace_id="cd" * 16)
-    call(store, 0.1, 1.9, account_id="acct_2", numbered=False, **TRACE)
+    made = call(store, 0, 2, 4, **TRACE)
+    call(store, 0.1, 1.9, 4.1, trace_id="cd" * 16)
+    call(store, 0.1, 1.9, account_id="acct_2", **TRACE)
     assert attempts(store, made[1]) == (made, True)
 
 
-def test_another_services_next_call_in_a_trace_is_only_a_possible_retry(store):
-    made = call(store, 0, 2, numbered=False, body_bytes=None, service="agent", **TRACE)
+def test_without_the_sdks_numbers_only_a_callers_id_hints_at_a_retry(store):
+    apart = call(store, 0, 2, 4, numbered=False, **TRACE)
+    assert [attempts(store, one)[0] for one in apart] == [[one] for one in apart]
+    made = call(store, 20, 22, numbered=False, client_request_id="job-1")
     assert attempts(store, made[0]) == (made, False)
 
 
@@ -99,12 +99,11 @@ def test_advice_names_the_account_in_a_command_that_can_be_run(client, settings,
     assert "`" not in page
 
 
-@pytest.mark.parametrize("reason", REASONS.values())
-def test_no_advice_keeps_a_placeholder(reason):
-    advice = with_names(reason.advice, AccountName("acct_1", "Ann"), "main")
-    assert not {"ACCOUNT", "VARIABLE"} & set(advice.replace("`", " ").split())
-    if "base_url" in advice and "connections'" not in advice:
-        assert "base_url of connection main" in advice
+def test_every_reason_has_advice_that_names_its_account_and_connection():
+    for reason in REASONS:
+        advice = what_to_check(reason, connection="{main}", account="Ann")
+        assert (advice[-1], "ACCOUNT" in advice) == (".", False), reason
+        assert advice.count("base_url") == advice.count("base_url of connection {main}"), reason
 
 
 @pytest.mark.parametrize("own_key", [True, False])

@@ -24,7 +24,7 @@ addEventListener("keydown", (event) => {
   }
 });
 
-// This page answers a form. Coming back to it must not ask to send the form again.
+// A page that answers a POST takes a GET address, so that reloading it does not resubmit the form.
 if (document.body.dataset.address) history.replaceState(null, "", document.body.dataset.address);
 
 async function refresh() {
