@@ -1,0 +1,316 @@
+"""Opens, widens and resolves one connection's incidents. No I/O, and the time is passed in.
+
+The live job and the replay both give it each minute's counts. A connection has at most one open
+incident of errors or slowness, and one of models that are gone, which may stay open for days.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import Struct, field
+
+from tellwhy import Reason
+from tellwhy_services.alerts.counts import NO_ACCOUNT, POOL, Counts, Minute, seconds_of
+from tellwhy_services.alerts.cusum import RECOVERY, THRESHOLD, Cusum, Evidence, Gauge
+from tellwhy_services.alerts.incident import Change, Harm, Incident, Milestone
+from tellwhy_services.alerts.symptoms import SYMPTOMS, Latencies, Reading, SymptomName
+
+# A minute is judged this long after it ends, as exporters send spans every five seconds.
+GRACE_S = 6
+# An account that called within this time uses the model.
+_USES_FOR_S = 3600
+# With more accounts in a minute, those that were served as usual are pooled.
+_MAX_NAMED = 8
+# Callers choose the names of models.
+_MAX_MODELS = 1000
+# Trouble on one model makes it likelier on the next.
+_THRESHOLD_TO_JOIN = 0.7 * THRESHOLD
+# Few calls prove little, so trouble also ends after this long without a hit: the first where
+# calls have been served since, and the second where nobody has called.
+_QUIET_S, _IDLE_S = 1800, 7200
+# Much worse is twice the share that was announced, and this much more.
+_MUCH_WORSE = 0.3
+# The first minutes are partly healthy, so their share is too low to compare with.
+_SETTLES_IN_S = 300
+_CALLS_TO_COMPARE = 20
+_RECENT_DECAY = 0.7
+
+Changes = list[tuple[Change, Incident]]
+
+
+class Users(Struct, omit_defaults=True):
+    """The latest account to call, and when another one last did."""
+
+    latest: str | None = None
+    latest_at: float = 0
+    other_at: float = 0
+
+    def is_alone(self, accounts: set[str], minute: int) -> bool:
+        """Takes note of a minute's accounts, and says whether only one has called lately."""
+        if len(accounts) > 1 or POOL in accounts:
+            self.other_at = minute
+        elif self.latest not in accounts:
+            self.other_at = max(self.other_at, self.latest_at)
+        self.latest, self.latest_at = min(accounts, default=self.latest), minute
+        return not self.other_at or minute - self.other_at > _USES_FOR_S
+
+
+class Model(Struct, omit_defaults=True):
+    gauges: dict[SymptomName, Gauge] = {}
+    latencies: Latencies = field(default_factory=Latencies)
+    users: Users = field(default_factory=Users)
+
+    def read(self, minute: int, counts: Counts) -> Reading:
+        """Pools the unremarkable accounts in `counts`, which are then stored as they were judged."""
+        limits = {size: self.latencies.slow_from(size) for size in {k[2] for k in counts.served}}
+        named = {failure.account for failure in counts.failed}
+        accounts = named | {key[0] for key in counts.served}
+        if len(accounts) > _MAX_NAMED and not counts.pooled:
+            named.update(key[0] for key in counts.served if key[3] >= limits[key[2]])
+            named.update(*(gauge.contributed for gauge in self.gauges.values()), [NO_ACCOUNT])
+            counts.pool_all_but(named)
+        return Reading(minute, counts, limits, alone=self.users.is_alone(accounts, minute))
+
+    def measure(
+        self, reading: Reading, minute: int, now: float, hold_s: float
+    ) -> dict[SymptomName, Evidence]:
+        """Gives the evidence that is to be pooled with the other models'."""
+        found = {}
+        for name, symptom in SYMPTOMS.items():
+            if name == "gone" and not self.latencies.sizes:
+                continue
+            gauge = self.gauges.get(name) or self.gauges.setdefault(name, Gauge())
+            if gauge.trouble is None and gauge.score and now - gauge.hit_at > _IDLE_S:
+                gauge.reset()
+            sample = reading.sample(name)
+            if sample.harm.hit > 0:
+                gauge.hit_at = now
+            elif sample.misses:
+                gauge.missed_at = now
+            evidence = gauge.observe(symptom, sample, minute, hold_s, alone=reading.alone)
+            if gauge.trouble is None and name != "gone":
+                found[name] = evidence
+        slow = self.gauges["slow"]
+        self.latencies.learn(reading, is_well=slow.trouble is None and slow.score < THRESHOLD / 4)
+        return found
+
+
+class Pool(Cusum, omit_defaults=True):
+    """Tests the models that are not in trouble together, as each may have too few calls.
+
+    `by_model` is what each has added since the score left zero.
+    """
+
+    by_model: dict[str, float] = {}
+
+
+class Detector(Struct, omit_defaults=True):
+    connection: str
+    models: dict[str, Model] = {}
+    pools: dict[SymptomName, Pool] = {}
+
+    def observe(
+        self,
+        minute: int,
+        counts: Mapping[str, Counts],
+        incidents: list[Incident],
+        now: float,
+        hold_s: float,
+    ) -> Changes:
+        """`incidents` are its open ones, which are changed in place.
+
+        `minute` is the calls' own time, which may lag `now`. Recovery takes at least `hold_s`.
+        """
+        pooled: defaultdict[SymptomName, dict[str, Evidence]] = defaultdict(dict)
+        all_alone = True
+        for name, one in sorted(counts.items()):
+            if model := self._model(name, one):
+                reading = model.read(minute, one)
+                all_alone = all_alone and reading.alone
+                for symptom, evidence in model.measure(reading, minute, now, hold_s).items():
+                    pooled[symptom][name] = evidence
+        for symptom, by_model in pooled.items():
+            self._pool(symptom, by_model, minute, alone=all_alone)
+        changes = []
+        for gone in (False, True):
+            changes += self._advance(incidents, minute, now, gone=gone)
+        return changes + self.expire(incidents, now)
+
+    def expire(self, incidents: list[Incident], now: float) -> Changes:
+        """Resolves those that have no model left in trouble."""
+        changes: Changes = []
+        for incident in list(incidents):
+            gauges = [g for *_, g in self._gauges(gone=incident.kind == "model_gone")]
+            for gauge in gauges:
+                if gauge.trouble is not None and (not gauge.score or _is_stale(gauge, now)):
+                    gauge.reset()
+            if all(gauge.trouble is None for gauge in gauges):
+                incidents.remove(incident)
+                incident.resolved_at = max(now, incident.opened_at)
+                changes.append(_noted("resolved", incident, now))
+        return changes
+
+    def reset(self) -> None:
+        """Forgets all trouble, and keeps what is usual."""
+        self.pools = {}
+        for model in self.models.values():
+            for gauge in model.gauges.values():
+                gauge.reset()
+
+    def _model(self, name: str, counts: Counts) -> Model | None:
+        """None for a name that the provider has only ever called unknown, which is a typo."""
+        if name not in self.models:
+            if not counts.served and all(
+                failure.why.reason == Reason.UNKNOWN_MODEL for failure in counts.failed
+            ):
+                return None
+            if len(self.models) >= _MAX_MODELS:
+                del self.models[min(self.models, key=self._importance)]
+            self.models[name] = Model()
+        return self.models[name]
+
+    def _importance(self, name: str) -> tuple[bool, float]:
+        model = self.models[name]
+        return bool(model.latencies.sizes), model.users.latest_at
+
+    def _gauges(self, *, gone: bool) -> Iterator[tuple[str, SymptomName, Gauge]]:
+        for name, model in self.models.items():
+            for symptom, gauge in model.gauges.items():
+                if (symptom == "gone") == gone:
+                    yield name, symptom, gauge
+
+    def _pool(self, symptom: SymptomName, by_model: dict[str, Evidence], minute: int, *, alone: bool) -> None:
+        pool, evidence = self.pools.setdefault(symptom, Pool()), Evidence.of_all(by_model.values())
+        alone = alone and len(evidence.accounts) == 1
+        pool.rise(evidence, minute, alone=alone)
+        pool.score = min(pool.score, THRESHOLD)
+        if not pool.score:
+            pool.by_model = {}
+            return
+        gauges = {name: self.models[name].gauges[symptom] for name in by_model}
+        for name, one in by_model.items():
+            ratio = sum(one.accounts.values())
+            pool.by_model[name] = min(pool.by_model.get(name, 0) + ratio, gauges[name].score)
+        # If one model accounts for it, that model's own test decides.
+        if pool.score >= THRESHOLD and sum(sorted(pool.by_model.values())[:-1]) >= THRESHOLD / 2:
+            for _, name, gauge in self._gauges(gone=False):
+                if name == symptom and gauge.trouble is None and gauge.score:
+                    gauge.enter_trouble(min(gauge.score, RECOVERY))
+            del self.pools[symptom]
+
+    def _advance(self, incidents: list[Incident], minute: int, now: float, *, gone: bool) -> Changes:
+        incident = next((one for one in incidents if (one.kind == "model_gone") == gone), None)
+        gauges = [one for one in self._gauges(gone=gone) if one[2].score or one[2].harm]
+        is_on = incident is not None or any(
+            gauge.trouble is not None or gauge.score >= THRESHOLD for *_, gauge in gauges
+        )
+        if not is_on:
+            return []
+        for _, symptom, gauge in gauges:
+            if gauge.trouble is None and gauge.score >= _THRESHOLD_TO_JOIN:
+                gauge.enter_trouble()
+                self.pools.pop(symptom, None)
+        troubled = [one for one in gauges if one[2].trouble is not None]
+        if not troubled:
+            return []
+        change: Change | None = None
+        if incident is None:
+            incidents.append(incident := self._new_incident(troubled, minute, now))
+            change = "opened"
+        elif len(incident.models) == 1 and any(one[0] not in incident.models for one in troubled):
+            change = "wider"
+        incident.models = sorted({*incident.models, *(name for name, *_ in troubled)})
+        if _take_harm(incident, troubled, minute, now):
+            change = change or "worse"
+        return [_noted(change, incident, now)] if change else []
+
+    def _new_incident(
+        self, troubled: list[tuple[str, SymptomName, Gauge]], minute: int, now: float
+    ) -> Incident:
+        name, symptom, worst = max(troubled, key=lambda one: one[2].harm.hit if one[2].harm else 0)
+        model, kind = self.models[name], SYMPTOMS[symptom].kind
+        errors, latency = model.gauges["errors"], model.latencies.mean()
+        digest = hashlib.sha256(f"{self.connection} {kind} {minute} {now // 60}".encode())
+        return Incident(
+            id=f"inc_{digest.hexdigest()[:12]}",
+            kind=kind,
+            connection=self.connection,
+            models=[],
+            started_at=min((g.harm and g.harm.since) or minute for *_, g in troubled),
+            opened_at=now,
+            usual_share=round(worst.hits / max(worst.calls, 1), 4),
+            usual_failure_share=round(errors.hits / max(errors.calls, 1), 4),
+            usual_first_output_s=None if latency is None else seconds_of(latency),
+        )
+
+
+def _take_harm(
+    incident: Incident, troubled: list[tuple[str, SymptomName, Gauge]], minute: int, now: float
+) -> bool:
+    """Moves the gauges' harm to the incident. True if it has become much worse."""
+    is_worse = incident.kind == "slow" and any(name != "slow" for _, name, _ in troubled)
+    if is_worse:
+        incident.kind, incident.recent = "errors", (0, 0)
+        incident.share, incident.usual_share = 0, incident.usual_failure_share
+    calls, hits = (number * _RECENT_DECAY for number in incident.recent)
+    harm = Harm()
+    for _, name, gauge in troubled:
+        if gauge.harm:
+            harm.add(gauge.harm)
+            if SYMPTOMS[name].kind == incident.kind:
+                calls, hits = calls + gauge.harm.calls, hits + gauge.harm.hit
+            if gauge.harm.hit > 0 and gauge.score > RECOVERY / 2:
+                incident.last_harm_at = max(incident.last_harm_at, minute + 60)
+            gauge.harm = None
+    incident.add_harm(harm)
+    incident.recent = calls, hits
+    share = round(min(max(hits, 0) / calls, 1), 3) if calls > 0 else 0
+    if not incident.share or now - incident.opened_at < _SETTLES_IN_S:
+        incident.share = max(incident.share, share)
+    elif calls >= _CALLS_TO_COMPARE and share >= max(
+        2 * incident.share, incident.share + _MUCH_WORSE
+    ):
+        incident.share, is_worse = share, True
+    return is_worse
+
+
+def _is_stale(gauge: Gauge, now: float) -> bool:
+    return now - gauge.hit_at > (_QUIET_S if gauge.missed_at > gauge.hit_at else _IDLE_S)
+
+
+def _noted(change: Change, incident: Incident, now: float) -> tuple[Change, Incident]:
+    incident.timeline.append(Milestone(now, change))
+    return change, incident
+
+
+def replay(minutes: Iterable[tuple[int, Minute]], until: float, hold_s: float) -> list[Incident]:
+    """The incidents that the live job would have raised, had it been given each minute on time."""
+    detectors: dict[str, Detector] = {}
+    ongoing: defaultdict[str, list[Incident]] = defaultdict(list)
+    found: list[Incident] = []
+    now = 0.0
+
+    def wait_until(moment: float) -> None:
+        nonlocal now
+        while (now := now + 60) < moment and any(ongoing.values()):
+            for connection, incidents in ongoing.items():
+                detectors[connection].expire(incidents, now)
+        now = moment
+
+    for minute, counts in minutes:
+        wait_until(minute + 60 + GRACE_S)
+        grouped = by_connection(counts)
+        for name in grouped.keys() | {name for name, incidents in ongoing.items() if incidents}:
+            detector = detectors.get(name) or detectors.setdefault(name, Detector(name))
+            changes = detector.observe(minute, grouped.get(name, {}), ongoing[name], now, hold_s)
+            found += [incident for change, incident in changes if change == "opened"]
+    wait_until(until)
+    return found
+
+
+def by_connection(minute: Minute) -> dict[str, dict[str, Counts]]:
+    grouped: dict[str, dict[str, Counts]] = {}
+    for (connection, model), counts in minute.items():
+        grouped.setdefault(connection, {})[model] = counts
+    return grouped
