@@ -1,19 +1,22 @@
-"""From an error to its diagnosis: structured fields first, wording second, status last."""
+"""From an error to its diagnosis: structured fields first, wording second, status last.
+
+Wording is read from the innermost error outwards, and a complaint before the advice after it.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
-from tellwhy._diagnosis import details, waits
+from tellwhy._diagnosis import codes, details, meanings, waits
 from tellwhy._diagnosis.concepts import Meaning, Mention, Mentions, read_concepts
 from tellwhy._diagnosis.error_body import ErrorBody, code_key, read_error_body
 from tellwhy._diagnosis.headers import Headers, lower_names
-from tellwhy._diagnosis.relays import is_relayed, unwrap
+from tellwhy._diagnosis.relays import inner_error, is_relayed, unwrap
 from tellwhy._diagnosis.request import SentRequest
-from tellwhy._diagnosis.result import Diagnosis
+from tellwhy._diagnosis.result import Basis, Diagnosis
 from tellwhy._diagnosis.rule import Rule, matches
-from tellwhy._diagnosis.tables import codes, wording
 from tellwhy._errors.codes import Cause, Scope
 from tellwhy._errors.reasons import Reason
 from tellwhy._scrubbing import scrub, scrub_emails
@@ -25,64 +28,57 @@ _LONG_WAIT_S = 3600
 _MAX_BARE_ERROR = 200
 # An error is read again each time that a caller's own words are taken out of it.
 _MAX_READINGS = 5
+_MAX_RIVALS = 8
 # After its title and heading, a page goes on to menus and advice.
 _MAX_PAGE_TEXT = 200
+# Stands for an error that has no status of its own, as in a stream.
+_NO_STATUS = 200
 _ABOUT_THE_ACCOUNT = (401, 402, 403, 429)
 _PLAIN_THROTTLE = re.compile(r"rate limit exceeded\.?", re.IGNORECASE)
 _NOWHERE = [Mention(-1e6, -1e6, 0, 0)]
 _FAILURE_CODE = re.compile(r"error|failed|insufficient_", re.IGNORECASE)
 _TITLE = re.compile(rb"<title>([^<]{1,200})</title>", re.IGNORECASE)
+# A later clause that tells the reader what to do, up to the end of its sentence.
+_ADVICE = re.compile(
+    r"(?<=[.!,;\u3002\uff0c\uff01\uff1b]) ?(?:(?:please|if|to|for (?:more|higher)|you (?:can|may)"
+    r"|upgrade|subscribe|buy|purchase|add|get|visit|see|contact|consider|need)\b|请|如)"
+    r"(?:[^.!?|\u3002]|\.(?=\S))*+",
+    re.IGNORECASE,
+)
 _STATUS_OF_CODE = {
     code_key(code): status for status, listed in codes.STATUS_OF_CODE.items() for code in listed
 }
 
 
 class _Match(NamedTuple):
-    """`span` is where the message says it, if it does."""
+    """`span` is where the message says it, if it does. A `weak` match is only a hint."""
 
     rule: str
     reason: Reason
     scope: Scope | None
-    basis: Literal["field", "wording", "status"]
+    basis: Basis
     span: tuple[int, int] | None = None
+    weak: bool = False
 
 
 def classify(
     status: int, body: bytes, headers: Headers | None, rules: Sequence[Rule], request: bytes | None
 ) -> Diagnosis:
     """What a response means that is already known not to be a success."""
-    return classify_error(status, read_error_body(body), headers, rules, SentRequest(request), body)
-
-
-def classify_error(
-    status: int,
-    error: ErrorBody,
-    headers: Headers | None,
-    rules: Sequence[Rule],
-    sent: SentRequest,
-    body: bytes = b"",
-) -> Diagnosis:
-    found = lower_names(headers)
+    error, found = read_error_body(body), lower_names(headers)
     if error_type := found.get("x-amzn-errortype"):
         error.codes.append(error_type.partition(":")[0][:80])
-    evidence = _Evidence(status, error, found, sent)
+    reading = Reading(status, error, found, SentRequest(request))
     if 200 <= status < 300 and not _holds_an_error(error):
-        return _unusable(evidence, body, rules)
-    match = evidence.decide(rules)
-    location = found.get("location") if 300 <= status < 400 else None
-    said = details.redirect(location) if location else details.detail(error, sent, status)
-    diagnosis = evidence.diagnosis(match, said)
-    if match.reason.cause is not Cause.REQUEST:
-        return diagnosis
-    facts = details.safe_facts(match.reason, error, sent)
-    return replace(diagnosis, facts=facts, quote=details.quote(error, sent))
+        return _unusable(reading, body, rules)
+    return reading.diagnose(rules)
 
 
-class _Evidence:
-    """One error, laid out for the tables."""
+class Reading:
+    """One error, laid out for the tables. `status` is None where only its text is known."""
 
     def __init__(
-        self, status: int, error: ErrorBody, headers: Mapping[str, str], sent: SentRequest
+        self, status: int | None, error: ErrorBody, headers: Mapping[str, str], sent: SentRequest
     ) -> None:
         self.status, self.error, self.headers, self.sent = status, error, headers, sent
         unwrapped = [unwrap(message) for message in error.text.split(" | ")]
@@ -96,52 +92,64 @@ class _Evidence:
         if self.body_wait is None:
             self.body_wait = waits.wait_in_message(self.text)
         self.header_wait = waits.wait_in_headers(headers)
-        # A 200 or a relay's 5xx says less than a status or a class of error inside it.
-        self.stated_status = self._inner_status(error.status, error.codes)
-        self.inner_status = self.stated_status
-        if self.stated_status == 200 or self.stated_status >= 500:
-            self.inner_status = self._inner_status(
-                error.quoted_status or error.status, error.codes + self.quoted_codes
-            )
+        outer = _NO_STATUS if status is None or 200 <= status < 300 else status
+        self.stated_status = _status_within(outer, error.status, error.codes)
+        self.inner_status = self._quoted_status()
+        # With no status, an error reads as it would with a 400, short of the last resort.
+        self.read_as = 400 if self.inner_status == _NO_STATUS else self.inner_status
+
+    def diagnose(self, rules: Sequence[Rule]) -> Diagnosis:
+        match, error, sent = self.decide(rules), self.error, self.sent
+        is_redirect = self.status is not None and 300 <= self.status < 400
+        if is_redirect and (location := self.headers.get("location")):
+            return self.diagnosis(match, details.redirect(self.status, location))
+        diagnosis = self.diagnosis(match, details.detail(error, sent, self.status))
+        if match.reason.cause is not Cause.REQUEST:
+            return diagnosis
+        facts = details.safe_facts(match.reason, error, sent)
+        return replace(diagnosis, facts=facts, quote=details.quote(error, sent))
 
     def decide(self, own_rules: Sequence[Rule]) -> _Match:
         """The first match that does not rest on the caller's own words."""
         repeated: list[str] = []
         about_the_account = self.stated_status in _ABOUT_THE_ACCOUNT
         for _ in range(_MAX_READINGS):
-            match, text = next(self._matches(own_rules, repeated), (None, ""))
-            if match is None:
-                break
+            found = self._matches(own_rules, repeated)
+            match, text = next(found)
             if match.span is None or match.reason.cause is Cause.REQUEST:
-                return match
+                return self._weigh(match, found)
             span = self.sent.repeated(text, match.span, about_the_account=about_the_account)
             if span is None:
-                return match
+                return self._weigh(match, found)
             repeated.append(text[slice(*span)].strip())
-        return self._by_status()
+        return self._by_status({})
 
-    def diagnosis(self, match: _Match, said: str) -> Diagnosis:
+    def diagnosis(self, match: _Match, detail: str) -> Diagnosis:
         reason = match.reason
         return Diagnosis(
             reason.cause,
             reason,
             match.scope or reason.scope,
             self._wait(reason.cause),
-            one_line(f"status {self.status}: {said}", details.MAX_DETAIL),
+            one_line(detail, details.MAX_DETAIL),
             match.rule,
             basis=match.basis,
+            only_wording=match.span is not None
+            and reason.cause is not self._reason_of_status().cause,
             relayed=is_relayed(self.error, self.headers),
-            only_wording=match.basis == "wording" and not self._is_stated(reason.cause),
+            status=None if self.inner_status == _NO_STATUS else self.inner_status,
         )
 
-    def _inner_status(self, number: int | None, names: Sequence[str]) -> int:
-        outer = 200 if 200 <= self.status < 300 else self.status
-        if outer != 200 and outer < 500:
-            return outer
-        if number and number != 500:
-            return number
-        named = {_STATUS_OF_CODE.get(code_key(name)) for name in names} if outer <= 500 else ()
-        return next((status for status in codes.STATUS_OF_CODE if status in named), number or outer)
+    def _quoted_status(self) -> int:
+        """A relay's own status says less than one that it quotes from behind it."""
+        stated, error = self.stated_status, self.error
+        quoted, _, marker = inner_error("" if error.is_page else error.text)
+        if stated == _NO_STATUS or stated >= 500:
+            number = quoted or error.quoted_status or error.status
+            return _status_within(stated, number, error.codes + self.quoted_codes)
+        # Some relays answer 400 for whatever went wrong. A 404 from behind one is not its route.
+        is_wrapped = stated == 400 and marker and quoted != 404 and not self.sent.holds(marker)
+        return quoted if quoted and is_wrapped else stated
 
     def _matches(
         self, own_rules: Sequence[Rule], left_out: Sequence[str]
@@ -149,6 +157,7 @@ class _Evidence:
         """Everything that applies, the most telling first, with the text that it was found in."""
         # A model's name can be any words.
         message = _without(self.text, [*filter(None, [self.sent.model]), *left_out])
+        inner_start = inner_error(message)[1]
         quoted = [code for code in self.error.quoted_codes if code in message] + self.classes
         stated = {*map(code_key, self.error.codes)}
         if any("PerDay" in code for code in self.error.codes):
@@ -158,32 +167,62 @@ class _Evidence:
             every.add(code_key(codes.OVER_THE_WHOLE_LIMIT))
         # An operator writes a rule from the detail, which has the outer status and the wrapping.
         as_detailed = _without(self.error.text, left_out) if own_rules else ""
-        for rules, statuses, text in (
-            (own_rules, {self.status, self.inner_status}, as_detailed),
-            (codes.DECISIVE, {self.inner_status}, message),
+        statuses = {self.stated_status, self.inner_status, self.read_as}
+        for rules, wanted, texts in (
+            (own_rules, {self.status or 500, self.inner_status}, [as_detailed]),
+            (codes.DECISIVE, statuses, dict.fromkeys([message, message[inner_start:]])),
         ):
             for rule in rules:
-                for span in matches(rule, statuses, every, text):
-                    yield self._match_of_rule(rule, span, stated, text), text
-        yield from self._meanings(message)
+                for text in texts:
+                    for span in matches(rule, wanted, every, text):
+                        yield self._match_of_rule(rule, span, stated, text), text
+                        return
+        yield from self._meanings(message, inner_start)
 
-    def _meanings(self, message: str) -> Iterator[tuple[_Match, str]]:
+    def _meanings(self, message: str, inner_start: int) -> Iterator[tuple[_Match, str]]:
         # A code that we have never seen is usually made of words that we have.
         spelled = "".join(f"{code} | " for code in _telling(self.error.codes))
         text = " | ".join((message, *_telling(self.classes)))
-        mentions = self._unspoken() | read_concepts(spelled + text)
-        for meaning in _meanings_of(mentions):
+        everything = read_concepts(spelled + text)
+        advice = [range(*found.span()) for found in _ADVICE.finditer(spelled + message)]
+        complaint = _without_advice(everything, advice, meanings.TELLING_ADVICE)
+        advised = _without_advice(everything, advice, everything.keys() - meanings.UPSELL)
+        inner = _from(complaint, len(spelled) + inner_start) if inner_start else complaint
+        implied = self._implied_concepts()
+        for table, views in (
+            (meanings.MEANINGS, [inner, complaint, advised]),
+            (meanings.HINTS, [inner, complaint]),
+        ):
+            for index, view in enumerate(views):
+                if view in views[:index]:
+                    continue
+                mentions = implied | view
+                for meaning in table:
+                    if meaning.subjects.isdisjoint(mentions):
+                        continue
+                    if self._is_ruled_out(meaning, in_wrapper=bool(index and inner_start)):
+                        continue
+                    for span in islice(meaning.spans(self.read_as, mentions), 1):
+                        match = self._match_of_meaning(meaning, span, len(spelled))
+                        yield match._replace(weak=table is meanings.HINTS or index == 2), text
+        yield self._by_status(inner or complaint), text
+
+    def _is_ruled_out(self, meaning: Meaning, *, in_wrapper: bool) -> bool:
+        if meaning.reason.cause is Cause.REQUEST:
             # A web server or a firewall wrote a page, and it has not read the request.
-            if self.error.is_page and meaning.reason.cause is Cause.REQUEST:
-                continue
-            for start, end in meaning.spans(self.inner_status, mentions):
-                match = _Match(meaning.name, meaning.reason, meaning.scope, "field")
-                if end > len(spelled):
-                    span = max(start - len(spelled), 0), end - len(spelled)
-                    match = match._replace(basis="wording", span=span)
-                elif end == 0 and self._longest_wait() not in (self.field_wait, self.header_wait):
-                    match = match._replace(basis="wording")
-                yield match, text
+            return self.error.is_page
+        # "The upstream failed" is what a relay says of any error, and the inner status says which.
+        is_refusal = self.inner_status != self.stated_status and self.inner_status < 500
+        return in_wrapper and is_refusal and meaning.reason.cause is Cause.OUTAGE
+
+    def _match_of_meaning(self, meaning: Meaning, span: tuple[int, int], offset: int) -> _Match:
+        """`offset` is where the message begins, after the codes."""
+        match, (start, end) = _Match(meaning.name, meaning.reason, meaning.scope, "field"), span
+        if end > offset:
+            return match._replace(basis="wording", span=(max(start - offset, 0), end - offset))
+        if end == 0 and self._longest_wait() not in (self.field_wait, self.header_wait):
+            return match._replace(basis="wording")
+        return match
 
     def _match_of_rule(
         self, rule: Rule, span: tuple[int, int] | None, stated: set[str], text: str
@@ -197,6 +236,20 @@ class _Evidence:
             span = start, start + len(quoted)
         return _Match(rule.name, rule.reason, rule.scope, "wording", span)
 
+    def _weigh(self, match: _Match, later: Iterator[tuple[_Match, str]]) -> _Match:
+        """Wording is a guess if it overrules the status weakly, or if other words disagree."""
+        if match.basis != "wording":
+            return match
+        cause, by_status = match.reason.cause, self._reason_of_status()
+        # Words that only repeat the status, such as "rate limit" in a 429, are no second sign.
+        has_rival = any(
+            rival.reason.cause is not cause and rival.reason is not by_status
+            for rival, _ in islice(later, _MAX_RIVALS)
+            if rival.span and (match.weak or not rival.weak)
+        )
+        is_guess = has_rival or (match.weak and cause is not by_status.cause)
+        return match._replace(basis="conflict") if is_guess else match
+
     def _longest_wait(self) -> float | None:
         """Of those that say how long the limit lasts."""
         waited = [] if self.body_wait is None else [self.body_wait]
@@ -206,8 +259,8 @@ class _Evidence:
                 waited.append(self.header_wait)
         return max(waited, default=None)
 
-    def _unspoken(self) -> Mentions:
-        """Concepts that the fields and the request show, and no words."""
+    def _implied_concepts(self) -> Mentions:
+        """Concepts that come from the fields and the request, and not from words."""
         wait, model = self._longest_wait(), self.sent.model
         # one-api puts its upstream's status in `param`.
         param = self.error.fields.get("param", "")
@@ -225,30 +278,20 @@ class _Evidence:
         counts = details.token_counts(self.error)
         return counts.get("tokens", 0) > counts.get("limit", 0) > 0 and "per" in self.text
 
-    def _by_status(self) -> _Match:
-        reason = codes.BY_STATUS.get(self.inner_status)
-        if reason is None and self.status < 500 and self.status != 200:
-            # An unusual 4xx is the request's fault only if its type says so.
-            if any(_STATUS_OF_CODE.get(code_key(code)) == 400 for code in self.error.codes):
-                return _Match("class-request", Reason.BAD_REQUEST, None, "status")
-        name = f"status-{self.inner_status}" if reason else "unrecognised"
-        reason = reason or Reason.SERVER_ERROR
-        # A status that only a message gives could be the caller's words.
-        is_quoted = self.inner_status != self.stated_status and not self._is_stated(reason.cause)
-        return _Match(name, reason, None, "wording" if is_quoted else "status")
+    def _reason_of_status(self) -> Reason:
+        return codes.BY_STATUS.get(self.inner_status, Reason.SERVER_ERROR)
 
-    def _is_stated(self, cause: Cause) -> bool:
-        """Whether the status or a structured code gives this cause, with no word of a message."""
-        statuses = [self.stated_status]
-        statuses += filter(None, (_STATUS_OF_CODE.get(code_key(it)) for it in self.error.codes))
-        if any(codes.BY_STATUS.get(it, Reason.SERVER_ERROR).cause is cause for it in statuses):
-            return True
-        mentions = read_concepts(" | ".join(_telling(self.error.codes)))
-        return any(
-            meaning.reason.cause is cause
-            and next(meaning.spans(self.stated_status, mentions), None)
-            for meaning in _meanings_of(mentions)
-        )
+    def _by_status(self, complaint: Mentions) -> _Match:
+        reason, status = self._reason_of_status(), self.inner_status
+        name = f"status-{status}" if status in codes.BY_STATUS else "unrecognised"
+        names_the_request = not meanings.ABOUT_THE_REQUEST.isdisjoint(complaint)
+        if reason is Reason.BAD_REQUEST and not names_the_request:
+            if complaint.keys() - meanings.SAYS_NOTHING:
+                return _Match("names-no-request", Reason.SERVER_ERROR, None, "conflict")
+        elif name == "unrecognised" and 400 < status < 500 and names_the_request:
+            if any(_STATUS_OF_CODE.get(code_key(code)) == 400 for code in self.error.codes):
+                return _Match("names-the-request", Reason.BAD_REQUEST, None, "status")
+        return _Match(name, reason, None, "status")
 
     def _wait(self, cause: Cause) -> float | None:
         if self.header_wait is not None:
@@ -259,10 +302,28 @@ class _Evidence:
         return waits.wait_until_reset(self.headers) if cause is Cause.RATE else None
 
 
-def _meanings_of(mentions: Mentions) -> list[Meaning]:
-    """The rows that are worth trying, in their order."""
-    concepts = set(mentions)
-    return [it for it in wording.MEANINGS if not concepts.isdisjoint(it.subjects)]
+def _status_within(outer: int, number: int | None, names: Sequence[str]) -> int:
+    """A 200 or a 5xx says less than a status or a class of error inside it."""
+    if outer != _NO_STATUS and outer < 500:
+        return outer
+    if number and number != 500:
+        return number
+    named = {_STATUS_OF_CODE.get(code_key(name)) for name in names} if outer <= 500 else ()
+    return next((status for status in codes.STATUS_OF_CODE if status in named), number or outer)
+
+
+def _without_advice(mentions: Mentions, advice: list[range], kept: set[str]) -> Mentions:
+    """Of what stands in advice, only the `kept` concepts remain."""
+    left = {
+        concept: [it for it in found if concept in kept or not any(it.start in a for a in advice)]
+        for concept, found in mentions.items()
+    }
+    return {concept: found for concept, found in left.items() if found}
+
+
+def _from(mentions: Mentions, start: int) -> Mentions:
+    left = {name: [it for it in found if it.start >= start] for name, found in mentions.items()}
+    return {concept: found for concept, found in left.items() if found}
 
 
 def _without(text: str, pieces: Sequence[str]) -> str:
@@ -286,9 +347,9 @@ def _holds_an_error(error: ErrorBody) -> bool:
     return error.is_json and (error.names_an_error or numbered or named)
 
 
-def _unusable(evidence: _Evidence, body: bytes, rules: Sequence[Rule]) -> Diagnosis:
+def _unusable(reading: Reading, body: bytes, rules: Sequence[Rule]) -> Diagnosis:
     """A 200 with neither a result nor an error. Its text may be a completion, so none is kept."""
-    error = evidence.error
+    error = reading.error
     if error.is_page:
         title = _TITLE.search(body, 0, 8192)
         said = "a web page came in place of an answer"
@@ -299,11 +360,11 @@ def _unusable(evidence: _Evidence, body: bytes, rules: Sequence[Rule]) -> Diagno
         said = (
             f"the answer is not JSON ({len(body)} bytes)" if body.strip() else "the answer is empty"
         )
+    detail = f"status {reading.status}, but {said}"
     # Some servers do send a short error in this way.
     if not error.is_page and error.text and len(body) < _MAX_BARE_ERROR:
-        match = evidence.decide(rules)
-        if match.basis != "status" and match.reason.cause is not Cause.REQUEST:
-            return evidence.diagnosis(match, f"{said}, and reads like an error")
-    return evidence.diagnosis(
-        _Match("unusable-answer", Reason.UNUSABLE_RESPONSE, None, "field"), said
-    )
+        match = reading.decide(rules)
+        if match.basis != "status" and not match.weak and match.reason.cause is not Cause.REQUEST:
+            return reading.diagnosis(match, f"{detail}, and reads like an error")
+    unusable = _Match("unusable-answer", Reason.UNUSABLE_RESPONSE, None, "field")
+    return reading.diagnosis(unusable, detail)

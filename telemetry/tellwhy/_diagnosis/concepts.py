@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from tellwhy._diagnosis.tables import vocabulary
+from tellwhy._diagnosis import vocabulary
 from tellwhy._errors.codes import Scope
 from tellwhy._errors.reasons import Reason
 
@@ -57,7 +57,7 @@ _Terms = dict[str, list[tuple[list[str], list[str]]]]
 class Meaning:
     """Gives `reason` to an error with one of `statuses` that fits a pattern, and none in `unless`.
 
-    `tables.wording` says how patterns are written.
+    `meanings` says how patterns are written.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ def _familiar() -> tuple[re.Pattern[str], frozenset[str]]:
 
 
 def _spelling(word: str) -> str:
-    """As `_canonical`, unless a stem would vouch for a long tail of other letters."""
+    """As `_canonical`, but a long word is not cut to its stem: the rest could be prompt text."""
     known = _canonical(word[:40])
     return known if len(word) - len(known) <= _MAX_ENDING else word
 

@@ -1,6 +1,7 @@
 """What may be repeated of an error: a line for the operator, and facts and a quote for a caller."""
 
 import re
+from functools import partial
 
 from tellwhy._diagnosis.error_body import ErrorBody
 from tellwhy._diagnosis.relays import providers_message
@@ -71,37 +72,60 @@ _NAMED_ACCOUNT = re.compile(
     r"""(?:[`'"(<][^`'")>]{1,80}[`'")>]|(?=[\w.-]{0,64}[\d_-])[\w-]++)""",
     re.IGNORECASE,
 )
+# A name after one of these words is quoted, or has a digit, a hyphen or an underscore.
+_DEPLOYMENT = re.compile(
+    r"\b((?:deployment|resource|endpoint|instance|cluster|region|location|zone|channel|group"
+    r"|profile|model)s?(?:[ _](?:name|id|group))?(?: is| named| called| of)?[:= ]{1,3})"
+    r"""([`'"(<\[][^`'")>\]]{1,120}[`'")>\]]|(?=[\w./]{0,64}[\d_-])[\w./:@-]*\w)"""
+    r"""|([`'"][^`'" ]{1,120}[`'"]|\b(?=[\w.]{0,64}[\d_-])[\w.-]{1,120}+)"""
+    r"( (?:deployment|resource|endpoint|instance|cluster|region|channel)\b)",
+    re.IGNORECASE,
+)
+# The forms of AWS and Google (`us-east-1`, `europe-west4`) and of Azure (`eastus2`, `West US`).
+_COMPASS = "(?:north|south|east|west|central){1,2}"
+_PLACE = (
+    "(?:us|uk|uae|europe|asia|india|japan|korea|australia|canada|brazil|france|germany|sweden"
+    "|norway|switzerland|poland|italy|spain|southafrica)"
+)
+_REGION = re.compile(
+    rf"\b(?:[a-z]{{2,12}}-(?:gov-)?{_COMPASS}-?\d"
+    rf"|(?:{_COMPASS} ?{_PLACE}|{_PLACE} ?{_COMPASS}) ?\d?)\b",
+    re.IGNORECASE,
+)
 _REQUEST_ID = re.compile(
     r"[ (\[]{0,2}\b(?:request|trace)[ _]?id[:=] ?[\w-]++[)\].]?", re.IGNORECASE
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?]) |(?<=\u3002)")
 
 
-def detail(error: ErrorBody, sent: SentRequest, status: int) -> str:
-    """What the upstream said, and then the codes that its words do not repeat."""
+def detail(error: ErrorBody, sent: SentRequest, status: int | None) -> str:
+    """`status N: `, what the upstream said, and then the codes that its words do not repeat.
+
+    Our own words follow `status N, `, so that a reader can tell them from the upstream's.
+    """
     text = error.text
-    if not text and status >= 300:
+    if not text and (status or 0) >= 300:
         # A field that we have no name for may be the only one that says anything.
         text = scrub(next((value for value in error.fields.values() if " " in value), ""))
     words = _without_prompt(scrub_emails(text)[: MAX_DETAIL + 200], error, sent)
-    if words and not error.is_json:
-        return words
     telling = (code for code in error.codes if code not in ("error", str(status)))
     names = [code for code in dict.fromkeys(telling) if code not in words and "://" not in code]
     # The most telling come last, as a `code` follows its `type`.
-    listed = ", ".join(sorted(names, key=lambda code: code.endswith("error"))[:3])
-    if " " in listed.replace(", ", ""):
-        listed = sent.without_prompt(listed)
-    tail = f" [{scrub_emails(scrub(listed))[:150]}]" if listed else ""
-    return f"{one_line(words, MAX_DETAIL - len(f'status {status}: {tail}'))}{tail}".strip() or (
-        "no message"
-    )
+    listed = sorted(names, key=lambda code: code.endswith("error"))[:3]
+    listed = [MARK if sent.is_echo(code) else code for code in listed]
+    tail = f" [{scrub_emails(scrub(', '.join(listed)))[:150]}]" if listed else ""
+    if words and not error.is_json:
+        tail = ""
+    head = f"status {status}: " if status else ""
+    if said := f"{one_line(words, MAX_DETAIL - len(head + tail))}{tail}".strip():
+        return head + said
+    return f"status {status}, with no message" if status else "no message"
 
 
-def redirect(location: str) -> str:
+def redirect(status: int | None, location: str) -> str:
     """Without the query, which may be a signature."""
     place = scrub_emails(scrub(location[:MAX_DETAIL].partition("?")[0]))
-    return f"a redirect to {place} was not followed. Check the base URL"
+    return f"status {status}, a redirect to {place} that was not followed. Check the base URL"
 
 
 def quote(error: ErrorBody, sent: SentRequest) -> str | None:
@@ -115,6 +139,7 @@ def quote(error: ErrorBody, sent: SentRequest) -> str | None:
     kept = [first, *(it for it in rest if not _LINK.search(it) and scrub_emails(it) == it)]
     text = _REQUEST_ID.sub("", _LINK.sub("", scrub_emails(" ".join(kept))))
     text = _NAMED_ACCOUNT.sub(rf"\1{MARK}", _ACCOUNT_ID.sub(MARK, text))
+    text = _REGION.sub(MARK, _DEPLOYMENT.sub(partial(_unless_sent, sent), text))
     text = _without_prompt(text, error, sent)
     # A validation error says where in a field of its own.
     name = _own_parameter(error.fields.get("param", ""), sent)
@@ -153,6 +178,12 @@ def safe_facts(reason: Reason, error: ErrorBody, sent: SentRequest) -> dict[str,
                 counts.pop("tokens", None)
             return dict(counts)
     return {}
+
+
+def _unless_sent(sent: SentRequest, found: re.Match[str]) -> str:
+    """A name that the caller wrote, such as their model's, is no secret from them."""
+    name = (found[2] or found[3]).strip("`'\"(<[)>]")
+    return found[0] if sent.has_name(name) else f"{found[1] or ''}{MARK}{found[4] or ''}"
 
 
 def _without_prompt(text: str, error: ErrorBody, sent: SentRequest) -> str:

@@ -55,7 +55,7 @@ def failure_from_reader(reader: ResponseReader) -> Failure | None:
         failure.parameter = _safe(error.get("param"))
         failure.reason = REASONS.get(str(error.get("reason")))
         return failure
-    said = diagnosis.detail.partition(": ")[2]
+    said = diagnosis.detail.removeprefix(f"status {reader.status}").lstrip(":, ")
     if not reader.error.lstrip().startswith((b"{", b"[")):
         said = said[:_PLAIN_TEXT_KEPT].rstrip()
     message = f"{_HEADLINES[diagnosis.cause]} (status {reader.status}): {said}"

@@ -33,9 +33,6 @@ _NEVER_READ |= {"system", "instructions", "tools", "functions", "function", "par
 _NEVER_READ |= {"inputschema", "request", "requestbody", "payload", "contents", "previouserrors"}
 
 _QUOTED_FIELD = re.compile(r"""["'](\w{1,30})["']: ?["']?([\w.:+-]{1,80}+)(?! \w)""")
-_QUOTED_STATUS = re.compile(
-    r"\b(?:error code|status(?:[ _]?code)?|HTTP(?: error)?|returned)[:= (]{1,3}([45]\d\d)\b", re.I
-)
 _FIRST_MESSAGE = re.compile(
     r"""["'](?:message|msg|error|detail)["']\s{0,9}:\s{0,9}(["'])((?:(?!\1)[^\\]|\\.){1,8000}+)"""
 )
@@ -78,9 +75,7 @@ class ErrorBody:
 
     @property
     def quoted_status(self) -> int | None:
-        quoted = [code for code in self.quoted_codes if _STATUS.fullmatch(code)]
-        quoted += [] if self.is_page else _QUOTED_STATUS.findall(self.text)
-        return min(map(int, quoted), default=None)
+        return min(map(int, filter(_STATUS.fullmatch, self.quoted_codes)), default=None)
 
 
 def read_error_body(body: bytes) -> ErrorBody:

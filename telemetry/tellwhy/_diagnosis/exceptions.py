@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tellwhy._diagnosis.classify import classify, classify_error
+from tellwhy._diagnosis.classify import Reading, classify
 from tellwhy._diagnosis.describe import class_names, describe_failure, transport_code
 from tellwhy._diagnosis.error_body import read_error_text
 from tellwhy._diagnosis.request import SentRequest
@@ -51,10 +51,7 @@ def diagnose_text(
     error = read_error_text(message, error_type.rpartition(".")[2])
     # The model's name is the caller's own word, so an error that repeats it proves nothing.
     sent = SentRequest(json.dumps({"model": model}).encode() if model else None)
-    diagnosis = classify_error(status or 500, error, None, rules, sent)
-    if status is None:
-        said = diagnosis.detail.removeprefix("status 500: ") if message else error_type
-        diagnosis = replace(diagnosis, detail=said or "no message")
+    diagnosis = Reading(status, error, {}, sent).diagnose(rules)
     if diagnosis.cause is not Cause.OUTAGE:
         return diagnosis
     text = f"{error_type} {error.text}"

@@ -16,6 +16,16 @@ _SUFFIX = re.compile(
     r"group|model=\S{0,200} context_window_fallbacks=|\((?:request id|tid): ).*"
 )
 _INNER_MESSAGE = re.compile(r"""["'](?:message|msg|error|detail)["']: ?(["'])""")
+_STATUS = r"([45]\d\d)\b(?![.,]\d| ?(?:tokens|char|bytes|ms\b|[>/]))[\]):,\- ]*+"
+# As in "HTTP 401" and "API error (429)".
+_NAMED_STATUS = re.compile(
+    r"\b(?:error code|status(?:[ _]?code)?|HTTP(?: error)?|returned|(?:upstream|api) error)"
+    rf"[:= (]{{1,3}}{_STATUS}",
+    re.IGNORECASE,
+)
+# As in "failed: [404]" and "failed: 400 Bad Request".
+_BARE_STATUS = re.compile(rf"(?:[\[(]|^|: ){_STATUS}")
+_RELAY_WORDS = re.compile(r"upstream|provider|error code|上游", re.IGNORECASE)
 _NO_NEWS = re.compile(r"(?:provider returned error|bad response status code \d+)\W*", re.IGNORECASE)
 
 # LiteLLM's own masking, and our scrubbing of a span, can take the place of "api_key: <hash>".
@@ -59,6 +69,21 @@ def unwrap(message: str) -> tuple[str, list[str]]:
     if status := _STATUS_PREFIX.match(message):
         message = message[status.end() :]
     return _SUFFIX.sub("", message), classes
+
+
+def inner_error(text: str) -> tuple[int | None, int, str]:
+    """The status that a relay quotes, and where the words of the error behind it begin.
+
+    The third value is the text before that status, if it speaks of another server.
+    """
+    statuses = [*_NAMED_STATUS.finditer(text)] or [*_BARE_STATUS.finditer(text)][:1]
+    openings = (*statuses, *_INNER_MESSAGE.finditer(text))
+    start = max((found.end() for found in openings), default=0)
+    if not statuses:
+        return None, start, ""
+    wrapper = _RELAY_WORDS.search(text, 0, statuses[-1].end())
+    marker = text[wrapper.start() : statuses[-1].end()] if wrapper else ""
+    return int(statuses[-1][1]), start, marker
 
 
 def providers_message(error: ErrorBody) -> str:

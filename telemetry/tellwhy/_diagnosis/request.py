@@ -23,6 +23,7 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{128}")
 _ENCODED_RUN = re.compile(r"[A-Za-z0-9+/\\]{16,}")
 _WORDS_IN_A_QUOTATION = 5
 _LONG_WORD = re.compile(r"[\w-]{16,64}", re.ASCII)
+_SHORT_CODE = re.compile(r"[\w.:-]{1,15}", re.ASCII)
 _WORD = re.compile(r"[\u2e80-\ud7ff]{1,2}|[^\W\u2e80-\ud7ff]+")
 _QUOTED = re.compile(r"""(?<!\w)(['"`])([^\W_].{4,300}?)\1(?!\w)""")
 _AFTER_A_COLON = re.compile(r": ([^:|()]{5,80})")
@@ -64,6 +65,17 @@ class SentRequest:
 
     def has_name(self, name: str) -> bool:
         return f'"{name}"'.encode(errors="replace") in self._body
+
+    def holds(self, piece: str) -> bool:
+        return bool(self._body) and self._holds(piece)
+
+    def is_echo(self, code: str) -> bool:
+        """Whether an error's code is the caller's text. A short one could be there by chance."""
+        if not self._body or code.isdecimal():
+            return False
+        if _SHORT_CODE.fullmatch(code):
+            return self._is_prompt(code)
+        return self._holds(code) or self.without_prompt(code) != code
 
     def repeated(self, text: str, span: _Span, *, about_the_account: bool) -> _Span | None:
         """The caller's own words in or around this span of an error, as far as that can be told.

@@ -7,6 +7,9 @@ from typing import Literal
 from tellwhy._errors.codes import Cause, Scope
 from tellwhy._errors.reasons import Reason
 
+Basis = Literal["field", "wording", "status", "conflict"]
+GUESSES = ("status", "conflict")
+
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
@@ -16,13 +19,13 @@ class Diagnosis:
     for the operator, and `rule` names the rule that decided. `facts` is all that a customer may be
     shown: `tokens` and `limit` as numbers, and the name of their own `parameter`.
 
-    `basis` says what it rests on: a structured `field`, `wording`, or the `status` alone, which
-    is a guess. It is None where no error was read, as when a connection is refused.
-    `only_wording` is true when neither the status nor a structured code gives the same cause, so
-    that it could be a caller's own words, repeated. `relayed` is true when the upstream is itself
-    a gateway and passes on an error from behind it. `quote` is the provider's own message, only
-    where the request itself is wrong: scrubbed, and without links, account ids, the caller's
-    prompt or a relay's wrapping. `transport_code`, such as `ECONNREFUSED`, names a network failure.
+    `basis` says what it rests on: a structured `field`, `wording`, the `status` alone, or signs
+    that are in `conflict`. The last two are guesses. It is None where no error was read, as when a
+    connection is refused; `transport_code`, such as `ECONNREFUSED`, then names the failure.
+    `relayed` is true when the upstream is itself a gateway and passes on an error from behind it,
+    and `status` is the innermost one that the error gives. `quote` is the provider's own message,
+    only where the request itself is wrong: scrubbed, and without links, the operator's account,
+    deployment or region, the caller's prompt or a relay's wrapping.
     """
 
     cause: Cause
@@ -32,8 +35,13 @@ class Diagnosis:
     detail: str
     rule: str
     facts: Mapping[str, int | str] = field(default_factory=dict, hash=False)
-    basis: Literal["field", "wording", "status"] | None = None
+    basis: Basis | None = None
     relayed: bool = False
     quote: str | None = None
     only_wording: bool = False
     transport_code: str | None = None
+    status: int | None = None
+
+    @property
+    def is_guess(self) -> bool:
+        return self.basis in GUESSES

@@ -22,6 +22,7 @@ _SAID = re.compile(
     rf"(?:about |approximately |at least |~)? ?({_SPAN})",
     re.ASCII,
 )
+_ONE = re.compile(r"\b(?:an?|one)(?= (?:second|minute|hour|day)\b)")
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "秒": 1, "分": 60, "小": 3600}
 _FIELDS = (
     *("retryafter", "retryafterseconds", "retrydelay", "quotaresetdelay", "resetsinseconds"),
@@ -47,7 +48,7 @@ def wait_in_fields(error: ErrorBody, headers: Mapping[str, str]) -> float | None
 
 
 def wait_in_message(message: str) -> float | None:
-    said = _SAID.search(message.lower())
+    said = _SAID.search(_ONE.sub("1", message.lower()))
     return _span(said[1]) if said else None
 
 

@@ -44,6 +44,8 @@ class Evidence(NamedTuple):
     route_works: bool = False
     # Other accounts have met this same error, and nobody was served in between.
     met_by_others: bool = False
+    # Another account has been served since this one first met this error.
+    others_served: bool = False
     # The caller's retry would go to another connection.
     has_alternative: bool = False
 
@@ -135,11 +137,16 @@ def _diagnosed(evidence: Evidence, diagnosis: Diagnosis) -> _Finding:
     if evidence.origin == "provider" and (reason is Reason.UNKNOWN_ROUTE or is_bare_refusal):
         # The service chose the provider's path, and its customer did not.
         return _known(Reason.BAD_REQUEST if evidence.route_works else GatewayReason.WRONG_PATH)
-    if evidence.met_by_others:
-        if reason in _UNSPECIFIC and "parameter" not in diagnosis.facts:
-            return _known(GatewayReason.REFUSES_EVERYONE)
-        if reason is Reason.QUOTA_SPENT and evidence.key == "forwarded":
-            return _known(Reason.SHARED_BUDGET)
+    if evidence.met_by_others and reason in _UNSPECIFIC and "parameter" not in diagnosis.facts:
+        return _known(GatewayReason.REFUSES_EVERYONE)
+    if reason in (Reason.KEY_CAP, Reason.SHARED_BUDGET) and scope is Scope.UNKNOWN:
+        # The error does not say whose budget it is, so what other keys meet does.
+        if evidence.met_by_others or evidence.others_served:
+            return _known(Reason.SHARED_BUDGET if evidence.met_by_others else Reason.KEY_CAP)
+    if reason.cause is Cause.QUOTA and (diagnosis.status or 0) >= 500:
+        # Words alone may be about the server's own resources, so no customer is told to pay.
+        if diagnosis.basis != "field" and _key(evidence) != "shared":
+            return _known(Reason.SERVER_ERROR, "conflict")
     return _Finding(reason.cause, reason, scope, diagnosis.basis)
 
 
@@ -153,7 +160,7 @@ def _entry(evidence: Evidence, found: _Finding) -> str:
     entry = reason.entry if reason else _ENTRY_OF_CAUSE[cause or Cause.OUTAGE]
     if cause not in (Cause.QUOTA, Cause.CREDENTIAL) or isinstance(reason, GatewayReason):
         return entry
-    key = "forwarded" if evidence.origin == "admission" else evidence.key
+    key = _key(evidence)
     is_balance = found.scope is Scope.BALANCE or reason is Reason.NO_BALANCE
     if key == "shared" or _is_relayed(evidence) or (evidence.shared_balance and is_balance):
         return _OUR_SIDE
@@ -162,6 +169,11 @@ def _entry(evidence: Evidence, found: _Finding) -> str:
     if found.scope in (Scope.MODEL, Scope.REQUEST):
         return "unknown_model"
     return "key_blocked" if reason in (Reason.ACCOUNT_BLOCKED, Reason.FORBIDDEN) else "key_invalid"
+
+
+def _key(evidence: Evidence) -> str:
+    """At a gateway's own admission, the key is the caller's."""
+    return "forwarded" if evidence.origin == "admission" else evidence.key
 
 
 def _is_relayed(evidence: Evidence) -> bool:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.types.responses import ResponseError
 
 from tellwhy import Reason, Rule, Scope, diagnose
-from tellwhy._diagnosis.tables import vocabulary
+from tellwhy._diagnosis import vocabulary
 from tellwhy.testing import Reply
 
 
@@ -80,6 +82,7 @@ MEANINGS = {
         (402, "No available seat is left"),
         (429, error("You reached the limit that you set, so the service is paused")),
         (403, error("Your subscription has expired")),
+        (429, error("Rate limit exceeded. Try again in about an hour.")),
         (429, error("Your 5-hour limit is reached")),
         (429, error("Usage credits are required for this model")),
         (402, ""),
@@ -134,6 +137,7 @@ MEANINGS = {
         (200, error("No.", type="authentication_error")),
     ],
     "account_blocked": [
+        (401, error("Authentication Error, Team=a is blocked. Update via `/team/unblock`.")),
         (403, error("Your resource was blocked under our content policy")),
         (429, error("Your usage breaks the fair use policy, so your request rate is limited")),
         (400, error("Your account is under review")),
@@ -171,6 +175,7 @@ MEANINGS = {
         (429, error("On tokens per min (TPM): Limit 10,000, Requested 10,001.")),
     ],
     "context_too_long": [
+        (403, error("Prompt tokens are limited to 4096 for free accounts. Please buy a plan.")),
         (400, error("InternalError.Algo.InvalidParameter: the max input is 8000")),
         (502, error("Your input exceeds the context window")),
         (400, error("输入内容过长")),
@@ -181,6 +186,7 @@ MEANINGS = {
         (500, error("the request exceeds the available context size")),
     ],
     "unknown_model": [
+        (403, error("That model is too large to be loaded")),
         (404, error("That model is no longer free")),
         (404, error("Access denied, because the model is marked as legacy")),
         (400, error("Model not found. See our pricing.")),
@@ -200,6 +206,7 @@ MEANINGS = {
         (500, error("No.", code="sensitive_words_detected")),
     ],
     "invalid_parameter": [
+        (400, error("The maximum tokens asked for exceeds the model limit of 2048")),
         (400, error("We could not read the input image. Please retry.")),
         (500, error("There is no user query here")),
         (500, error("We cannot identify this image")),
@@ -266,6 +273,8 @@ MEANINGS = {
         (408, ""),
     ],
     "server_error": [
+        (500, error("Disk quota exceeded")),
+        (400, error("The upstream returned status 502: nothing")),
         (500, error("该模型的渠道不存在")),
         (400, error("The pool is exhausted")),
         (400, error("terminated")),
@@ -427,25 +436,68 @@ def test_the_scope_says_how_far_it_reaches(status, message, scope):
 
 
 @pytest.mark.parametrize(
-    ("status", "body", "basis", "only_wording"),
+    ("status", "body", "basis"),
     [
-        (429, error("No.", code="insufficient_quota"), "field", False),
-        (400, error("No.", code="WalletDepleted"), "field", False),
-        (429, error("Rate limit exceeded"), "wording", False),
-        (402, error("Insufficient credits"), "wording", False),
-        (401, error("User not found."), "wording", False),
-        (400, error("Invalid API key", type="authentication_error"), "wording", False),
-        (403, error("Key limit exceeded"), "wording", True),
-        (400, error("insufficient credits"), "wording", True),
-        (400, error("Not here: {'code': 'insufficient_quota'}"), "wording", True),
-        (500, error("Error code: 401"), "wording", True),
-        (400, error("Avain on vanhentunut", type="invalid_request_error"), "status", False),
-        (403, "", "status", False),
+        (429, error("No.", code="insufficient_quota"), "field"),
+        (400, error("No.", code="WalletDepleted"), "field"),
+        (429, error("Rate limit exceeded"), "wording"),
+        (429, error("Rate limit reached on requests per day"), "wording"),
+        (403, error("Key limit exceeded"), "wording"),
+        (400, error("insufficient credits"), "wording"),
+        (400, error("Not here: {'code': 'insufficient_quota'}"), "wording"),
+        (400, error("Avain on vanhentunut", type="invalid_request_error"), "status"),
+        (403, "", "status"),
+        # Two meanings, advice alone, a mere hint, and a 400 that names nothing to change.
+        (429, error("The account is suspended, as its balance is too low"), "conflict"),
+        (403, error("We cannot serve you. Please top up."), "conflict"),
+        (400, error("Something is amiss with the API key"), "conflict"),
+        (400, error("The pool is exhausted"), "conflict"),
     ],
 )
-def test_a_diagnosis_says_what_it_rests_on(status, body, basis, only_wording):
+def test_a_diagnosis_says_what_it_rests_on(status, body, basis):
     diagnosis = diagnose(status, body)
-    assert (diagnosis.basis, diagnosis.only_wording) == (basis, only_wording)
+    assert (diagnosis.basis, diagnosis.is_guess) == (basis, basis in ("status", "conflict"))
+
+
+WRAPPERS = [
+    lambda status, body: (502, error(f"The upstream failed with HTTP {status}: {body}")),
+    lambda status, body: (503, error(f"Service unavailable, provider said [{status}] {body}")),
+    lambda status, body: (500, error(f"上游请求失败: {status} {body}")),
+]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_relays_wrapper_does_not_change_the_cause(wrap):
+    for status, inner in ERRORS:
+        if status < 500 and list(inner) == ["message"]:
+            body = json.dumps({"error": inner}, ensure_ascii=False)
+            assert diagnose(*wrap(status, body)).cause == diagnose(status, body).cause, body
+
+
+@pytest.mark.parametrize(
+    "advice", ["Please upgrade to a paid plan.", "To get more, a premium subscription is required."]
+)
+def test_an_offer_of_a_plan_does_not_change_the_cause(advice):
+    for status, inner in ERRORS:
+        advised = inner | {"message": f"{inner['message']}. {advice}"}
+        found, expected = (diagnose(status, json.dumps({"error": it})) for it in (advised, inner))
+        assert found.cause == expected.cause, advised
+
+
+def test_what_is_wrong_with_a_request_needs_no_status():
+    """Short of the last resort, which for an event is the server's fault."""
+    for status, inner in ERRORS:
+        expected = diagnose(status, json.dumps({"error": inner}))
+        if status == 400 and expected.basis != "status":
+            assert {diagnose(200, body).reason for body in in_a_200(inner)} == {expected.reason}
+
+
+def test_every_code_that_the_sdk_lists_for_a_failed_response_is_known():
+    causes = {"server_error": "outage", "vector_store_timeout": "outage"}
+    causes["rate_limit_exceeded"] = "rate"
+    for code in get_args(ResponseError.model_fields["code"].annotation):
+        event = in_a_200({"code": code, "message": "No."})[-1]
+        assert diagnose(200, event).cause == causes.get(code, "request"), code
 
 
 @pytest.mark.parametrize(

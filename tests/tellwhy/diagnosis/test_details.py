@@ -143,3 +143,36 @@ def test_a_providers_error_keeps_its_message_and_has_no_code():
         read.message == "Upstream quota exhausted (status 403): Key limit exceeded for [redacted]"
     )
     assert failure_from_response(500, "x" * 999).message.endswith(f"): {'x' * 300}")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "'top_k' is not supported by deployment acme-prod-7 in eastus2.",
+        "'top_k' is not supported by the deployment 'acmeprod' (Sweden Central).",
+        "The acme-prod deployment in us-east-1 does not support 'top_k'.",
+        "'top_k' is not supported for model group=acme_prod in region europe-west4.",
+        "Model `acme-prod-7` does not support 'top_k'.",
+    ],
+)
+def test_a_quote_names_no_deployment_or_region_that_the_caller_did_not(message):
+    body = json.dumps({"error": {"message": message}})
+    quote = diagnose(400, body, request=b'{"model": "small-1", "top_k": 1}').quote
+    assert "'top_k'" in quote
+    assert not any(word in quote.lower() for word in ("acme", "east", "west", "sweden"))
+
+
+def test_a_quote_keeps_the_model_that_the_caller_named():
+    body = json.dumps({"error": {"message": "Model `small-1` does not support 'top_k'."}})
+    assert "small-1" in diagnose(400, body, request=b'{"model": "small-1", "top_k": 1}').quote
+
+
+@pytest.mark.parametrize(
+    "prompt", ["hunter2", "my_secret_plan_for_monday", "sell it all", "秘密の計画です"]
+)
+def test_a_code_that_repeats_the_prompt_is_not_kept(prompt):
+    request = json.dumps({"messages": [{"role": "user", "content": prompt}]}).encode()
+    body = json.dumps({"error": {"message": "No.", "code": prompt, "type": "invalid_prompt"}})
+    detail = diagnose(400, body, request=request).detail
+    assert prompt not in detail
+    assert "invalid_prompt" in detail

@@ -71,7 +71,7 @@ def test_a_gateways_own_decision_is_not_relayed(status, body, reason, scope):
         (403, via_litellm("APIError", "Key limit exceeded (total limit)."), {}, "key_cap"),
         (429, via_litellm("RateLimitError", BUDGET, type="throttling_error"), {}, "key_cap"),
         (401, via_litellm("AuthenticationError", "No."), {}, "bad_key"),
-        (429, error("No deployments available - crossed budget: 2 >= 1"), {}, "key_cap"),
+        (429, error("No deployments available - crossed budget: 2 >= 1"), {}, "shared_budget"),
         (400, error("Your credit balance is too low"), {"x-litellm-model-id": "1"}, "no_balance"),
         (429, error("No.", type="insufficient_quota"), NEW_API, "no_balance"),
         (401, error("bad response status code 401", type="upstream_error"), {}, "bad_key"),

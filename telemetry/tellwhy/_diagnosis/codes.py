@@ -1,6 +1,6 @@
 """What is known by a code or a provider's own phrase, and last of all by the status.
 
-A code that is made of plain words needs no row: `wording` reads it as it reads a message.
+A code that is made of plain words needs no row: `meanings` reads it as it reads a message.
 """
 
 from tellwhy._diagnosis.rule import Rule
@@ -15,6 +15,7 @@ _KEY_LIMITS = (
     *("openrouter_key_limit", "openrouter_guardrail_budget", "token_limit_exceeded"),
     *("budget_exceeded", "allowance_exhausted", "pre_consume_token_quota_failed"),
 )
+_UNNAMED_BUDGET = "budget has been exceeded! current cost"
 _LITELLM_OWNERS = ("key", "team", "user", "customer", "org", "project", "agent")
 
 # These settle the matter, whatever the status and the rest of the wording say.
@@ -49,6 +50,21 @@ DECISIVE = (
         says=["more credits, or fewer|can only afford|^prompt tokens limit exceeded", "预扣费"],
         scope=Scope.REQUEST,
     ),
+    # LiteLLM names whose budget it is, unless it is the proxy's own. Versions that answer 400
+    # named nobody at all, so there it is most often a key's. The verdict settles both doubts.
+    Rule(
+        "shared-budget",
+        Reason.SHARED_BUDGET,
+        says=["budget has been exceeded! (?:model access group|tag)=|- crossed budget"],
+    ),
+    Rule(
+        "unnamed-budget",
+        Reason.KEY_CAP,
+        statuses=[400, 401],
+        says=[_UNNAMED_BUDGET],
+        scope=Scope.UNKNOWN,
+    ),
+    Rule("unnamed-budget", Reason.SHARED_BUDGET, says=[_UNNAMED_BUDGET], scope=Scope.UNKNOWN),
     Rule(
         "daily-key-limit",
         Reason.DAILY_CAP,
@@ -96,8 +112,23 @@ DECISIVE = (
     Rule(
         "content-code",
         Reason.CONTENT_REFUSED,
-        codes=["content_filter", "prompt_blocked", "refusal", "SAFETY", "1301", "1026", "1027"],
+        codes=[
+            *("content_filter", "prompt_blocked", "refusal", "SAFETY", "1301", "1026", "1027"),
+            *("bio_policy", "misalignment_policy_violation", "image_content_policy_violation"),
+        ],
     ),
+    # The rest of the codes that the openai SDK lists for a failed response.
+    Rule("image-size-code", Reason.TOO_LARGE, codes=["image_too_large", "image_file_too_large"]),
+    Rule(
+        "image-code",
+        Reason.INVALID_PARAMETER,
+        codes=[
+            *("invalid_image", "invalid_image_format", "invalid_base64_image", "invalid_image_url"),
+            *("image_too_small", "image_parse_error", "invalid_image_mode", "empty_image_file"),
+            *("unsupported_image_media_type", "failed_to_download_image", "image_file_not_found"),
+        ],
+    ),
+    Rule("residency-code", Reason.BAD_REQUEST, codes=["data_residency_mismatch"]),
     Rule(
         "key-code",
         Reason.BAD_KEY,
@@ -125,6 +156,8 @@ DECISIVE = (
         Reason.OVERLOADED,
         codes=["overloaded_error", "engine_overloaded_error", "MODEL_CAPACITY_EXHAUSTED"],
     ),
+    # LiteLLM puts the team's or the project's id, which could be any words, before this.
+    Rule("blocked-team", Reason.ACCOUNT_BLOCKED, says=["is blocked. update via `/\\w+/u[np]"]),
     Rule("unreachable-code", Reason.UNREACHABLE, codes=["do_request_failed"]),
     Rule("database-code", Reason.SERVER_ERROR, statuses=[401, 503], codes=["no_db_connection"]),
     # LiteLLM with no database knows its master key only.

@@ -16,8 +16,7 @@ def _but(*statuses: int) -> frozenset[int]:
     return frozenset(range(100, 1000)).difference(statuses)
 
 
-# 200 stands for an error that has no status of its own, as in a stream.
-_REJECTED = (200, 400, 422)
+_REJECTED = (400, 422)
 _UNEXPLAINED = (400, 412, 422)
 _NOT_LIMITED = _but(402, 429)
 _NOT_ABOUT_THE_ACCOUNT = _but(401, 402, 403, 429)
@@ -26,7 +25,6 @@ _AMOUNT = "LIMIT|QUOTA|BUDGET|THROTTLED|SPENT|OVER|TOO_MANY|TOO_LONG|USAGE"
 _CAPPED = "KEY|TOKEN+LIMIT|QUOTA|BUDGET"
 _HIT_A_SHORT_WINDOW = "MINUTE~OVER|THROTTLED|SPENT"
 _NO_MODEL = "MODEL~NOT_FOUND|RETIRED"
-_SOMETHING_TO_CHANGE = "INPUT|CONTENT|TOKENS|JSON|MODEL|ROUTE|INVALID|MUST|SIZE"
 
 MEANINGS = (
     Meaning(
@@ -38,7 +36,6 @@ MEANINGS = (
         "MODERATION|SAFETY UNAVAILABLE|DOWN, MEDIA UNSUPPORTED|UNPARSED&PARAMETER",
     ),
     Meaning("content", Reason.CONTENT_REFUSED, "CONTENT~REFUSED|FAILED", statuses=[451]),
-    Meaning("content", Reason.CONTENT_REFUSED, "CONTENT+BLOCKED", statuses=_REJECTED),
     # A relay locks out whoever keeps sending a bad key.
     Meaning(
         "bad-key", Reason.BAD_KEY, "KEY|TOKEN|TOKENS+INVALID", statuses=[429], unless="DATABASE"
@@ -50,6 +47,17 @@ MEANINGS = (
         statuses=_but(400, 422, 429),
         unless="PARAMETER|FEATURE|ADDRESS|KEY",
     ),
+    # A limit on size is the request's matter, whatever plan sets it and whichever status it has.
+    Meaning(
+        "size-limit",
+        Reason.CONTEXT_TOO_LONG,
+        "INPUT+TOKENS|TOKEN LIMIT",
+        statuses=[401, 403],
+        unless="MINUTE|DAY|WEEK|MONTH|QUOTA|THROTTLED",
+    ),
+    Meaning("size-limit", Reason.UNKNOWN_MODEL, "MODEL+TOO_LARGE", statuses=[400, 401, 403]),
+    # A server's own disk or memory has quotas too.
+    Meaning("server-fault", Reason.SERVER_ERROR, "STORAGE+QUOTA", statuses=_but(429)),
     # Money and allowances.
     Meaning("held-by-requests", Reason.THROTTLED, "IN_FLIGHT"),
     Meaning(
@@ -143,7 +151,7 @@ MEANINGS = (
         Reason.QUOTA_SPENT,
         "LIMIT OVER~DOWN|BLOCKED, LIMIT OVER&RESET",
         Scope.MODEL,
-        statuses=[200, 403, 429],
+        statuses=[400, 403, 429],
         unless="THROTTLED|PASSING|SHORT_WAIT|CONTEXT|ADDRESS",
     ),
     # Google's wording is the same for a minute's quota as for a day's. Its wait tells them apart.
@@ -164,7 +172,7 @@ MEANINGS = (
         "context",
         Reason.CONTEXT_TOO_LONG,
         "TOKENS OVER",
-        statuses=[400, 422],
+        statuses=_REJECTED,
         unless="THROTTLED|QUOTA|PASSING|USAGE|ACCOUNT|PLAN|KEY|PARAMETER",
     ),
     Meaning(
@@ -219,14 +227,12 @@ MEANINGS = (
     ),
     Meaning("unverified", Reason.FORBIDDEN, "UNVERIFIED", Scope.REQUEST, unless="KEY, PARAMETER"),
     Meaning("not-set-up", Reason.FORBIDDEN, "NOT_SET_UP|DATA_POLICY", Scope.MODEL, unless="PATH"),
-    Meaning("model-not-allowed", Reason.FORBIDDEN, "MODEL BLOCKED~ACCOUNT", Scope.MODEL),
     Meaning(
         "account",
         Reason.ACCOUNT_BLOCKED,
         "ACCOUNT BLOCKED, ACCOUNT+EXPIRED|HARMFUL, PLAN+BLOCKED",
         unless="KEY|TOKEN+BLOCKED, PARAMETER BLOCKED, ADDRESS",
     ),
-    Meaning("address", Reason.FORBIDDEN, "ADDRESS DENIED|NOT_ALLOWED|BLOCKED"),
     Meaning("model-not-allowed", Reason.FORBIDDEN, "MODEL DENIED", Scope.MODEL, statuses=[403]),
     Meaning(
         "model-not-allowed",
@@ -237,7 +243,6 @@ MEANINGS = (
         Scope.MODEL,
         unless=f"{_NO_MODEL}, KEY+INVALID|EXPIRED, PARAMETER, PASSING&UNAVAILABLE",
     ),
-    Meaning("not-permitted", Reason.FORBIDDEN, "NO_SCOPE"),
     Meaning(
         "bad-key",
         Reason.BAD_KEY,
@@ -280,14 +285,6 @@ MEANINGS = (
         statuses=[400, 404, 410, 422],
         unless="PASSING, PARAMETER|FEATURE UNAVAILABLE",
     ),
-    Meaning("not-permitted", Reason.FORBIDDEN, "DENIED", statuses=_but(401, 402, 429)),
-    Meaning(
-        "not-permitted",
-        Reason.FORBIDDEN,
-        "ACCOUNT|PLAN NOT_ALLOWED|UNAVAILABLE",
-        statuses=_NOT_LIMITED,
-        unless="PARAMETER|PATH",
-    ),
     # What is broken.
     Meaning("stream-cut", Reason.BROKEN_STREAM, "STREAM CUT", unless="TIMED_OUT, PARAMETER"),
     Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", statuses=_but(400, 401, 402, 422, 429)),
@@ -295,7 +292,7 @@ MEANINGS = (
         "timed-out",
         Reason.TIMEOUT,
         "TIMED_OUT",
-        statuses=[400, 422],
+        statuses=_REJECTED,
         unless="PARAMETER|REQUIRED|INVALID",
     ),
     Meaning(
@@ -313,7 +310,7 @@ MEANINGS = (
     Meaning(
         "server-fault",
         Reason.SERVER_ERROR,
-        "FAULT",
+        "FAULT|STORAGE",
         statuses=_but(401, 402, 403, 429, 504, 529),
         unless="MALFORMED, PARAMETER|FEATURE UNSUPPORTED|LACKS",
     ),
@@ -330,10 +327,10 @@ MEANINGS = (
         "unparseable",
         Reason.UNPARSEABLE,
         "JSON UNPARSED, JSON+INVALID",
-        statuses=[400, 422],
+        statuses=_REJECTED,
         unless="PARAMETER|MALFORMED|SERVER",
     ),
-    Meaning("unparseable", Reason.UNPARSEABLE, "JSON UNPARSED&PAYLOAD", statuses=[200, 500]),
+    Meaning("unparseable", Reason.UNPARSEABLE, "JSON UNPARSED&PAYLOAD", statuses=[400, 500]),
     Meaning(
         "bad-attachment",
         Reason.INVALID_PARAMETER,
@@ -345,10 +342,9 @@ MEANINGS = (
         "route",
         Reason.UNKNOWN_ROUTE,
         "ROUTE+NOT_FOUND|INVALID|UNSUPPORTED|NOT_ALLOWED|MUST",
-        statuses=[200, 400, 404, 405, 501],
+        statuses=[400, 404, 405, 501],
         unless="FEATURE|PARAMETER|MODEL",
     ),
-    Meaning("route", Reason.UNKNOWN_ROUTE, "ROUTE NOT_FOUND", statuses=[404]),
     Meaning("route", Reason.UNKNOWN_ROUTE, "LACKS", statuses=[501]),
     Meaning(
         "unsupported",
@@ -358,9 +354,11 @@ MEANINGS = (
         "PATH MUST|REQUIRED|MISSING, PARAMETER REQUIRED, FEATURE+RETIRED, TURN NO|NOT|MUST",
         statuses=_NOT_ABOUT_THE_ACCOUNT,
     ),
-    Meaning(
-        "unsupported", Reason.INVALID_PARAMETER, "FEATURE+INVALID|NOT_FOUND", statuses=_REJECTED
-    ),
+)
+
+# Tried only when no meaning applies. One that overrules the status is a guess.
+HINTS = (
+    Meaning("not-permitted", Reason.FORBIDDEN, "DENIED", statuses=_but(401, 402, 429)),
     Meaning(
         "unavailable",
         Reason.SERVER_ERROR,
@@ -373,15 +371,14 @@ MEANINGS = (
         Reason.INVALID_PARAMETER,
         "PARAMETER|PATH|PARAM_FIELD|UNSUPPORTED|LACKS,"
         "NAME|FEATURE|MODEL|TIMED_OUT MUST|MISSING|REQUIRED, NAME+INVALID",
-        statuses=[400, 422],
+        statuses=_REJECTED,
     ),
     Meaning("model", Reason.UNKNOWN_MODEL, "MODEL", statuses=[404, 410]),
     # Whatever else is said of these, the caller's request is not at fault.
-    Meaning("about-money", Reason.NO_BALANCE, "MONEY|BILLING", statuses=_UNEXPLAINED),
     Meaning(
-        "about-a-quota",
+        "about-money",
         Reason.QUOTA_SPENT,
-        "QUOTA|BUDGET",
+        "MONEY|BILLING|QUOTA|BUDGET",
         statuses=_UNEXPLAINED,
         unless="BUDGET MUST|INVALID",
     ),
@@ -389,7 +386,7 @@ MEANINGS = (
     Meaning(
         "about-the-account",
         Reason.FORBIDDEN,
-        "ACCOUNT|PLAN|OPERATOR",
+        "ACCOUNT|PLAN|OPERATOR|ADDRESS|PRECONDITION",
         statuses=_UNEXPLAINED,
         unless="END_USER, PLAN INVALID",
     ),
@@ -398,21 +395,21 @@ MEANINGS = (
         "about-the-request",
         Reason.INVALID_PARAMETER,
         "MEDIA, FEATURE~NO|NOT|MUST|INVALID|UNPARSED|NOT_FOUND|NOT_ALLOWED|UNAVAILABLE|BLOCKED",
-        statuses=[400, 422],
-    ),
-    # One that names nothing to change is speaking of itself, or of the operator's account.
-    Meaning(
-        "about-the-account",
-        Reason.FORBIDDEN,
-        "ADDRESS|PRECONDITION",
-        statuses=_UNEXPLAINED,
-        unless=_SOMETHING_TO_CHANGE,
-    ),
-    Meaning(
-        "unavailable",
-        Reason.SERVER_ERROR,
-        "RETRY|DEAD|SPENT",
-        statuses=_UNEXPLAINED,
-        unless=_SOMETHING_TO_CHANGE,
+        statuses=_REJECTED,
     ),
 )
+
+
+def _concepts(names: str) -> set[str]:
+    return set(names.split())
+
+
+# Advice to wait, or to shorten the prompt, says what the error is. An offer of a plan never does.
+TELLING_ADVICE = _concepts("PASSING RETRY CONTEXT")
+UPSELL = _concepts("PAID PLAN")
+# A 400 is not blamed on the request if it says something, and none of it is among these.
+ABOUT_THE_REQUEST = _concepts(
+    "INPUT CONTENT PAYLOAD TOKENS JSON MODEL ROUTE FEATURE NAME PATH STORED SIZE INVALID MUST"
+    " MISSING REQUIRED NOT_FOUND UNPARSED TOO_LONG TOO_LARGE TOO_MANY HARMFUL PARAMETER"
+)
+SAYS_NOTHING = _concepts("FAILED SERVER NO NOT FULL")
