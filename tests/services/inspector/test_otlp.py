@@ -88,9 +88,10 @@ def test_a_cycle_an_orphan_and_ten_thousand_spans_render(client):
     chain = [
         span("link", span_id=f"{n:016x}", parent=f"{n % 10_000 + 1:016x}") for n in range(1, 10_001)
     ]
-    client.post("/v1/traces", json=traces(*chain, span("orphan", parent="ff" * 8)))
-    assert len(story(client, "ab" * 16)["spans"]) == 10_001
-    assert "9,701 more" in client.get(f"/requests/{'ab' * 16}").text
+    client.post("/v1/traces", json=traces(*chain, span("orphan", parent="ff" * 8) | {"kind": 1}))
+    found = story(client, "ab" * 16)
+    assert (len(found["spans"]), len(found["other_spans"])) == (10_000, 1)
+    assert "9,700 more" in client.get(f"/requests/{'ab' * 16}").text
 
 
 def test_any_id_or_pasted_line_finds_the_request(client, store):
@@ -125,7 +126,8 @@ def test_import_loads_what_is_whole_and_names_what_is_not(cli):
         True,
         True,
     )
-    assert len(cli.json("explain", "r-0001")["spans"]) == 2
+    found = cli.json("explain", "r-0001")
+    assert len(found["spans"] + found["other_spans"]) == 2
 
 
 def test_a_span_that_takes_the_ids_of_ours_gives_way(client, store, recorded):
