@@ -1,6 +1,7 @@
 """Stored upstream errors, grouped and read again under the present rules.
 
-The store keeps one line of each error, its `detail`, and no headers. That line is what is read.
+The store keeps one line of each error, its `detail`, and no headers. Where the provider said
+something, that line has the form `status N: WORDS [CODES]`, and those parts are diagnosed again.
 """
 
 import json
@@ -28,8 +29,8 @@ _MAX_PHRASE = 80
 
 _DETAIL = re.compile(r"status ([1-9]\d\d): (.*)", re.DOTALL | re.ASCII)
 _CODES = re.compile(r"(?:^| )\[(?!redacted\])([^\[\]]{1,150})\]$")
-# What we wrote ourselves about a 200 that held no error.
-_OUR_OWN_WORDS = ("the answer ", "the stream ", "a web page ")
+# These are found in the shape of an answer, and the upstream sent no error.
+_WITHOUT_AN_ERROR = (Reason.UNUSABLE_RESPONSE, Reason.BROKEN_STREAM)
 # What differs between two errors of one kind: ids, numbers, and what was scrubbed or cut.
 _VARIABLE = re.compile(r"(?<![\w-])(?=[A-Za-z_-]*+\d)[\w-]++|\[redacted\]", re.ASCII)
 _PHRASE_BREAK = re.compile(rf"{_VARIABLE.pattern}| \| |[\u2026\ufffd]", re.ASCII)
@@ -99,6 +100,7 @@ def list_changes(
         # A header, a field or the gateway's own evidence decided, and the line does not show it.
         is_hidden = group.basis == "field" and now.basis != "field"
         is_hidden |= group.reason not in list(Reason) and now.basis == "status"
+        is_hidden |= group.reason == Reason.SHARED_BUDGET and group.basis is None
         if now.reason != group.reason and (now.rule in own_rules or not is_hidden):
             changes.append(
                 ChangedDiagnosis(
@@ -157,10 +159,12 @@ def _replay(
     by_reason: bool,
 ) -> Iterator[tuple[_Group, Diagnosis]]:
     it = requests.c
-    query = select(it.id, it.time, it.detail, it.reason, it.basis, it.account_id, it.connection)
+    query = select(it.id, it.time, it.detail, it.upstream_status, it.reason, it.basis)
+    query = query.add_columns(it.account_id, it.connection)
     # A refusal during a cooldown repeats an earlier error's detail, and no upstream sent it.
     was_sent = it.upstream_status.is_not(None) | it.basis.is_not(None)
     was_sent &= func.coalesce(it.source, "") != "cooldown"
+    was_sent &= func.coalesce(it.reason, "").not_in(_WITHOUT_AN_ERROR)
     query = query.where(it.code.is_not(None), it.detail.is_not(None), was_sent, *conditions)
     if since is not None:
         query = query.where(it.time >= since)
@@ -169,8 +173,8 @@ def _replay(
     with store.read() as db:
         rows = db.execute(query.order_by(it.time.desc()).limit(MAX_ERRORS)).all()
     groups: dict[object, _Group] = {}
-    for id_, time, detail, reason, basis, account, connection in rows:
-        if (error := _parse(detail)) is None:
+    for id_, time, detail, status, reason, basis, account, connection in rows:
+        if (error := _parse(detail, status)) is None:
             continue
         kind = error.status, _VARIABLE.sub("#", error.message), error.codes, by_reason and reason
         if (group := groups.get(kind)) is None:
@@ -185,15 +189,14 @@ def _replay(
             yield group, diagnosis
 
 
-def _parse(detail: str) -> _StoredError | None:
+def _parse(detail: str, upstream_status: int | None) -> _StoredError | None:
     if not (parts := _DETAIL.fullmatch(detail)):
-        return None
+        is_error = upstream_status is not None and upstream_status >= 400
+        return _StoredError(upstream_status or 0, "", ()) if is_error else None
     status, message = int(parts[1]), parts[2]
-    if status < 300 and message.startswith(_OUR_OWN_WORDS):
-        return None
     if codes := _CODES.search(message):
         return _StoredError(status, message[: codes.start()], tuple(codes[1].split(", ")))
-    return _StoredError(status, "" if message == "no message" else message, ())
+    return _StoredError(status, message, ())
 
 
 def _with_rule(group: _Group, guess: Reason) -> UnrecognisedError:
