@@ -132,3 +132,8 @@ def _shown(db: Connection, streaks: list[tuple[str, Streak]]) -> list[DarkAccoun
         for account_id, streak in streaks
         if (worst := streak.worst)
     ]
+
+
+def last_served_at(db: Connection, account_id: str) -> Moment | None:
+    subject: Subject = "account", account_id
+    return Moment.of(read_activities(db, [subject])[subject].general.last_success_at)

@@ -95,3 +95,6 @@ def _write(db: Connection, activities: Iterable[Activity]) -> None:
         for one in activities
     ]
     replace_rows(db, activity, rows)
+
+
+end_spell = forget_own_key
