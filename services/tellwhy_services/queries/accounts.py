@@ -9,14 +9,13 @@ from sqlalchemy import select
 from tellwhy._internal import printable
 from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import views
-from tellwhy_services.queries.dark import dark_accounts
+from tellwhy_services.queries.dark import dark_accounts, last_served_at
 from tellwhy_services.queries.names import accounts_named, sort_key
 from tellwhy_services.queries.paging import Cursor
 from tellwhy_services.queries.requests import page_of_requests
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import Account, Accounts
-from tellwhy_services.store.activity import read_activities
 from tellwhy_services.store.schema import accounts, requests
 
 _RECENT = 30
@@ -75,10 +74,9 @@ def history_of(settings: Settings, store: Store, who: str, cursor: Cursor) -> Hi
     (listed,) = _listed(settings, store, [account_id])
     with store.read() as db:
         page = page_of_requests(db, [requests.c.account_id == account_id], _RECENT, cursor)
-        state = read_activities(db, [("account", account_id)]).get(("account", account_id))
+        served_at = last_served_at(db, account_id)
     if not (listed.account or page.total or listed.failing):
         raise NotFound(f'No account has the id or name "{who}".')
-    served_at = views.Moment.of(state.general.last_success_at if state else None)
     return History(listed, served_at, page)
 
 

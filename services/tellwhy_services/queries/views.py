@@ -211,11 +211,18 @@ class FailurePage(Struct):
     not_stored: int = 0
 
 
+class Acknowledgement(Struct):
+    time: Moment
+    note: str
+
+
 class DarkAccount(Struct, kw_only=True):
     """`failures` counts those that no success has cleared.
 
     `code` and `request_id` are of the latest failure that cannot pass by itself, or else of the
     latest. One that is not `registered` is known only from received spans, and its name is its id.
+    `incident_id` is of the incident that explains it. With `ended_at`, the cause is over and the
+    account has not called since.
     """
 
     account_id: str
@@ -229,16 +236,25 @@ class DarkAccount(Struct, kw_only=True):
     request_id: str
     last_failure_at: Moment
     last_success_at: Moment | None
+    fault: str | None = None
+    incident_id: str | None = None
+    acknowledged: Acknowledgement | None = None
+    ended_at: Moment | None = None
 
 
 class DarkPage(Struct, kw_only=True):
-    """The worst first. Those in `not_yet` will be dark unless a call succeeds soon."""
+    """The worst first. Those in `not_yet` will be dark if they go on failing.
+
+    `ended` has those whose cause ended in the last day, and that have not called since.
+    """
 
     accounts: list[DarkAccount]
     total: int
     offset: int
     not_yet: list[DarkAccount]
     total_not_yet: int
+    ended: list[DarkAccount] = []
+    total_ended: int = 0
 
 
 class Period(Struct):
@@ -282,10 +298,12 @@ ConnectionState = Literal[
 
 
 class Connection(Struct, kw_only=True):
-    """`no_success` has been called, but has neither served a request nor failed. `untried` had
-    a stray failure, and no call since. From `untried` on, `since` to `request_id` say what failed.
+    """`no_success` has been called, but has neither served a request nor failed. `untried` has
+    failed since its last success, but has no incident.
+    From `untried` on, `since` to `request_id` say what failed.
 
-    `troubles` is what the circuit breaker holds, for the connection and for single models.
+    `failing`, `not_answering` and `dark` mean that `incident_id` is open. `troubles` is what the
+    circuit breaker holds. One that is not `configured` is known only from received spans.
     """
 
     name: str
@@ -299,6 +317,8 @@ class Connection(Struct, kw_only=True):
     summary: str | None = None
     what_to_check: str | None = None
     request_id: str | None = None
+    incident_id: str | None = None
+    configured: bool = True
     troubles: list[Trouble]
 
 
