@@ -25,9 +25,9 @@ from tellwhy_services.store.accounts import (
 from tellwhy_services.store.accounts.files import read_accounts
 
 _MAX_LISTED = 20
-# Laying a table out takes about a millisecond a row, so longer lists are parted by tabs.
+# Laying a table out takes about a millisecond a row, so longer lists are tab-separated.
 _MAX_TABLE_ROWS = 1000
-_LABELS = ("Id", "Name", "Status", "Rate limit", "Own key for", "Limit")
+_LABELS = ("Id", "Name", "Status", "Rate limit", "Keys", "Own key for", "Limit")
 
 
 def _plan_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -54,6 +54,11 @@ def _plan_options(function: Callable[..., None]) -> Callable[..., None]:
             metavar="VAR",
             help="The variable that holds its own upstream key, which is stored encrypted.",
         ),
+        click.option(
+            "--allow-shared-keys/--no-allow-shared-keys",
+            default=None,
+            help="Serve the models that its own key's connection lacks on your keys, with no cap.",
+        ),
     )
     for option in reversed(options):
         function = option(function)
@@ -72,6 +77,7 @@ def command() -> None:
 @command.command()
 @click.argument("name")
 @click.option("--id", metavar="ID", help="Your own id for this customer, which events then carry.")
+@click.option("--key-name", metavar="NAME", help="A name for its first key.")
 @_plan_options
 @json_option
 @config_option
@@ -90,7 +96,8 @@ def import_(file: BinaryIO, dry_run: bool, as_json: bool) -> None:
     """Add or update accounts with the keys that they already have.
 
     FILE is CSV with a header, or JSON lines; - is standard input. Each row has a name, and may
-    have id, key or key_sha256, status, rate_limit, limit_usd, connection and upstream_key. An
+    have id, key or key_sha256, key_name, status, rate_limit, limit_usd, connection, upstream_key
+    and allow_shared_keys. A customer with several keys has a row for each, with the same id. An
     empty cell changes nothing. If any row is bad, none is imported.
 
     \b
@@ -113,13 +120,12 @@ def import_(file: BinaryIO, dry_run: bool, as_json: bool) -> None:
         raise InputError(_bad_rows(source, found.problems))
     if found.ignored:
         _note(f"These columns were not imported: {', '.join(found.ignored[:_MAX_LISTED])}.")
-    by_line = dict(zip(found.rows, outcomes, strict=True))
-    if keyless := [line for line, one in by_line.items() if not (one.before or one.after.key_hash)]:
+    if keyless := [line for line, one in outcomes.items() if not (one.before or one.after.keys)]:
         _note(
             f"New accounts with no key: {len(keyless):,}, the first on line {keyless[0]}. "
             "`tellwhy accounts rotate` gives such an account a key."
         )
-    _show_import(by_line, dry_run, as_json)
+    _show_import(outcomes, dry_run, as_json)
 
 
 @command.command("set")
@@ -169,12 +175,63 @@ def list_(as_json: bool) -> None:
 
 @command.command()
 @click.argument("account")
+@click.argument("key", required=False)
 @json_option
 @config_option
-def rotate(account: str, as_json: bool) -> None:
-    """Give an account a new key. The old one stops working."""
+def rotate(account: str, key: str | None, as_json: bool) -> None:
+    """Give an account a new key. The old one stops working.
+
+    If the account has several keys, KEY is the id or name of the one to replace.
+    """
     with _accounts() as accounts:
-        _show(*accounts.rotate(account), as_json=as_json)
+        _show(*accounts.rotate(account, key), as_json=as_json)
+
+
+@command.group()
+@config_option
+def keys() -> None:
+    """Add, list and revoke an account's keys."""
+
+
+@keys.command("add")
+@click.argument("account")
+@click.option("--name", help="What the key is for, such as the customer's app.")
+@click.option(
+    "--key-env", metavar="VAR", help="The variable that holds a key which already exists."
+)
+@json_option
+@config_option
+def add_key(account: str, name: str | None, key_env: str | None, as_json: bool) -> None:
+    """Give an account one more key, and show it once. Its other keys go on working."""
+    given = key_from_env(key_env) if key_env else None
+    with _accounts() as accounts:
+        changed, key, secret = accounts.add_key(account, name, given)
+    if as_json:
+        output.print_json(changed.as_json() | {"key_id": key.id, "key": secret})
+    else:
+        _show_keys(changed, as_json=False)
+        _show_secret(secret)
+
+
+@keys.command("list")
+@click.argument("account")
+@json_option
+@config_option
+def list_keys(account: str, as_json: bool) -> None:
+    """List an account's keys by their ids and names."""
+    with _accounts() as accounts:
+        _show_keys(accounts.find(account), as_json=as_json)
+
+
+@keys.command()
+@click.argument("account")
+@click.argument("key")
+@json_option
+@config_option
+def revoke(account: str, key: str, as_json: bool) -> None:
+    """End one key for good. KEY is its id or its name."""
+    with _accounts() as accounts:
+        _show_keys(accounts.revoke_key(account, key), as_json=as_json)
 
 
 @command.command()
@@ -211,8 +268,11 @@ def _changes(**given: object) -> Changes:
 
 def _row(account: Account) -> tuple[object, ...]:
     status = output.text(account.status, output.GOOD if account.status in SERVED else output.WARN)
-    limit = dollars(account.limit_usd)
-    return account.id, account.name, status, account.rate_limit, account.connection, limit
+    own = account.connection
+    if own and account.allow_shared_keys:
+        own += ", and shared keys"
+    count, limit = str(len(account.active_keys)), dollars(account.limit_usd)
+    return account.id, account.name, status, account.rate_limit, count, own, limit
 
 
 def _show(account: Account, key: str | None = None, *, as_json: bool) -> None:
@@ -220,6 +280,20 @@ def _show(account: Account, key: str | None = None, *, as_json: bool) -> None:
         output.print_json(account.as_json() | ({"key": key} if key else {}))
         return
     output.print_fields(zip(_LABELS, _row(account), strict=True))
+    _show_secret(key)
+
+
+def _show_keys(account: Account, *, as_json: bool) -> None:
+    if as_json:
+        output.print_json([key.as_json() for key in account.keys])
+    elif account.keys:
+        rows = ((key.id, key.name, key.state) for key in account.keys)
+        output.print_table(("Id", "Name", "State"), rows)
+    else:
+        click.echo("The account has no key. Add one with: tellwhy accounts keys add ACCOUNT")
+
+
+def _show_secret(key: str | None) -> None:
     if key:
         click.echo(f"\nIts key, which is not stored and cannot be shown again:\n\n  {key}\n")
 

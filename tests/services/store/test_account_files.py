@@ -36,12 +36,21 @@ def read(content):
         f"007\tMüller, Zoë\t{KEY}\tpast_due\t60/minute\t1.2505E+03".encode("utf-16"),
         f'\n{{"id": "007", "name": "Müller, Zoë", "key": "{KEY}", "key_sha256": null, '
         '"status": "past_due", "rate_limit": "60/minute", "limit_usd": 1250.5}\n\n',
+        CLEAN.replace("007", "'007").replace(KEY, f"'{KEY}"),
+        CLEAN.replace("007", '="007"'),
+        CLEAN.replace("007", '"=""007"""'),
+        CLEAN.replace("007", '"\t007"'),
     ],
-    ids=["clean", "windows", "mac", "title", "typed", "semicolons", "unicode text", "json"],
+    ids=lambda content: repr(content)[-130:-80],
 )
 def test_a_file_reads_the_same_however_it_was_saved(content):
     found = read(content)
     assert (list(found.rows.values()), found.problems) == ([ZOE], {})
+
+
+def test_a_name_keeps_its_own_apostrophe_and_a_flag_is_read_as_people_type_it():
+    rows = read("name,Allow shared keys\n't Hooft,TRUE\n'=Sum Ltd,no").rows
+    assert [(*row.values(),) for row in rows.values()] == [("'t Hooft", True), ("=Sum Ltd", False)]
 
 
 def test_an_empty_cell_says_nothing_and_null_removes():

@@ -11,7 +11,7 @@ from tellwhy_services.inspector.app import create_app
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import schema
-from tellwhy_services.store.accounts import Accounts, RowErrors, Status, hash_key, repository
+from tellwhy_services.store.accounts import Accounts, Key, RowErrors, Status, hash_key, repository
 from tests.support.gateway import SECRET, config, connection
 from tests.support.processes import eventually
 from tests.support.records import record_request
@@ -30,6 +30,10 @@ def hashed(key):
     return hash_key(key.encode())
 
 
+def active(account):
+    return {key.hash: key.name for key in account.active_keys}
+
+
 @pytest.fixture
 def accounts(store, monkeypatch):
     monkeypatch.setenv("TELLWHY_SECRET_KEY", SECRET)
@@ -38,7 +42,7 @@ def accounts(store, monkeypatch):
 
 def load(accounts, *rows, **options):
     outcomes = accounts.import_rows(dict(enumerate(rows, start=1)), **options)
-    return [outcome.result for outcome in outcomes]
+    return [outcome.result for outcome in outcomes.values()]
 
 
 def test_a_second_run_writes_nothing_and_a_later_one_only_what_differs(accounts):
@@ -51,8 +55,8 @@ def test_a_second_run_writes_nothing_and_a_later_one_only_what_differs(accounts)
     assert accounts.all() == []
     assert load(accounts, *rows) == ["added"] * 3
     ann, bob, cy = accounts.all()
-    assert (ann.id, ann.key_hash, ann.rate_limit) == ("cus_1", hashed(ANN), Rate(10, 5))
-    assert (bob.key_hash, bob.minted, cy.key_hash) == (hashed(BOB), False, None)
+    assert (ann.id, *active(ann), ann.rate_limit) == ("cus_1", hashed(ANN), Rate(10, 5))
+    assert (bob.keys, cy.keys) == ((Key(hashed(BOB), minted=False),), ())
 
     assert load(accounts, *rows) == ["unchanged"] * 3
     assert accounts.changed_after(cy.revision) == []
@@ -60,7 +64,41 @@ def test_a_second_run_writes_nothing_and_a_later_one_only_what_differs(accounts)
     later = [{"id": "cus_1", "name": "Ann Ltd", "key": CY}, {"name": "Bob", "key": BOB}]
     assert load(accounts, *later) == ["updated", "unchanged"]
     (ann,) = accounts.changed_after(cy.revision)
-    assert (ann.name, ann.limit_usd, ann.retired_key_hashes) == ("Ann Ltd", 30, (hashed(ANN),))
+    assert (ann.name, ann.limit_usd, *active(ann)) == ("Ann Ltd", 30, hashed(CY))
+
+
+def test_rows_with_one_id_are_one_customers_keys(accounts):
+    def rows(**keys):
+        return [
+            {"id": "cus_1", "name": "Ann", "key": key, "key_name": n} for n, key in keys.items()
+        ]
+
+    seen = [accounts.add_forwarded(hashed(key)) for key in (ANN, BOB)]
+    assert load(accounts, *rows(web=ANN, mobile=BOB)) == ["updated"]
+    (ann,) = accounts.all()
+    assert active(ann) == {hashed(ANN): "web", hashed(BOB): "mobile"}
+    assert [one.name for one in accounts.changed_after(seen[1].revision)] == [None, None, "Ann"]
+
+    _, added, _ = accounts.add_key("cus_1", None)
+    assert load(accounts, *rows(mobile=BOB, web=ANN)) == ["unchanged"]
+    load(accounts, *rows(mobile=CY))
+    assert list(active(accounts.find("Ann"))) == [hashed(ANN), added.hash, hashed(CY)]
+
+    accounts.revoke_key("cus_1", "mobile")
+    with pytest.raises(RowErrors) as raised:
+        load(accounts, *rows(web=ANN, mobile=CY))
+    assert list(raised.value.problems) == [2]
+
+
+def test_unnamed_keys_are_replaced_together_and_a_name_alone_joins_no_rows(accounts):
+    def rows(*keys, **more):
+        return [{"name": "Ann", "key": key, **more} for key in keys]
+
+    with pytest.raises(RowErrors, match="If they are one customer"):
+        load(accounts, *rows(ANN, BOB))
+    load(accounts, *rows(ANN, BOB, id="1"))
+    load(accounts, *rows(BOB, CY, id="1"))
+    assert list(active(accounts.find("1"))) == [hashed(BOB), hashed(CY)]
 
 
 def test_every_bad_row_is_named_and_nothing_is_imported(accounts):
@@ -70,6 +108,7 @@ def test_every_bad_row_is_named_and_nothing_is_imported(accounts):
         "": {"id": "cus_2", "name": "Bob", "key": BOB},
         "Line 1 has the same id": {"id": "cus_2", "name": "Other"},
         "Line 1 has the same name": {"name": "Bob"},
+        "Line 1 gives this account another name": {"id": "cus_2", "name": "Bo", "key": CY},
         "on line 1 has this key": {"name": "A", "key_sha256": hashed(BOB)},
         "cus_1 has this key": {"name": "B", "key": ANN},
         "cus_1 is already named so": {"id": "cus_3", "name": "Ann"},
@@ -83,6 +122,7 @@ def test_every_bad_row_is_named_and_nothing_is_imported(accounts):
         "e-mail address": {"id": "ann@acme.example", "name": "I"},
         "or a key": {"id": CY, "name": "J", "key": CY},
         "The name holds the key": {"name": CY, "key": CY},
+        "Give key or key_sha256": {"name": "L", "key_name": "web"},
         "No connection is named": {"name": "K", **OWN, "connection": CY},
     }
 
@@ -101,7 +141,7 @@ def test_an_old_file_does_not_bring_back_a_rotated_key_or_its_limit(accounts):
     row = {"id": "cus_1", "name": "Ann", "key": ANN}
     load(accounts, row | {"limit_usd": 30})
     rotated, _ = accounts.rotate("cus_1")
-    assert (rotated.minted, rotated.limit_usd) == (True, None)
+    assert (rotated.keys[0].minted, rotated.limit_usd) == (True, None)
 
     with pytest.raises(RowErrors, match="stays revoked"):
         load(accounts, row)
@@ -129,7 +169,7 @@ def test_a_forwarded_keys_past_follows_it_to_the_operators_id(accounts, store, k
     assert load(accounts, {"id": "cus_1", "name": "Ann", "key": ANN}) == ["updated"]
 
     gone, ann = accounts.changed_after(seen.revision)
-    assert (gone.id, gone.key_hash, ann.id, ann.key_hash) == (seen.id, None, "cus_1", hashed(ANN))
+    assert (gone.id, gone.keys, ann.id, *active(ann)) == (seen.id, (), "cus_1", hashed(ANN))
     assert accounts.all() == [ann] == [accounts.add_forwarded(hashed(ANN))]
     with store.read() as db:
         for table in (schema.requests, schema.stored_responses):
@@ -178,11 +218,15 @@ def test_the_api_takes_the_same_fields_and_ids_of_any_shape(accounts, store, mon
         path = f"/accounts/{quote(account_id, safe='')}"
         client.patch(f"/api{path}", json={"key_sha256": hashed(BOB), "rate_limit": None})
         stored = accounts.find(account_id)
-        assert (stored.key_hash, stored.rate_limit) == (hashed(BOB), None)
+        assert (*active(stored), stored.rate_limit) == (hashed(BOB), None)
         request_id = record_request(store, time.time(), "rate_limited", account_id=account_id)
         assert request_id in client.get("/api/failures", params={"account": account_id}).text
         assert request_id in client.get(path).text
         assert client.post(f"/api{path}/rotate").json()["id"] == account_id
+        added = client.post(f"/api{path}/keys", json={"name": "web"}).json()
+        assert active(accounts.find(account_id))[hashed(added["key"])] == "web"
+        left = client.delete(f"/api{path}/keys/{added['key_id']}").json()["keys"]
+        assert [key["name"] for key in left if key["active"]] == [None]
         assert client.delete(f"/api{path}").status_code == 200
         with pytest.raises(NotFound):
             accounts.find(account_id)

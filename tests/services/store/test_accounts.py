@@ -2,10 +2,11 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import select, update
 
-from tellwhy_services.errors import Conflict, InputError
+from tellwhy_services.errors import Conflict, InputError, NotFound
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import encryption
+from tellwhy_services.store import encryption, schema
 from tellwhy_services.store.accounts import Accounts, Status, forwarded_account_id, hash_key
 from tests.support.gateway import SECRET, config, connection
 
@@ -25,7 +26,7 @@ def test_a_change_keeps_what_it_does_not_name_and_readers_see_each_in_order(acco
 
     changed = accounts.change("First", status=Status.PAST_DUE)
 
-    assert (changed.limit_usd, changed.key_hash) == (30, first.key_hash)
+    assert (changed.limit_usd, changed.keys) == (30, first.keys)
     assert encryption.decrypt(changed.sealed_upstream_key) == OWN["upstream_key"]
     assert accounts.changed_after(first.revision) == [second, changed]
 
@@ -49,17 +50,53 @@ def test_what_makes_no_sense_is_refused_and_changes_nothing(accounts):
     assert accounts.all() == [account]
 
 
-def test_the_last_few_replaced_keys_stay_known_as_the_accounts_own(accounts):
-    keys = [accounts.add(name="Ann")[1], *(accounts.rotate("Ann")[1] for _ in range(6))]
+def active_hashes(account):
+    return [key.hash for key in account.active_keys]
+
+
+def hashes(*keys):
+    return [hash_key(key.encode()) for key in keys]
+
+
+def test_each_key_is_revoked_or_rotated_alone_and_stays_known(accounts):
+    _, first = accounts.add(name="Ann")
+    _, web, web_secret = accounts.add_key("Ann", "web")
+    _, _, mobile = accounts.add_key("Ann", "mobile")
+
+    accounts.revoke_key("Ann", web.id)
+    rotated = [accounts.rotate("Ann", "mobile")[1] for _ in range(6)]
 
     (ann,) = accounts.changed_after(0)
-
-    assert (ann.key_hash, *ann.retired_key_hashes) == tuple(
-        hash_key(key.encode()) for key in reversed(keys[1:])
-    )
-    assert accounts.add_forwarded(ann.retired_key_hashes[-1]) == ann
+    assert active_hashes(ann) == hashes(first, rotated[-1])
+    assert [key.name for key in ann.active_keys] == [None, "mobile"]
+    assert accounts.add_forwarded(web.hash) == ann
     with pytest.raises(Conflict, match="once had this key"):
-        accounts.add(name="Bob", key=keys[1])
+        accounts.add(name="Bob", key=mobile)
+    with pytest.raises(Conflict, match="stays revoked"):
+        accounts.add_key("Ann", "web", web_secret)
+    with pytest.raises(NotFound) as raised:
+        accounts.revoke_key("Ann", first)
+    assert first not in str(raised.value)
+    accounts.add_key("Ann", "mobile")
+    with pytest.raises(InputError, match="2 keys have this name"):
+        accounts.revoke_key("Ann", "mobile")
+
+
+def test_what_the_previous_release_writes_of_a_key_wins(accounts, store):
+    _, first = accounts.add(name="Ann", id="cus_1")
+    _, _, second = accounts.add_key("Ann", "web")
+    with store.read() as db:
+        assert db.scalars(select(schema.accounts.c.key_hash)).all() == hashes(first)
+
+    def written(**columns):
+        with store.write() as db:
+            db.execute(update(schema.accounts).values(**columns))
+        return active_hashes(accounts.changed_after(0)[0])
+
+    rotated = written(key_hash="a" * 64, retired_key_hashes=hashes(first)[0])
+    assert set(rotated) == {"a" * 64, *hashes(second)}
+    assert written(name=None, key_hash=None, retired_key_hashes=None) == []
+    assert written(name="Another with this id", key_hash="b" * 64) == ["b" * 64]
 
 
 def test_replicas_make_one_account_for_a_forwarded_key(accounts):
@@ -70,7 +107,7 @@ def test_replicas_make_one_account_for_a_forwarded_key(accounts):
 
     (account,) = accounts.all()
     assert made == {account}
-    assert (account.id, account.status, account.minted) == (
+    assert (account.id, account.status, account.keys[0].minted) == (
         "acct_9bd580fbf77337e5",
         "active",
         False,
@@ -87,6 +124,8 @@ def test_an_accounts_life_on_the_command_line(cli):
 
     added = cli.json("accounts", "add", name, *own_key, env={"THEIRS": OWN["upstream_key"]})
     assert cli.json("accounts", "set", name, "--status", "trialing")["limit_usd"] == 30
+    shared = cli.json("accounts", "set", name, "--allow-shared-keys")
+    assert (added["allow_shared_keys"], shared["allow_shared_keys"]) == (False, True)
     rotated = cli.json("accounts", "rotate", added["id"])
 
     assert (rotated["status"], rotated["key"] != added["key"]) == ("trialing", True)
@@ -96,6 +135,12 @@ def test_an_accounts_life_on_the_command_line(cli):
         assert secret.encode() not in stored
     (secret_file,) = cli.home.rglob("secret.key")
     assert stat.S_IMODE(secret_file.stat().st_mode) == 0o600
+
+    second = cli.json("accounts", "keys", "add", name, "--name", "mobile")
+    assert "Say which key" in cli("accounts", "rotate", name).stderr
+    left = cli.json("accounts", "keys", "revoke", name, "mobile")
+    assert {"id": second["key_id"], "name": "mobile", "active": False} in left
+    assert [key["active"] for key in left] == [True, False, False]
 
     assert cli("accounts", "remove", name).returncode == 0
     assert cli("accounts", "set", added["id"], "--status", "active").returncode == 2

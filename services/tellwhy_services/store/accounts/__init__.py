@@ -5,9 +5,11 @@ from tellwhy_services.store.accounts.model import (
     MINTED_PREFIX,
     SERVED,
     Account,
+    Key,
     Status,
     forwarded_account_id,
     hash_key,
+    key_id,
 )
 from tellwhy_services.store.accounts.repository import Accounts
 
@@ -17,10 +19,12 @@ __all__ = [
     "Account",
     "Accounts",
     "Changes",
+    "Key",
     "Outcome",
     "RowErrors",
     "Status",
     "forwarded_account_id",
     "hash_key",
+    "key_id",
     "read_rate_limit",
 ]

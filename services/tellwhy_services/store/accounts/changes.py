@@ -1,11 +1,10 @@
 """What may be asked of accounts, and which accounts result. Nothing here touches the database."""
 
 import math
-import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 from msgspec.structs import replace
 
@@ -14,30 +13,35 @@ from tellwhy_services.errors import Conflict, InputError, TellwhyError
 from tellwhy_services.keys import check_key
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate, parse_rate
+from tellwhy_services.store.accounts import customer_keys
+from tellwhy_services.store.accounts.customer_keys import KeyConflict, check_name
 from tellwhy_services.store.accounts.model import (
     ID_PREFIX,
     Account,
+    Key,
     Status,
     forwarded_account_id,
-    hash_key,
     new_id,
 )
 from tellwhy_services.store.encryption import Cipher
 
-MAX_NAME_LENGTH = MAX_ID_LENGTH = 200
-MAX_RETIRED_KEYS = 5
-# Even in hexadecimal this is 80 bits, which nobody who steals the hashes can search through.
-MIN_KEY_LENGTH = 20
+MAX_ID_LENGTH = 200
 _PLAIN_FIELDS = ("name", "status", "rate_limit", "limit_usd", "connection", "allow_shared_keys")
+_KEY_FIELDS = ("key", "key_sha256", "key_name")
+_WITHOUT_UPSTREAM_KEY = {"connection": None, "limit_usd": None, "allow_shared_keys": False}
 
 
 class Changes(TypedDict, total=False):
-    """What is absent stays as it is. Without an `upstream_key`, its connection and limit go too."""
+    """What is absent stays as it is. A null `upstream_key` clears the fields that go with it.
+
+    A key replaces the account's keys that have the same `key_name`, or that have none either.
+    """
 
     id: str
     name: str
     key: str
     key_sha256: str
+    key_name: str
     status: Status
     rate_limit: Rate | None
     limit_usd: float | None
@@ -59,7 +63,7 @@ class Outcome(NamedTuple):
         return "unchanged" if self.before == self.after else "updated"
 
     def changed_fields(self) -> list[str]:
-        attribute_of = {"key": "key_hash", "upstream_key": "sealed_upstream_key"}
+        attribute_of = {"key": "keys", "upstream_key": "sealed_upstream_key"}
         attribute_of |= {name: name for name in ("id", *_PLAIN_FIELDS)}
         return [
             name
@@ -76,11 +80,39 @@ class RowErrors(InputError):
         self.problems = dict(problems)
 
 
+class _ImportedAccount:
+    """The rows of an import that mean one account. Each row after the first adds a key."""
+
+    def __init__(self, line: int, row: Changes) -> None:
+        self.line = line
+        self.changes = row
+        self.keys = {key.hash: (line, key) for key in keys_in(row)}
+
+    def add(self, line: int, row: Changes) -> None:
+        column = "id" if "id" in row else "name"
+        if not (keys := keys_in(row)) or keys[0].hash in self.keys:
+            raise Conflict(
+                f"Line {self.line} has the same {column}. Give each account one row for each key."
+            )
+        if "id" not in row and "key_name" not in row:
+            # Two customers may well have the same name.
+            raise Conflict(
+                f"Line {self.line} has the same name. If they are one customer, give both rows "
+                "its id, or each a key_name. If not, their names must differ."
+            )
+        known = cast(dict[str, object], self.changes)
+        for name, value in row.items():
+            if name not in _KEY_FIELDS and known.get(name, value) != value:
+                raise Conflict(f"Line {self.line} gives this account another {name}.")
+        self.changes = row | self.changes
+        self.keys[keys[0].hash] = line, keys[0]
+
+
 class ChangeSet:
     """Changes applied one after another to `accounts`, which holds all that they could concern.
 
     `writes` lists the results in an order in which no two accounts ever share a name or a key.
-    `merged` leads from the id of each account that was merged away to the id that took its key.
+    `merged` maps the id of each account that was merged away to the id that took its keys.
     `left_their_cap` has the ids of those that gave up a key which an upstream may have capped.
     """
 
@@ -93,71 +125,105 @@ class ChangeSet:
         self._forwards_keys = any(one.forward_keys for one in settings.connections)
         self._by_id: dict[str, Account] = {}
         self._by_name: dict[str | None, Account] = {}
-        self._by_hash: dict[str | None, Account] = {}
+        self._by_hash: dict[str, Account] = {}
         self._line_of: dict[str, int] = {}
         for account in accounts:
             self._index(account)
 
-    def add(self, changes: Changes, *, minted: bool = False) -> Account:
+    def add(self, changes: Changes, keys: Sequence[Key]) -> None:
         if changes.get("id") in self._by_id:
             raise Conflict("An account already has this id.")
-        return self._apply(None, changes, minted).after
+        self._apply(None, changes, keys)
 
-    def change(self, account: Account, changes: Changes, *, minted: bool = False) -> Account:
-        return self._apply(account, changes, minted).after
+    def change(self, account: Account, changes: Changes) -> None:
+        self._apply(account, changes, keys_in(changes))
 
-    def add_or_change_all(self, rows: Mapping[int, Changes]) -> list[Outcome]:
-        """Each row, by its line, means the account with its id or, failing one, with its name."""
-        outcomes, problems = [], {}
+    def change_keys(self, account: Account, added: Sequence[Key], revoked: Sequence[Key]) -> None:
+        """Unlike a key among `Changes`, an added one replaces no other."""
+        self._apply(account, {}, added, revoked)
+
+    def add_or_change_all(self, rows: Mapping[int, Changes]) -> dict[int, Outcome]:
+        """A row means the account with its id or, failing one, with its name.
+
+        Gives the outcome for each account, by the line of its first row.
+        """
+        imported: dict[tuple[str, str], _ImportedAccount] = {}
+        outcomes, problems = {}, {}
         for line, row in rows.items():
+            who = ("id", row["id"]) if "id" in row else ("name", row["name"])
             try:
-                outcomes.append(self._add_or_change(line, row))
+                if who in imported:
+                    imported[who].add(line, row)
+                else:
+                    imported[who] = _ImportedAccount(line, row)
             except InputError as error:
                 problems[line] = str(error)
+        for one in imported.values():
+            try:
+                outcomes[one.line] = self._add_or_change(one)
+            except KeyConflict as error:
+                problems[one.keys[error.key_hash][0]] = str(error)
+            except InputError as error:
+                problems[one.line] = str(error)
         if problems:
-            raise RowErrors(problems)
+            raise RowErrors(dict(sorted(problems.items())))
         return outcomes
 
-    def _add_or_change(self, line: int, row: Changes) -> Outcome:
+    def _add_or_change(self, imported: _ImportedAccount) -> Outcome:
+        row = imported.changes
         column = "id" if "id" in row else "name"
         account = self._by_id.get(row["id"]) if "id" in row else self._by_name.get(row["name"])
         if earlier := self._line_of.get(account.id if account else row.get("id", "")):
-            raise Conflict(f"Line {earlier} has the same {column}. Give each account one row.")
-        outcome = self._apply(account, row, minted=False)
-        self._line_of[outcome.after.id] = line
+            raise Conflict(f"Line {earlier} has the same {column}. Give all its rows the same id.")
+        outcome = self._apply(account, row, [key for _, key in imported.keys.values()])
+        self._line_of[outcome.after.id] = imported.line
         if outcome.before:
-            self._line_of[outcome.before.id] = line
+            self._line_of[outcome.before.id] = imported.line
         return outcome
 
-    def _apply(self, account: Account | None, changes: Changes, minted: bool) -> Outcome:
-        key_hash = hash_of(changes)
-        duplicate = self._duplicate_with_key(key_hash, account, changes)
-        before = account or duplicate
-        after = before or Account("", None, None, Status.ACTIVE, time.time(), minted=False)
+    def _apply(
+        self,
+        account: Account | None,
+        changes: Changes,
+        keys: Sequence[Key],
+        revoked: Sequence[Key] | None = None,
+    ) -> Outcome:
+        """`keys` replace those of the same names, unless `revoked` says which ones end."""
+        holders = (self._duplicate_with_key(key.hash, account, changes) for key in keys)
+        duplicates = list({one.id: one for one in holders if one}.values())
+        before = account or next(iter(duplicates), None)
+        after = before or Account("", None, Status.ACTIVE, time.time())
         if not account and "id" in changes:
             after = replace(after, id=_checked_id(changes["id"], changes.get("key")))
         elif not before:
             after = replace(after, id=new_id())
-        if key_hash and key_hash != after.key_hash:
-            after = _with_key(after, key_hash, minted)
-        after = replace(after, **self._values(after, changes))
+        known = [*after.keys, *(key for one in duplicates if one is not before for key in one.keys)]
+        after = replace(
+            after, keys=customer_keys.updated(known, keys, revoked), **self._values(after, changes)
+        )
         self._check(after, changes)
-        self._check_unique(after, duplicate)
+        self._check_unique(after, duplicates)
+        if before and self._may_be_capped(before) and not self._may_be_capped(after):
+            after = replace(after, limit_usd=None)
+            self.left_their_cap.append(after.id)
 
-        if duplicate and duplicate.id != after.id:
-            self._write(duplicate, duplicate.removed())
-            self.merged[duplicate.id] = after.id
+        for duplicate in duplicates:
+            if duplicate.id != after.id:
+                self._write(duplicate, duplicate.removed())
+                self.merged[duplicate.id] = after.id
         if after != before:
             self._write(self._by_id.get(after.id), after)
-        if before and self._may_be_capped(before) and not self._may_be_capped(after):
-            self.left_their_cap.append(after.id)
         return Outcome(before, after)
 
     def _may_be_capped(self, account: Account) -> bool:
-        return bool(account.sealed_upstream_key) or (self._forwards_keys and not account.minted)
+        """Whether an upstream sees a key that is this account's alone."""
+        if account.sealed_upstream_key:
+            return True
+        keys = account.active_keys
+        return self._forwards_keys and not (keys and all(key.minted for key in keys))
 
     def _duplicate_with_key(
-        self, key_hash: str | None, account: Account | None, changes: Changes
+        self, key_hash: str, account: Account | None, changes: Changes
     ) -> Account | None:
         """Another account that has the key and is the same customer, known so far by an id of ours.
 
@@ -166,13 +232,14 @@ class ChangeSet:
         holder = self._by_hash.get(key_hash)
         if not holder or (account and holder.id == account.id):
             return None
-        if key_hash and key_hash == holder.key_hash and holder.id not in self._line_of:
+        is_active = any(key.hash == key_hash for key in holder.active_keys)
+        if is_active and holder.id not in self._line_of:
             is_same_name = holder.name == changes.get("name") and holder.id.startswith(ID_PREFIX)
             gains_id = is_same_name and not account and "id" in changes
             if gains_id or holder.id == forwarded_account_id(key_hash):
                 return holder
-        verb = "has" if key_hash == holder.key_hash else "once had"
-        raise Conflict(f"{self._called(holder)} {verb} this key, and a key serves one account.")
+        problem = f"{self._called(holder)} {'has' if is_active else 'once had'} this key"
+        raise KeyConflict(f"{problem}, and a key serves one account.", key_hash)
 
     def _values(self, account: Account, changes: Changes) -> dict[str, Any]:
         values: dict[str, Any] = {
@@ -190,17 +257,13 @@ class ChangeSet:
             key = check_key(key, "upstream_key", InputError)
             values["sealed_upstream_key"] = self._cipher.encrypt(key, account.sealed_upstream_key)
         elif account.sealed_upstream_key:
-            values = {"connection": None, "limit_usd": None, **values, "sealed_upstream_key": None}
+            values = {**_WITHOUT_UPSTREAM_KEY, **values, "sealed_upstream_key": None}
         return values
 
     def _check(self, account: Account, changes: Changes) -> None:
-        name = account.name or ""
-        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
-            raise InputError(f"A name is one line of 1 to {MAX_NAME_LENGTH} printable characters.")
+        name = check_name(account.name or "", "name", changes.get("key"))
         if name.startswith(ID_PREFIX) and name != account.id:
             raise InputError(f"A name cannot begin with {ID_PREFIX}, as ids do.")
-        if "key" in changes and changes["key"].strip() in name:
-            raise InputError("The name holds the key, and names are stored as they are.")
         if connection := changes.get("connection"):
             try:
                 self._settings.connection(connection)
@@ -222,9 +285,9 @@ class ChangeSet:
                 "or else an imported key and a connection with forward_keys = true."
             )
 
-    def _check_unique(self, account: Account, duplicate: Account | None) -> None:
+    def _check_unique(self, account: Account, duplicates: Sequence[Account]) -> None:
         """Commands take an id or a name in one place, so neither may mean two accounts."""
-        own_ids = (account.id, duplicate and duplicate.id)
+        own_ids = {account.id, *(one.id for one in duplicates)}
         for other, problem in (
             (self._by_name.get(account.name), "is already named so. Names must differ"),
             (self._by_id.get(account.name or ""), "has this name as its id"),
@@ -240,16 +303,16 @@ class ChangeSet:
     def _write(self, old: Account | None, new: Account) -> None:
         if old:
             del self._by_id[old.id], self._by_name[old.name]
-            for key_hash in (old.key_hash, *old.retired_key_hashes):
-                self._by_hash.pop(key_hash, None)
+            for key in old.keys:
+                self._by_hash.pop(key.hash, None)
         self._index(new)
         self.writes.append(new)
 
     def _index(self, account: Account) -> None:
         if account.name:
             self._by_id[account.id] = self._by_name[account.name] = account
-            for key_hash in filter(None, (account.key_hash, *account.retired_key_hashes)):
-                self._by_hash[key_hash] = account
+            for key in account.keys:
+                self._by_hash[key.hash] = account
 
 
 @lru_cache(maxsize=1024)
@@ -260,40 +323,14 @@ def read_rate_limit(text: str) -> Rate:
         raise InputError('A rate limit is a count and a period, like "600/minute".') from None
 
 
-def hash_of(changes: Changes) -> str | None:
-    """The hash of the customer's key, if that is given in either form."""
-    if "key" in changes and "key_sha256" in changes:
-        raise InputError("Both key and key_sha256 are given. Keep one.")
-    if "key_sha256" in changes:
-        if not re.fullmatch(r"[0-9a-f]{64}", key_hash := changes["key_sha256"].strip().lower()):
-            raise InputError("key_sha256 must be the key's SHA-256, as 64 hexadecimal digits.")
-        if key_hash == hash_key(b""):
-            raise InputError("key_sha256 is the hash of an empty text, so the key was missing.")
-        return key_hash
-    if "key" not in changes:
-        return None
-    key = check_key(changes["key"], "The key", InputError)
-    if re.search(r"\.{3}|\*{3}", key):
-        raise InputError("The key is masked with dots or stars. Give the whole key, or its hash.")
-    if len(key) < MIN_KEY_LENGTH:
-        raise InputError(
-            f"The key is too short: under {MIN_KEY_LENGTH} characters, it could be guessed from "
-            "its stored hash. Give this customer a longer key."
-        )
-    return hash_key(key.encode())
-
-
-def _with_key(account: Account, key_hash: str, minted: bool) -> Account:
-    if account.minted and key_hash in account.retired_key_hashes:
-        # Keys are rotated when they leak, so yesterday's file must not bring one back.
-        raise Conflict("This key was rotated, and stays revoked. Leave the key out.")
-    earlier = (account.key_hash, *account.retired_key_hashes)
-    retired = tuple(one for one in earlier if one and one != key_hash)[:MAX_RETIRED_KEYS]
-    # A key of ours is not forwarded, so the upstream's cap on the old one no longer applies.
-    limit_usd = None if minted and not account.sealed_upstream_key else account.limit_usd
-    return replace(
-        account, key_hash=key_hash, minted=minted, retired_key_hashes=retired, limit_usd=limit_usd
-    )
+def keys_in(changes: Changes) -> list[Key]:
+    """The customer's key, if that is given in either form."""
+    key, key_sha256, name = changes.get("key"), changes.get("key_sha256"), changes.get("key_name")
+    if key is None and key_sha256 is None:
+        if name is not None:
+            raise InputError("key_name names a key. Give key or key_sha256 with it.")
+        return []
+    return [customer_keys.given(key, key_sha256, name)]
 
 
 def _checked_id(account_id: str, key: str | None) -> str:

@@ -25,7 +25,7 @@ _DELIMITERS = ",;\t|"
 _NUMBER = r"(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)(?:[{mark}]\d+)?(?:[Ee][+-]?\d+)?"
 _CLEARED_BY_NULL = ("rate_limit", "limit_usd", "connection", "upstream_key")
 # `accounts list --json` has these too, and they cannot be set.
-_DERIVED = ("has_key", "has_upstream_key", "created_at")
+_DERIVED = ("has_key", "keys", "has_upstream_key", "created_at")
 # A column with one of these words may be meant as the field, and so cannot just be passed over.
 _WORDS_OF_FIELD = {
     "id": {"id", "uuid"},
@@ -34,7 +34,10 @@ _WORDS_OF_FIELD = {
     "rate_limit": {"rate", "rpm"},
     "limit_usd": {"limit", "budget", "usd"},
     "upstream_key": {"upstream"},
+    "allow_shared_keys": {"shared"},
 }
+_BOOLEANS = dict.fromkeys(("true", "yes", "t", "y", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "f", "n", "0"), False)
 
 
 @dataclass
@@ -101,7 +104,7 @@ def _json_records(text: str, problems: dict[int, str]) -> Iterator[tuple[int, di
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [_spelled_plainly(name) for name, _ in pairs]
+    names = [_normalized(name) for name, _ in pairs]
     _check_no_repeats(names)
     return dict(zip(names, (value for _, value in pairs), strict=True))
 
@@ -116,7 +119,7 @@ def _find_header(text: str) -> tuple[int, str]:
     lines = islice(io.StringIO(text, newline=None), _MAX_LINES_ABOVE_HEADER)
     for line, content in enumerate(lines, start=1):
         for delimiter in sorted(_DELIMITERS, key=content.count, reverse=True):
-            if "name" in map(_spelled_plainly, content.split(delimiter)):
+            if "name" in map(_normalized, content.split(delimiter)):
                 return line, delimiter
     raise InputError(
         "It begins neither with a JSON object nor with a header that has a name column. "
@@ -131,7 +134,7 @@ def _csv_records(
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = header_line
     try:
-        header = list(map(_spelled_plainly, titles := next(reader)))
+        header = list(map(_normalized, titles := next(reader)))
         _check_no_repeats(header)
         line = header_line + reader.line_num
         for cells in reader:
@@ -141,20 +144,36 @@ def _csv_records(
                     "in double quotes."
                 )
             elif any(map(str.strip, cells)) and cells != titles:
-                yield line, dict(zip(header, cells, strict=False))
+                yield (
+                    line,
+                    {
+                        name: _unguarded(name, cell)
+                        for name, cell in zip(header, cells, strict=False)
+                    },
+                )
             line = header_line + reader.line_num
     except csv.Error:
         problems[line] = "A double quote is not closed, or text follows it. Reading stopped here."
 
 
-def _spelled_plainly(word: str) -> str:
+def _unguarded(column: str, cell: str) -> str:
+    """Without what makes a spreadsheet keep a cell as text: `="007"`, or `'007`."""
+    text = cell.strip()
+    if formula := re.fullmatch(r'="((?:[^"]|"")*)"', text):
+        return formula[1].replace('""', '"')
+    # A name can begin with an apostrophe, as 't Hooft does. A guard stands before no letter.
+    is_part_of_name = column in ("name", "key_name") and text[1:2].isalpha()
+    return text if is_part_of_name else text.removeprefix("'")
+
+
+def _normalized(word: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", word.lower())).replace("sha_256", "sha256")
 
 
 def _ignorable(columns: list[str]) -> list[str]:
     unknown = [name for name in columns if name and name not in (*FIELDS, *_DERIVED)]
     present = {*columns, "key", "key_sha256"} if {"key", "key_sha256"} & {*columns} else {*columns}
-    absent = [name for name in FIELDS if name not in present]
+    absent = [name for name in FIELDS if name not in (*present, "key_name")]
     # Only a column's name may be shown, and a header that is out of place may hold anything.
     shown = [
         name if re.fullmatch(r"[a-z_]{1,30}\d{0,3}", name) else "(unnamed)" for name in unknown
@@ -178,6 +197,8 @@ def _changes(record: Mapping[str, Any], commas_group: bool) -> Changes:
         value = record.get(name, "")
         if value is None:
             values |= {name: None} if name in _CLEARED_BY_NULL else {}
+        elif isinstance(value, bool) and name == "allow_shared_keys":
+            values[name] = value
         elif isinstance(value, bool) or not isinstance(value, str | int | float):
             raise InputError(f"{name} must be a text or a number.")
         elif name == "limit_usd" and isinstance(value, float):
@@ -191,8 +212,8 @@ def _changes(record: Mapping[str, Any], commas_group: bool) -> Changes:
 
 def _parsed(name: str, text: str, commas_group: bool) -> object:
     match name:
-        case "name":
-            # Pasted names bring invisible marks with them, which nobody could type in a search.
+        case "name" | "key_name":
+            # Pasted names bring invisible format characters, which nobody could type in a search.
             visible = (
                 text if text.isprintable() else "".join(c for c in text if category(c) != "Cf")
             )
@@ -205,13 +226,17 @@ def _parsed(name: str, text: str, commas_group: bool) -> object:
             return _dollars(text, commas_group)
         case "rate_limit":
             return read_rate_limit(text)
+        case "allow_shared_keys":
+            if text.lower() not in _BOOLEANS:
+                raise InputError("allow_shared_keys is true or false.")
+            return _BOOLEANS[text.lower()]
     return text
 
 
 def _status(text: str) -> Status:
     try:
         # Stripe spells it with one l.
-        return Status(_spelled_plainly(text).replace("canceled", "cancelled"))
+        return Status(_normalized(text).replace("canceled", "cancelled"))
     except ValueError:
         raise InputError(f"status is one of: {', '.join(Status)}.") from None
 

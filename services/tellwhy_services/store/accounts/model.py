@@ -1,4 +1,4 @@
-"""An account, and how its ids and keys are made."""
+"""An account and its keys, and how their ids are made."""
 
 import hashlib
 import secrets
@@ -27,38 +27,73 @@ class Status(StrEnum):
 SERVED = (Status.ACTIVE, Status.TRIALING)
 
 
-# A gateway holds them all, and so many must not lengthen its garbage collections.
-class Account(Struct, frozen=True, gc=False):
-    """A removed account has no `name`. One that was imported without a key has no `key_hash`.
+class KeyState(StrEnum):
+    ACTIVE = "active"
+    # An import gave another key in its place. A later import may bring it back.
+    REPLACED = "replaced"
+    # Revoked or rotated by the operator, perhaps because it leaked. It never comes back.
+    REVOKED = "revoked"
 
-    `minted` says that we made its present key. `retired_key_hashes` are those of the last few keys
-    that it had before, the latest first. No hash, present or retired, belongs to two accounts.
+
+# A gateway holds every account in memory. `gc=False` keeps them out of its garbage collections.
+class Key(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A customer's key. `minted` says that tellwhy made it, so no upstream knows it."""
+
+    hash: str
+    minted: bool = False
+    name: str | None = None
+    state: KeyState = KeyState.ACTIVE
+
+    def __repr__(self) -> str:
+        return f"Key({self.id!r}, {self.state})"
+
+    @property
+    def id(self) -> str:
+        return key_id(self.hash)
+
+    @property
+    def is_active(self) -> bool:
+        return self.state is KeyState.ACTIVE
+
+    def as_json(self) -> dict[str, Any]:
+        return {"id": self.id, "name": self.name, "active": self.is_active}
+
+
+class Account(Struct, frozen=True, gc=False):
+    """A removed account has no `name`.
+
+    `keys` has the active keys, the oldest first, and then those that ended, the latest first.
+    No key, active or not, belongs to two accounts.
     """
 
     id: str
     name: str | None
-    key_hash: str | None
     status: Status
     created_at: float
+    keys: tuple[Key, ...] = ()
     limit_usd: float | None = None
     connection: str | None = None
     sealed_upstream_key: str | None = None
-    revision: int = 0
-    rate_limit: Rate | None = None
-    minted: bool = True
-    retired_key_hashes: tuple[str, ...] = ()
     allow_shared_keys: bool = False
+    rate_limit: Rate | None = None
+    revision: int = 0
 
     def __repr__(self) -> str:
         return f"Account({self.id!r}, revision={self.revision})"
 
     @property
+    def active_keys(self) -> list[Key]:
+        return [key for key in self.keys if key.is_active]
+
+    @property
     def is_unclaimed(self) -> bool:
         """The gateway made it for a forwarded key, and the operator has not named it since."""
-        return not self.minted and self.name == forwarded_account_id(self.key_hash or "")
+        return self.name == self.id and any(
+            self.id == forwarded_account_id(key.hash) for key in self.active_keys
+        )
 
     def removed(self) -> "Account":
-        return Account(self.id, None, None, Status.NONE, self.created_at)
+        return Account(self.id, None, Status.NONE, self.created_at)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -68,8 +103,10 @@ class Account(Struct, frozen=True, gc=False):
             "rate_limit": self.rate_limit and str(self.rate_limit),
             "limit_usd": self.limit_usd,
             "connection": self.connection,
-            "has_key": self.key_hash is not None,
+            "has_key": bool(self.active_keys),
+            "keys": [key.as_json() for key in self.keys],
             "has_upstream_key": self.sealed_upstream_key is not None,
+            "allow_shared_keys": self.allow_shared_keys,
             "created_at": iso(self.created_at),
         }
 
@@ -85,6 +122,11 @@ def new_key() -> str:
 
 def new_id() -> str:
     return ID_PREFIX + secrets.token_hex(8)
+
+
+def key_id(key_hash: str) -> str:
+    """Names a key in records and pages. It is derived, so a key has it before it is stored."""
+    return "kid_" + hash_key(f"tellwhy key {key_hash}".encode())[:12]
 
 
 def forwarded_account_id(key_hash: str) -> str:

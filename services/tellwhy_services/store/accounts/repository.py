@@ -1,29 +1,20 @@
 """Accounts in the database. Each change takes the next revision, by which gateways follow."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Unpack
+from typing import Unpack
 
-from msgspec.structs import asdict, replace
-from sqlalchemy import ColumnElement, Connection, Row, and_, or_, select, update
+from msgspec.structs import replace
+from sqlalchemy import Connection, select, update
 
 from tellwhy._internal import printable
 from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.settings import Settings
-from tellwhy_services.store.accounts.changes import (
-    Changes,
-    ChangeSet,
-    Outcome,
-    hash_of,
-    read_rate_limit,
-)
-from tellwhy_services.store.accounts.model import (
-    Account,
-    Status,
-    forwarded_account_id,
-    new_key,
-)
+from tellwhy_services.store.accounts import customer_keys
+from tellwhy_services.store.accounts.changes import Changes, ChangeSet, Outcome, keys_in
+from tellwhy_services.store.accounts.model import Account, Key, Status, forwarded_account_id
+from tellwhy_services.store.accounts.rows import ACCOUNTS, from_row, has_key, to_row
 from tellwhy_services.store.activity import forget_account, forget_own_key, merge_accounts
 from tellwhy_services.store.database import Store, is_among, take_numbers
 from tellwhy_services.store.encryption import Cipher
@@ -31,9 +22,7 @@ from tellwhy_services.store.schema import accounts, requests, sequences, stored_
 from tellwhy_services.store.writes import replace_rows
 
 _BATCH_ROWS = 2000
-_FIELDS = Account.__struct_fields__
-_ACCOUNTS = select(*(accounts.c[name] for name in _FIELDS))
-_EXISTING = _ACCOUNTS.where(accounts.c.name.is_not(None))
+_EXISTING = ACCOUNTS.where(accounts.c.name.is_not(None))
 
 
 class Accounts:
@@ -45,55 +34,63 @@ class Accounts:
 
     def add(self, **values: Unpack[Changes]) -> tuple[Account, str | None]:
         """The new account, and the key that was made for it unless it came with one."""
-        key = None if "key" in values or "key_sha256" in values else new_key()
-        if key:
-            values["key"] = key
+        given = (values.get("key"), values.get("key_sha256"), values.get("key_name"))
+        key, secret = _given_or_minted(*given)
         with self._changing() as db:
-            changes = self._change_set(db, values)
-            changes.add(values, minted=bool(key))
+            changes = self._change_set(db, values, [key])
+            changes.add(values, [key])
             account = _save(db, changes)[-1]
         self._move_requests(changes.merged)
-        return account, key
+        return account, secret
 
     def add_forwarded(self, key_hash: str) -> Account:
         """The account of a key that an upstream has accepted, which is made if there is none.
 
-        The key may be one that the account has retired.
+        The key may be one that the account no longer has.
         """
+        account_id = forwarded_account_id(key_hash)
         with self._changing() as db:
-            if row := db.execute(_EXISTING.where(_has_key(key_hash))).first():
-                return _account(row)
-            account_id = forwarded_account_id(key_hash)
-            # Its account may have had so many keys since that this one is forgotten.
-            if row := db.execute(_EXISTING.filter_by(id=account_id)).first():
-                holder = _account(row)
-                return replace(holder, retired_key_hashes=(*holder.retired_key_hashes, key_hash))
-            new = Account(account_id, account_id, key_hash, Status.ACTIVE, time.time())
-            return _write(db, [replace(new, minted=False)])[0]
+            for condition in (has_key(key_hash), accounts.c.id == account_id):
+                if row := db.execute(_EXISTING.where(condition)).first():
+                    return from_row(row)
+            new = Account(account_id, account_id, Status.ACTIVE, time.time(), (Key(key_hash),))
+            return _write(db, [new])[0]
 
     def change(self, who: str, **values: Unpack[Changes]) -> Account:
         with self._changing() as db:
             account = _find(db, who)
-            changes = self._change_set(db, values, account)
+            changes = self._change_set(db, values, keys_in(values), account)
             changes.change(account, values)
             account = (_save(db, changes) or [account])[-1]
         self._move_requests(changes.merged)
         return account
 
-    def rotate(self, who: str) -> tuple[Account, str]:
-        """The account and its new key. The old one stops working."""
-        key, connections = new_key(), self._settings.connections
-        with self._changing() as db:
-            account = _find(db, who)
-            only_forwards = all(one.forward_keys and not one.api_key_env for one in connections)
-            if connections and only_forwards and not (account.minted or account.connection):
-                raise InputError(
-                    "This account's key is forwarded, and no connection could serve a key of ours. "
-                    "Replace the key at the upstream, and import the new one."
-                )
-            changes = self._change_set(db, {}, account)
-            changes.change(account, {"key": key}, minted=True)
-            return _save(db, changes)[-1], key
+    def add_key(
+        self, who: str, name: str | None, key: str | None = None, key_sha256: str | None = None
+    ) -> tuple[Account, Key, str | None]:
+        """One more key, and its secret if it was made here.
+
+        A key without a name is named by its id, so that no import replaces it.
+        """
+        new, secret = _given_or_minted(key, key_sha256, name)
+        new = replace(new, name=new.name or new.id)
+        return self._change_keys(who, lambda _: ([new], [])), new, secret
+
+    def revoke_key(self, who: str, which: str) -> Account:
+        """`which` is the key's id, name or hash."""
+        return self._change_keys(who, lambda account: ([], [customer_keys.find(account, which)]))
+
+    def rotate(self, who: str, which: str | None = None) -> tuple[Account, str]:
+        """Replace the account's only key, or the key `which`. Gives the new key's secret."""
+        key, secret = customer_keys.mint(None)
+
+        def choose(account: Account) -> tuple[list[Key], list[Key]]:
+            old = [customer_keys.find(account, which)] if which else account.active_keys
+            if len(old) > 1:
+                raise InputError(f"The account has {len(old)} keys. Say which key to rotate.")
+            return [replace(key, name=old[0].name) if old else key], old
+
+        return self._change_keys(who, choose), secret
 
     def remove(self, who: str) -> Account:
         with self._changing() as db:
@@ -102,11 +99,13 @@ class Accounts:
             forget_account(db, account.id)
             return account
 
-    def import_rows(self, rows: Mapping[int, Changes], *, dry_run: bool = False) -> list[Outcome]:
+    def import_rows(
+        self, rows: Mapping[int, Changes], *, dry_run: bool = False
+    ) -> dict[int, Outcome]:
         """Add or change the account of each row, all or none. Bad rows raise `RowErrors`."""
 
-        def plan(db: Connection) -> tuple[ChangeSet, list[Outcome]]:
-            existing = map(_account, db.execute(_EXISTING))
+        def plan(db: Connection) -> tuple[ChangeSet, dict[int, Outcome]]:
+            existing = map(from_row, db.execute(_EXISTING))
             changes = ChangeSet(existing, self._settings, Cipher(db, dry_run=dry_run))
             return changes, changes.add_or_change_all(rows)
 
@@ -128,19 +127,19 @@ class Accounts:
 
     def all(self) -> list[Account]:
         with self._store.read() as db:
-            return list(map(_account, db.execute(_EXISTING.order_by("created_at", "revision"))))
+            return list(map(from_row, db.execute(_EXISTING.order_by("created_at", "revision"))))
 
     def with_ids(self, ids: Sequence[str]) -> list[Account]:
         """Those that exist, in any order."""
         with self._store.read() as db:
             query = _EXISTING.where(is_among(db, accounts.c.id, ids))
-            return list(map(_account, db.execute(query)))
+            return list(map(from_row, db.execute(query)))
 
     def changed_after(self, revision: int) -> list[Account]:
         """In the order of their last changes, removed ones included."""
-        query = _ACCOUNTS.where(accounts.c.revision > revision).order_by("revision")
+        query = ACCOUNTS.where(accounts.c.revision > revision).order_by("revision")
         with self._store.read() as db:
-            return list(map(_account, db.execute(query)))
+            return list(map(from_row, db.execute(query)))
 
     def rotate_secret(self) -> int:
         """Encrypt every upstream key again with a new secret, all or none. Gives their count."""
@@ -150,7 +149,7 @@ class Accounts:
             cipher.rotate()
             changed = [
                 replace(account, sealed_upstream_key=cipher.encrypt(cipher.decrypt(encrypted)))
-                for account in map(_account, db.execute(query))
+                for account in map(from_row, db.execute(query))
                 if (encrypted := account.sealed_upstream_key)
             ]
             return len(_write(db, changed))
@@ -162,15 +161,36 @@ class Accounts:
             take_numbers(db, "accounts", 0)
             yield db
 
+    def _change_keys(
+        self, who: str, choose: Callable[[Account], tuple[list[Key], list[Key]]]
+    ) -> Account:
+        """`choose` gives the keys to add and those to revoke."""
+        connections = self._settings.connections
+        only_forwards = all(one.forward_keys and not one.api_key_env for one in connections)
+        with self._changing() as db:
+            account = _find(db, who)
+            added, revoked = choose(account)
+            is_minted = any(key.minted for key in added)
+            if is_minted and connections and only_forwards and not account.connection:
+                raise InputError(
+                    "Keys are forwarded, and no connection could serve a key of ours. "
+                    "Replace the key at the upstream or make one there, and import it."
+                )
+            changes = self._change_set(db, {}, added, account)
+            changes.change_keys(account, added, revoked)
+            account = (_save(db, changes) or [account])[-1]
+        self._move_requests(changes.merged)
+        return account
+
     def _change_set(
-        self, db: Connection, values: Changes, account: Account | None = None
+        self, db: Connection, values: Changes, keys: Sequence[Key], account: Account | None = None
     ) -> ChangeSet:
         words = [printable(one.strip()) for one in (values.get("id", ""), values.get("name", ""))]
         words += [account.id] if account else []
         concerned = accounts.c.id.in_(words) | accounts.c.name.in_(words)
-        if key_hash := hash_of(values):
-            concerned |= _has_key(key_hash)
-        found = map(_account, db.execute(_EXISTING.where(concerned)))
+        for key in keys:
+            concerned |= has_key(key.hash)
+        found = map(from_row, db.execute(_EXISTING.where(concerned)))
         return ChangeSet(found, self._settings, Cipher(db))
 
     def _move_requests(self, merged: Mapping[str, str]) -> None:
@@ -188,10 +208,12 @@ class Accounts:
                     room -= moved + 1
 
 
-def _has_key(key_hash: str) -> ColumnElement[bool]:
-    retired = accounts.c.retired_key_hashes
-    rotated = select(accounts.c.id).where(and_(retired.is_not(None), retired.contains(key_hash)))
-    return or_(accounts.c.key_hash == key_hash, accounts.c.id.in_(rotated))
+def _given_or_minted(
+    key: str | None, key_sha256: str | None, name: str | None
+) -> tuple[Key, str | None]:
+    if key is None and key_sha256 is None:
+        return customer_keys.mint(name)
+    return customer_keys.given(key, key_sha256, name), None
 
 
 def _latest_revision(db: Connection) -> int:
@@ -201,7 +223,7 @@ def _latest_revision(db: Connection) -> int:
 def _find(db: Connection, who: str) -> Account:
     for column in (accounts.c.id, accounts.c.name) if who.isprintable() else ():
         if row := db.execute(_EXISTING.where(column == who.strip())).first():
-            return _account(row)
+            return from_row(row)
     raise NotFound(f'No account has the id or name "{who}". See `tellwhy accounts list`.')
 
 
@@ -218,7 +240,7 @@ def _write(db: Connection, changed: Sequence[Account]) -> list[Account]:
     revisions = take_numbers(db, "accounts", len(changed))
     saved = [replace(one, revision=number) for one, number in zip(changed, revisions, strict=True)]
     for start in range(0, len(saved), _BATCH_ROWS):
-        replace_rows(db, accounts, list(map(_row, saved[start : start + _BATCH_ROWS])))
+        replace_rows(db, accounts, list(map(to_row, saved[start : start + _BATCH_ROWS])))
     return saved
 
 
@@ -228,25 +250,3 @@ def _hand_over(db: Connection, merged: Mapping[str, str]) -> None:
     for old in db.scalars(select(owner).where(is_among(db, owner, merged)).distinct()).all():
         db.execute(update(stored_responses).where(owner == old).values(account_id=merged[old]))
     merge_accounts(db, merged)
-
-
-def _row(account: Account) -> dict[str, Any]:
-    return asdict(account) | {
-        "rate_limit": account.rate_limit and str(account.rate_limit),
-        "retired_key_hashes": " ".join(account.retired_key_hashes) or None,
-    }
-
-
-def _account(row: Row[*tuple[Any, ...]]) -> Account:
-    account_id, name, key_hash, status, *plain, rate_limit, minted, retired, shared = row
-    return Account(  # type: ignore[misc]
-        account_id,
-        name,
-        key_hash,
-        Status(status),
-        *plain,
-        rate_limit=rate_limit and read_rate_limit(rate_limit),
-        minted=minted,
-        retired_key_hashes=tuple(retired.split()) if retired else (),
-        allow_shared_keys=shared,
-    )
