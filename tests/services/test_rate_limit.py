@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+from functools import partial
 
 import pytest
 
@@ -14,21 +15,21 @@ HOUR = 3600
 
 
 @pytest.mark.parametrize("place", ["process", "workers", "redis"])
-def test_an_accounts_own_rate_replaces_the_default(place, request, tmp_path):
+def test_each_account_is_counted_at_its_own_rate(place, request, tmp_path):
     top = f'redis_url = "{request.getfixturevalue("redis").url}"' if place == "redis" else ""
-    (path := tmp_path / "tellwhy.toml").write_text(f'{top}\n[gateway]\nrate_limit = "3/hour"')
+    (path := tmp_path / "tellwhy.toml").write_text(top)
     settings = load_settings(path)
-    shared = SharedLimit(settings.gateway.rate_limit) if place == "workers" else None
+    shared = SharedLimit() if place == "workers" else None
 
     async def check():
         first = RateLimit(settings, shared)
         second = first if place == "process" else RateLimit(settings, shared)
 
-        async def served(account, rate=None):
+        async def served(account, rate):
             waits = [await one.wait_for(account, rate) for one in (first, second) * 5]
             return waits.count(None), waits[-1]
 
-        assert await served("default") == (3, pytest.approx(HOUR / 3, abs=60))
+        assert await served("default", Rate(3, HOUR)) == (3, pytest.approx(HOUR / 3, abs=60))
         assert await served("slow", Rate(1, HOUR)) == (1, pytest.approx(HOUR, abs=60))
         assert await served("fast", Rate(8, HOUR)) == (8, pytest.approx(HOUR / 8, abs=60))
         assert await served("slow", Rate(1000, 0.5)) == (10, None)
@@ -39,25 +40,25 @@ def test_an_accounts_own_rate_replaces_the_default(place, request, tmp_path):
 def test_the_burst_comes_back_at_the_stated_rate(monkeypatch):
     now = 1e6
     monkeypatch.setattr(rate_limit.time, "monotonic", lambda: now)
-    limit = LocalLimit(Rate(4, 8))
-    assert [limit.wait_for("a") for _ in range(5)] == [None] * 4 + [2]
+    wait_for = partial(LocalLimit().wait_for, rate=Rate(4, 8))
+    assert [wait_for("a") for _ in range(5)] == [None] * 4 + [2]
     now += 2
-    assert [limit.wait_for("a") for _ in range(2)] == [None, 2]
+    assert [wait_for("a") for _ in range(2)] == [None, 2]
     now += 1000
-    assert [limit.wait_for("a") for _ in range(5)] == [None] * 4 + [2]
+    assert [wait_for("a") for _ in range(5)] == [None] * 4 + [2]
 
 
 def test_a_flood_of_keys_does_not_free_a_throttled_account(monkeypatch):
     monkeypatch.setattr(rate_limit, "_BUCKETS", 1 << 11)
-    limit = LocalLimit(Rate(2, HOUR))
-    assert [limit.wait_for("busy") for _ in range(2)] == [None, None]
-    assert not any(limit.wait_for(f"made up {n}") for n in range(40_000))
-    assert limit.wait_for("busy")
+    wait_for = partial(LocalLimit().wait_for, rate=Rate(2, HOUR))
+    assert [wait_for("busy") for _ in range(2)] == [None, None]
+    assert not any(wait_for(f"made up {n}") for n in range(40_000))
+    assert wait_for("busy")
 
 
 def test_another_process_counts_in_the_same_table():
-    limit = SharedLimit(Rate(1, HOUR))
-    worker = multiprocessing.get_context("spawn").Process(target=limit.wait_for, args=("a",))
+    wait_for = partial(SharedLimit().wait_for, rate=Rate(1, HOUR))
+    worker = multiprocessing.get_context("spawn").Process(target=wait_for, args=("a",))
     worker.start()
     worker.join()
-    assert (bool(limit.wait_for("a")), limit.wait_for("b")) == (True, None)
+    assert (bool(wait_for("a")), wait_for("b")) == (True, None)

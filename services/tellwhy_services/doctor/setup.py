@@ -75,7 +75,7 @@ def _is_only_inspector(settings: Settings) -> bool:
 def check_redis(settings: Settings) -> Iterator[CheckResult]:
     async def count_one() -> None:
         if limit := redis_limit(settings):
-            await limit.wait_for("doctor")
+            await limit.wait_for("doctor", settings.gateway.rate_limit)
 
     if settings.redis_url or settings.redis_url_env:
         try:

@@ -2,24 +2,27 @@
 
 import asyncio
 import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from tellwhy._internal import GatewayReason, refusal
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
-from tellwhy_services.store.accounts import MINTED_PREFIX, Account, Accounts, hash_key
+from tellwhy_services.store.accounts import MINTED_PREFIX, Account, Accounts, Key, hash_key, key_id
 
-_MEMORY_LASTS_S = 300
+_MAX_STALE_S = 300
 _POLL_S = 0.5
 # However many bad keys arrive, the store is read no more often than this.
 _PAUSE_S = 0.005
 _MAX_WAIT_S = 2
 _MAX_UNSAVED_KEYS = 10_000
-_MAX_KEY_BYTES = 8192
+# With a space in it, a key could be spelled in ways that LiteLLM takes for one and we for many.
+_FORWARDABLE = re.compile(rb"[!-~]{1,8192}")
 
 
 class Identity(NamedTuple):
@@ -29,13 +32,18 @@ class Identity(NamedTuple):
     key_hash: str
     is_forwarded: bool = False
 
+    @property
+    def key_id(self) -> str:
+        return key_id(self.key_hash)
 
-class Authenticator(Protocol):
-    def presented_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        """Empty if there is none."""
 
-    async def identify(self, key: bytes) -> Identity:
-        """Raises a `Failure` if the key is refused."""
+class Presented(NamedTuple):
+    """The credential that decides who is calling, with its account and entry if we know it."""
+
+    secret: bytes
+    hash: str
+    account: Account | None = None
+    key: Key | None = None
 
 
 class StoredAccounts:
@@ -45,8 +53,8 @@ class StoredAccounts:
         self._accounts = accounts
         self._clock = clock
         self._by_id: dict[str, Account] = {}
-        # Replaced keys are here too, so that whoever still uses one is known.
-        self._by_hash: dict[str, Account] = {}
+        # Keys that have ended are here too, so that whoever still uses one is known.
+        self._by_hash: dict[str, tuple[Account, Key]] = {}
         self._unsaved: set[str] = set()
         self._revision = 0
         self._apply(accounts.changed_after(0))
@@ -57,32 +65,43 @@ class StoredAccounts:
     @property
     def trusted(self) -> bool:
         """False once the store has been unreadable for so long that a key may be revoked."""
-        return self._clock() - self._read_at <= _MEMORY_LASTS_S
+        return self._clock() - self._read_at <= _MAX_STALE_S
 
     def known(self) -> list[Account]:
         return list(self._by_id.values())
 
-    def owner(self, key_hash: str) -> Account | None:
-        return self._by_hash.get(key_hash)
+    def choose(self, secrets: Sequence[bytes]) -> Presented:
+        """An active key before one that has ended, and that before one that we do not know."""
+        found = []
+        for secret in secrets:
+            account, key = self._by_hash.get(key_hash := hash_key(secret), (None, None))
+            found.append(presented := Presented(secret, key_hash, account, key))
+            if key and key.is_active:
+                return presented
+        # One that looks like ours may have been made since the accounts were last read.
+        return min(found, key=lambda one: (not one.key, not one.secret.startswith(MINTED_PREFIX)))
 
-    def presented_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        bearer = token.strip() if scheme.lower() == b"bearer" else b""
-        return bearer or (headers.get(b"x-api-key") or headers.get(b"api-key", b"")).strip()
-
-    async def identify(self, key: bytes) -> Identity:
-        """It calls a key invalid only if the store has just said so."""
-        key_hash = hash_key(key)
-        account = self.owner(key_hash)
-        if not (account and account.key_hash == key_hash and self.trusted):
+    async def identify(self, secrets: Sequence[bytes], *, may_forward: bool) -> Identity:
+        """Raises a `Failure`. It calls a key invalid only if the store has just said so."""
+        presented = self.choose(secrets)
+        if may_forward and _is_upstreams_to_judge(presented):
+            if not _FORWARDABLE.fullmatch(presented.secret):
+                detail = "the key is too long, holds a space or is not ASCII"
+                raise refusal(GatewayReason.UNKNOWN_KEY, detail)
+            return Identity(presented.account, presented.hash, is_forwarded=True)
+        if not (presented.key and presented.key.is_active and self.trusted):
             if not await self._read_now():
                 detail = "the store cannot be read, so the key cannot be checked"
                 raise refusal(GatewayReason.STORE_UNAVAILABLE, detail)
-            if not (account := self.owner(key_hash)):
-                raise refusal(GatewayReason.UNKNOWN_KEY, "no account has this key")
-            if account.key_hash != key_hash:
-                raise refusal(GatewayReason.ROTATED_KEY, "the account has a newer key")
-        if account.is_unclaimed and not account.sealed_upstream_key:
+            presented = self.choose(secrets)
+        _, key_hash, account, key = presented
+        if not (account and key):
+            raise refusal(GatewayReason.UNKNOWN_KEY, "no account has this key")
+        if not key.is_active:
+            raise refusal(GatewayReason.ROTATED_KEY, f"this key of the account was {key.state}")
+        if may_forward and _is_upstreams_to_judge(presented):
+            return Identity(account, key_hash, is_forwarded=True)
+        if not key.minted and account.is_unclaimed and not account.sealed_upstream_key:
             detail = "the key was another gateway's to judge, and no connection forwards keys now"
             raise refusal(GatewayReason.UNKNOWN_KEY, detail)
         return Identity(account, key_hash)
@@ -91,14 +110,23 @@ class StoredAccounts:
         """Make the account of a key that an upstream knows, off the request's path."""
         if len(self._unsaved) < _MAX_UNSAVED_KEYS:
             self._unsaved.add(key_hash)
-            self._read_wanted.set()
 
-    async def keep_fresh(self) -> None:
+    async def keep_in_sync(self) -> None:
+        """Until it is cancelled."""
+        # Threads of its own, so that no other work can delay the check of a key.
+        threads = ThreadPoolExecutor(2, "accounts")
+        try:
+            await asyncio.gather(self._keep_reading(threads), self._keep_saving(threads))
+        finally:
+            threads.shutdown(wait=False)
+
+    async def _keep_reading(self, threads: ThreadPoolExecutor) -> None:
+        run = asyncio.get_running_loop().run_in_executor
         while True:
             this_read, self._next_read = self._next_read, asyncio.Event()
             self._read_wanted.clear()
             try:
-                self._apply(await asyncio.to_thread(self._accounts.changed_after, self._revision))
+                self._apply(await run(threads, self._accounts.changed_after, self._revision))
                 self._outage.ended()
             except Exception as error:
                 self._outage.began(error)
@@ -108,13 +136,15 @@ class StoredAccounts:
                 async with asyncio.timeout(_POLL_S):
                     await self._read_wanted.wait()
 
-    async def keep_saving(self) -> None:
+    async def _keep_saving(self, threads: ThreadPoolExecutor) -> None:
+        run = asyncio.get_running_loop().run_in_executor
         outage = Outage("Making accounts for forwarded keys")
         while True:
             try:
                 for key_hash in list(self._unsaved):
-                    await asyncio.to_thread(self._accounts.add_forwarded, key_hash)
+                    await run(threads, self._accounts.add_forwarded, key_hash)
                     self._unsaved.discard(key_hash)
+                    self._read_wanted.set()
                     outage.ended()
             except Exception as error:
                 outage.began(error)
@@ -133,39 +163,22 @@ class StoredAccounts:
     def _apply(self, changed: list[Account]) -> None:
         for account in changed:
             if old := self._by_id.pop(account.id, None):
-                for key_hash in (old.key_hash, *old.retired_key_hashes):
-                    if self._by_hash.get(key_hash or "") is old:
-                        del self._by_hash[key_hash or ""]
-            if account.key_hash:
-                self._by_id[account.id] = self._by_hash[account.key_hash] = account
-                for key_hash in account.retired_key_hashes:
-                    self._by_hash.setdefault(key_hash, account)
+                for key in old.keys:
+                    if self._by_hash.get(key.hash, (None,))[0] is old:
+                        del self._by_hash[key.hash]
+            if account.keys:
+                self._by_id[account.id] = account
+                self._by_hash.update((key.hash, (account, key)) for key in account.keys)
             self._revision = account.revision
         self._read_at = self._clock()
 
 
-class ForwardedKeys:
-    """A key that we did not mint is the upstream's to judge. Nothing is kept of one it refuses."""
-
-    def __init__(self, stored: StoredAccounts) -> None:
-        self._stored = stored
-
-    def presented_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        # LiteLLM reads its own header first, and so must we, or we would know the wrong caller.
-        theirs = headers.get(b"x-litellm-api-key", b"").strip().removeprefix(b"Bearer ")
-        return theirs or self._stored.presented_key(headers)
-
-    async def identify(self, key: bytes) -> Identity:
-        key_hash = hash_key(key)
-        if account := self._stored.owner(key_hash):
-            is_ours = account.minted or account.sealed_upstream_key or account.key_hash != key_hash
-        else:
-            is_ours = key.startswith(MINTED_PREFIX)
-        if is_ours:
-            return await self._stored.identify(key)
-        if len(key) > _MAX_KEY_BYTES or not key.isascii():
-            raise refusal(GatewayReason.UNKNOWN_KEY, "the key is too long, or is not ASCII")
-        return Identity(account, key_hash, is_forwarded=True)
+def _is_upstreams_to_judge(presented: Presented) -> bool:
+    """Where keys are forwarded: any that we did not make, unless we know better."""
+    secret, _, account, key = presented
+    if account and key:
+        return key.is_active and not (key.minted or account.sealed_upstream_key)
+    return not secret.startswith(MINTED_PREFIX)
 
 
 def unusable_keys(accounts: Iterable[Account], settings: Settings) -> list[str]:

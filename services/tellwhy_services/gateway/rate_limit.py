@@ -29,22 +29,21 @@ _TRY_AGAIN_AFTER_S = 2
 class LocalLimit:
     """A rate for each key, by the generic cell rate algorithm. A period's worth may come at once.
 
-    The table has a fixed size. A full bucket forgets the key that is nearest to being rested.
+    The table has a fixed size. A full bucket evicts the key that is nearest to a full burst.
     """
 
-    def __init__(self, rate: Rate, table: Any = None) -> None:
-        self._rate = rate
+    def __init__(self, table: Any = None) -> None:
         self._table = mmap.mmap(-1, _TABLE_BYTES) if table is None else table
         self._cells = memoryview(self._table).cast("B").cast("d")
 
-    def wait_for(self, key: str, rate: Rate | None = None) -> float | None:
+    def wait_for(self, key: str, rate: Rate) -> float | None:
         """Count one request. Gives the seconds to wait if it is one too many."""
-        requests, per_s = rate = rate or self._rate
+        requests, per_s = rate
         cell, now = self._cell_of(_counter_name(key, rate)), time.monotonic()
-        rested_at, interval = max(self._cells[cell], now), per_s / requests
-        if (wait_s := rested_at - now - (per_s - interval)) > 0:
+        full_at, interval = max(self._cells[cell], now), per_s / requests
+        if (wait_s := full_at - now - (per_s - interval)) > 0:
             return wait_s
-        self._cells[cell] = rested_at + interval
+        self._cells[cell] = full_at + interval
         return None
 
     def _cell_of(self, name: str) -> int:
@@ -68,17 +67,17 @@ class SharedLimit(LocalLimit):
     The price is that two workers which count one key in the same microsecond may count it once.
     """
 
-    def __init__(self, rate: Rate, table: Any = None) -> None:
+    def __init__(self, table: Any = None) -> None:
         if table is None:
             table = multiprocessing.RawArray(ctypes.c_byte, _TABLE_BYTES)
-        super().__init__(rate, table)
+        super().__init__(table)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return SharedLimit, (self._rate, self._table)
+        return SharedLimit, (self._table,)
 
 
 class RedisLimit:
-    def __init__(self, url: str, rate: Rate) -> None:
+    def __init__(self, url: str) -> None:
         from throttled import asyncio as throttled
 
         store = throttled.RedisStore(server=url)
@@ -90,14 +89,12 @@ class RedisLimit:
             quota = throttled.per_duration(period, rate.requests * 1000, burst=rate.requests)
             return throttled.Throttled(using="gcra", quota=quota, store=store)
 
-        self._rate = rate
         self._throttle_for = throttle_for
         # More at once would open a connection each.
-        self._turns = asyncio.Semaphore(32)
+        self._connections = asyncio.Semaphore(32)
 
-    async def wait_for(self, key: str, rate: Rate | None = None) -> float | None:
-        rate = rate or self._rate
-        async with asyncio.timeout(_REDIS_ANSWERS_WITHIN_S), self._turns:
+    async def wait_for(self, key: str, rate: Rate) -> float | None:
+        async with asyncio.timeout(_REDIS_ANSWERS_WITHIN_S), self._connections:
             result = await self._throttle_for(rate).limit(f"tellwhy:{_counter_name(key, rate)}")
         return result.state.retry_after if result.limited else None
 
@@ -106,16 +103,16 @@ class RateLimit:
     """Counts in Redis if there is one, and on this machine if there is none or while it fails."""
 
     def __init__(self, settings: Settings, among_workers: SharedLimit | None = None) -> None:
-        self._local = among_workers or LocalLimit(settings.gateway.rate_limit)
+        self._local = among_workers or LocalLimit()
         self._redis = redis_limit(settings)
         self._outage = Outage("Sharing the rate limit through Redis", "WARNING")
         self._next_try = 0.0
 
-    async def wait_for(self, account_id: str, rate: Rate | None = None) -> float | None:
-        """Count one request against the account's own `rate`, or else `gateway.rate_limit`."""
+    async def wait_for(self, account_id: str, rate: Rate) -> float | None:
+        """Count one request. Gives the seconds to wait if it is one too many."""
         if self._redis and time.monotonic() >= self._next_try:
             if self._outage.ongoing:
-                # Only this request waits to find out.
+                # Only this request probes Redis, so the others do not wait for it.
                 self._next_try = time.monotonic() + _TRY_AGAIN_AFTER_S
             try:
                 wait_s = await self._redis.wait_for(account_id, rate)
@@ -143,7 +140,7 @@ def redis_limit(settings: Settings) -> RedisLimit | None:
         raise SetupError("redis_url: write it like redis://:password@host:6379/0.") from None
     if password := urlsplit(url).password:
         register_secret(unquote(password))
-    return RedisLimit(url, settings.gateway.rate_limit)
+    return RedisLimit(url)
 
 
 def _counter_name(key: str, rate: Rate) -> str:

@@ -70,7 +70,7 @@ def _prepare_gateway(
     encryption.record_gateway_secrets(process.store)
     process.urls["gateway"] = url_of(listener)
     if workers > 1:
-        work = partial(_be_a_worker, settings, budget, SharedLimit(limits.rate_limit))
+        work = partial(_be_a_worker, settings, budget, SharedLimit())
         return lambda: process.run_workers(Supervisor(work, workers, listener))
     server = HttpServer("gateway", gateway.app, listener, limits, budget.gateway_connections)
     return partial(process.run_gateway, gateway, server)

@@ -39,6 +39,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._free_since = math.inf
         self._head_bytes = 0
         self._head_without_upgrade = b""
+        self._declined: list[tuple[bytes, bytes]] = []
         self._unanswered: deque[RequestResponseCycle] = deque()
 
     def is_idle_for(self, seconds: float) -> bool:
@@ -94,7 +95,10 @@ class HttpProtocol(HttpToolsProtocol):
             lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
             lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
             self._head_without_upgrade = b"\r\n".join([*lines, b"", b""])
+            self._declined = [header for header in self.headers if header[0] == b"upgrade"]
             return
+        self.headers += self._declined
+        self._declined = []
         self._head_bytes = 0
         self._stop_timer()
         if self.expect_100_continue and self._has_no_request():

@@ -1,10 +1,15 @@
 """Keys, subscriptions and the rate limit, in that order, ahead of any upstream call."""
 
+import gzip
+import json
+import random
 import uuid
+import zlib
 
 import pytest
 from sqlalchemy import text
 
+from tellwhy_services.gateway.body import zstd
 from tellwhy_services.store.accounts import Accounts, Status
 from tests.support.gateway import CHAT
 from tests.support.processes import eventually
@@ -29,6 +34,7 @@ def test_a_missing_or_unknown_key_gets_the_whole_envelope(gateway, upstream, hea
             "url": "https://acme.example/dashboard",
             "type": "authentication_error",
             "param": None,
+            "reason": "unknown_key" if "tw_" in str(headers) else "missing_key",
             "request_id": str(uuid.UUID(response.headers["x-request-id"])),
         }
     }
@@ -74,6 +80,42 @@ def test_changes_to_an_account_apply_without_a_restart(gateway):
 
     accounts.remove(gateway.account.id)
     eventually(lambda: gateway.chat(new_key).status_code == 401)
+
+
+def test_the_key_that_we_know_is_used_and_each_is_revoked_alone(gateway):
+    accounts = Accounts(gateway.store, gateway.settings)
+    _, key, secret = accounts.add_key(gateway.account.id, "web")
+
+    assert gateway.chat("a-sign-in-token", {"x-api-key": secret}).status_code == 200
+
+    accounts.revoke_key(gateway.account.id, key.id)
+    refused = eventually(lambda: (one := gateway.chat(secret)).status_code == 401 and one)
+    assert gateway.story(refused)[0].account_id == gateway.account.id
+    assert gateway.chat(secret, {"x-api-key": gateway.key}).status_code == 200
+
+
+@pytest.mark.parametrize("header", [{"upgrade": "websocket"}, {"sec-websocket-key": "a2V5"}])
+def test_a_websocket_is_declined_with_426_and_is_no_failure(gateway, header):
+    response = gateway.ask("GET", "/v1/responses", headers={"connection": "Upgrade", **header})
+
+    assert response.status_code == 426
+    assert gateway.chat(gateway.key).status_code == 200
+    assert [row.code for row in eventually(lambda: gateway.rows("requests"))] == [None]
+
+
+def test_a_compressed_body_goes_upstream_as_it_was_written(gateway, upstream):
+    noise = random.Random(1).randbytes(300_000).hex()
+    for user in ("Hi", noise, " " * (1 << 20)):
+        body = json.dumps(CHAT | {"user": user}).encode()
+        for name, codec in {"gzip": gzip, "deflate": zlib, "zstd": zstd}.items():
+            whole = codec.compress(body)
+            statuses = [
+                gateway.ask(
+                    "POST", "/v1/chat/completions", headers={"content-encoding": name}, content=one
+                ).status_code
+                for one in (whole[:-2], whole + b"more", body, whole)
+            ]
+            assert (statuses, upstream.requests[-1].body == body) == ([400, 400, 400, 200], True)
 
 
 def test_the_rate_limit_is_per_account_and_says_how_long_to_wait(start, upstream):

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from tellwhy.testing import Reply
-from tellwhy_services.store.accounts import Accounts
+from tellwhy_services.store.accounts import Accounts, Status
 from tests.support.gateway import CHAT, connection
 from tests.support.processes import eventually
 
@@ -32,7 +32,7 @@ def front(start, upstream, spare):
 
 
 def forwarded_accounts(gateway):
-    return [one for one in Accounts(gateway.store, gateway.settings).all() if not one.minted]
+    return [one for one in Accounts(gateway.store, gateway.settings).all() if one.is_unclaimed]
 
 
 def test_a_key_goes_to_that_connection_as_it_came_and_is_written_nowhere(front, upstream, spare):
@@ -56,10 +56,57 @@ def test_a_key_goes_to_that_connection_as_it_came_and_is_written_nowhere(front, 
     )
     assert down.keys() - served.headers.keys() == {"llm_provider-org"}
     (account,) = eventually(lambda: forwarded_accounts(front))
-    assert account.key_hash == hashlib.sha256(THEIRS.encode()).hexdigest()
+    assert account.keys[0].hash == hashlib.sha256(THEIRS.encode()).hexdigest()
     assert front.story(served)[0].account_id == account.id
     tables = ("requests", "spans", "logs", "accounts", "connection_health")
     assert THEIRS not in str([front.rows(table) for table in tables])
+
+
+SPELLINGS = [
+    {"authorization": "bearer {}"},
+    {"authorization": "Basic {}"},
+    {"authorization": "Bearer Bearer  {}"},
+    {"authorization": "AWS4-HMAC-SHA256 Credential=Bearer {}/20260101/us-east-1/bedrock"},
+    {"x-litellm-api-key": "bearer {}", "authorization": "Bearer a-sign-in-token"},
+    {"x-litellm-api-key": "Basic {}"},
+    {"api-key": "{}", "x-api-key": "a-decoy"},
+    {"x-api-key": "{}", "api-key": "a-decoy", "authorization": "Bearer a-sign-in-token"},
+    {"x-goog-api-key": "{}"},
+    {"ocp-apim-subscription-key": "{}", "litellm_user_api_key": "a-decoy"},
+]
+
+
+def test_a_key_is_one_caller_however_it_is_spelled_and_goes_upstream_alone(front, upstream):
+    def statuses():
+        url = f"{front.url}/v1/chat/completions"
+        spelled = ({name: form.format(THEIRS) for name, form in one.items()} for one in SPELLINGS)
+        return {front.http.post(url, json=CHAT, headers=one).status_code for one in spelled}
+
+    account, _ = front.add_account(key=THEIRS)
+    eventually(lambda: front.story(front.chat(THEIRS))[0].account_id == account.id)
+
+    assert statuses() == {200}
+    names = {name for spelling in SPELLINGS for name in spelling}
+    for request in upstream.requests:
+        (sent,) = (value for name, value in request.headers.items() if name in names)
+        assert sent.removeprefix("Bearer ") == THEIRS
+
+    Accounts(front.store, front.settings).change(account.id, status=Status.CANCELLED)
+    eventually(lambda: statuses() == {402})
+    assert front.chat(f"{THEIRS[:5]}Bearer {THEIRS[5:]}").status_code == 401
+    assert forwarded_accounts(front) == []
+
+
+def test_base_urls_without_v1_and_a_keys_own_information_work(front, upstream):
+    upstream.script(Reply.completion(), Reply.json(200, {"spend": 1}))
+
+    chat = front.ask("POST", "/chat/completions", THEIRS, json=CHAT)
+    others = [front.ask("GET", path, THEIRS) for path in ("/key/info", "/files/f-1")]
+
+    assert front.story(chat)[0].route == "/v1/chat/completions"
+    assert [one.json() for one in others] == [{"spend": 1}] * 2
+    paths = [request.path for request in upstream.requests]
+    assert paths == ["/v1/chat/completions", "/key/info", "/files/f-1"]
 
 
 def test_our_own_keys_never_go_there(front, upstream, spare):
@@ -121,6 +168,8 @@ def test_their_other_routes_pass_through_and_their_admin_routes_do_not(front, up
     for path in (
         *("/key/generate", "/v1/%2e%2e/key/generate", "/v1/%252e%252e/key/list", "/v1/key/list"),
         *("/v1/responses/..%2F..%2Fkey%2Flist", "/v1//key/list", "/v1/mcp/server"),
+        *("/v1/model/info", "/model/info", "/v1/mcp/sessions", "/v1/agents", "/V1/agents"),
+        *("/key/info/../list", "/openai/%2e%2e/key/list", "/global/spend", "/user/info/x"),
     ):
         assert front.ask("GET", path, THEIRS).status_code == 400, path
     assert len(upstream.requests) == 3

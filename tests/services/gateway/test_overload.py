@@ -2,6 +2,9 @@
 
 import contextlib
 import gc
+import gzip
+import json
+import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +15,11 @@ import pytest
 
 from tellwhy._internal import ResponseReader
 from tellwhy.testing import Reply
-from tellwhy_services.gateway import app
+from tellwhy_services.gateway import app, capacity
+from tellwhy_services.gateway.body import MAX_REQUEST_BYTES
 from tellwhy_services.gateway.request import ClientRequest
 from tellwhy_services.settings.gateway import Rate
-from tests.support.gateway import connection
+from tests.support.gateway import CHAT, connection
 from tests.support.processes import eventually
 
 
@@ -69,13 +73,60 @@ def test_an_answer_that_is_not_read_keeps_its_room_and_is_no_success(start, upst
 
 
 def test_unsent_bytes_count_against_the_account(start, upstream, monkeypatch):
-    monkeypatch.setattr(app, "_MAX_BYTES_HELD", 40_000_000)
+    monkeypatch.setattr(capacity, "MAX_BYTES_HELD", 40_000_000)
     gateway = start()
     upstream.script(Reply.completion("x" * 12_000_000))
 
     with ask_and_do_not_read(gateway, '{"model": "m"}'):
         assert gateway.chat(gateway.key).status_code == 429
         assert gateway.chat(gateway.add_account()[1]).status_code == 200
+
+
+def begin_upload(gateway, key, body, size=None, extra=""):
+    caller = socket.create_connection(("127.0.0.1", httpx2.URL(gateway.url).port), timeout=60)
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {key}\r\n"
+    caller.sendall(f"{head}{extra}content-length: {size or len(body)}\r\n\r\n".encode() + body)
+    return caller
+
+
+def test_one_accounts_compressed_bodies_take_turns_and_others_go_ahead(gateway, monkeypatch):
+    pool, least_free = gateway.gateway._capacity.bytes, []
+    take = pool.take
+    monkeypatch.setattr(pool, "take", lambda *args: least_free.append(pool._free) or take(*args))
+    bomb, extra = gzip.compress(b" " * (MAX_REQUEST_BYTES + 1)), "content-encoding: gzip\r\n"
+    other, body = gateway.add_account()[1], gzip.compress(json.dumps(CHAT).encode())
+    assert gateway.chat(other).status_code == 200
+
+    with contextlib.ExitStack() as stack:
+        flood = [begin_upload(gateway, gateway.key, bomb, extra=extra) for _ in range(30)]
+        with begin_upload(gateway, other, body, extra=extra) as caller:
+            assert caller.recv(12) == b"HTTP/1.1 200"
+        # Of the 30, most are still waiting.
+        assert len(select.select(flood, [], [], 0)[0]) < 15
+        assert {stack.enter_context(caller).recv(12) for caller in flood} == {b"HTTP/1.1 400"}
+
+    assert capacity.MAX_BYTES_HELD - min(least_free) < 2 * MAX_REQUEST_BYTES
+
+
+@pytest.mark.parametrize(("max_requests", "size"), [(8, 1), (4096, 100_000)])
+def test_unfinished_uploads_of_made_up_keys_give_way_to_a_first_time_customer(
+    start, upstream, monkeypatch, max_requests, size
+):
+    monkeypatch.setattr(capacity, "MAX_BYTES_HELD", 800_000)
+    theirs = connection("main", upstream.url, "forward_keys = true")
+    gateway = start(theirs, gateway=f"max_requests = {max_requests}")
+    uploads = gateway.gateway._capacity.unverified_uploads
+
+    with contextlib.ExitStack() as stack:
+        stalled = []
+        for number in range(4):
+            upload = begin_upload(gateway, f"made-up-{number}", b" " * size, 2 * size)
+            stalled.append(stack.enter_context(upload))
+            eventually(lambda: sum(one.held for one in list(uploads)) == size * len(stalled))
+
+        assert gateway.chat("sk-of-a-first-time-customer").status_code == 200
+        assert stalled[0].recv(12) == b"HTTP/1.1 503"
+        assert len(uploads) == 3
 
 
 def test_a_slow_caller_gets_every_event_once_and_in_order(gateway, upstream):
