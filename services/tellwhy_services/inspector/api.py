@@ -35,18 +35,20 @@ from tellwhy_services.times import iso
 class AccountChange(Struct, kw_only=True, forbid_unknown_fields=True):
     """What is left out stays as it is, and null removes a value.
 
-    `key` is a key that the customer already has, and `key_sha256` its hash. `rate_limit` is
-    written like `60/minute`.
+    `key` is a key that the customer already has, and `key_sha256` its hash. It replaces the
+    account's keys that have the same `key_name`. `rate_limit` is written like `60/minute`.
     """
 
     name: str | UnsetType = UNSET
     key: str | UnsetType = UNSET
     key_sha256: str | UnsetType = UNSET
+    key_name: str | UnsetType = UNSET
     status: Status | UnsetType = UNSET
     rate_limit: str | UnsetType | None = UNSET
     limit_usd: float | UnsetType | None = UNSET
     connection: str | UnsetType | None = UNSET
     upstream_key: str | UnsetType | None = UNSET
+    allow_shared_keys: bool | UnsetType = UNSET
 
     def as_changes(self) -> Changes:
         given = {name: value for name, value in asdict(self).items() if value is not UNSET}
@@ -60,6 +62,14 @@ class NewAccount(AccountChange, kw_only=True):
 
     name: str
     id: str | UnsetType = UNSET
+
+
+class NewKey(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A key is made unless you give one that the customer already has, or its hash."""
+
+    name: str | None = None
+    key: str | None = None
+    key_sha256: str | None = None
 
 
 class Api:
@@ -138,9 +148,18 @@ class Api:
         return views.Account(**accounts.shown(self._accounts.change(id, **given.as_changes())))
 
     def rotate_key(self, given: Nothing, id: str) -> views.AccountWithKey:
-        """Give an account a new key. The old one stops working."""
+        """Replace an account's only key. The old one stops working."""
         account, key = self._accounts.rotate(id)
         return views.AccountWithKey(**accounts.shown(account), key=key)
+
+    def add_key(self, given: NewKey, id: str) -> views.AccountWithNewKey:
+        """Give an account one more key. Its other keys go on working."""
+        account, key, secret = self._accounts.add_key(id, **asdict(given))
+        return views.AccountWithNewKey(**accounts.shown(account), key_id=key.id, key=secret)
+
+    def revoke_key(self, given: Nothing, id: str, key_id: str) -> views.Account:
+        """End one of an account's keys for good."""
+        return views.Account(**accounts.shown(self._accounts.revoke_key(id, key_id)))
 
     def remove_account(self, given: Nothing, id: str) -> views.Account:
         """Remove an account. Its requests stay, under its id."""
@@ -162,6 +181,9 @@ OPERATIONS = (
     Operation("POST", "/api/accounts", Api.add_account, 201),
     Operation("PATCH", "/api/accounts/{id}", Api.change_account),
     Operation("POST", "/api/accounts/{id}/rotate", Api.rotate_key),
+    Operation("POST", "/api/accounts/{id}/keys", Api.add_key, 201),
+    # Ahead of the next, whose id may hold slashes.
+    Operation("DELETE", "/api/accounts/{id}/keys/{key_id}", Api.revoke_key),
     Operation("DELETE", "/api/accounts/{id}", Api.remove_account),
 )
 

@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the operations' types."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import msgspec
 
 PROBLEM = "application/problem+json"
 _REFERENCE = "#/components/schemas/{name}"
-_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_IN_PATH = {"in": "path", "required": True, "schema": {"type": "string"}}
 
 
 class Problem(msgspec.Struct):
@@ -75,7 +76,9 @@ def _entry(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]:
         "operationId": operation.name,
         "summary": operation.run.__doc__,
         "security": [{"read": []}, {}] if operation.method == "GET" else [{"admin": []}],
-        "parameters": [_ID] if "{id}" in operation.path else [],
+        "parameters": [
+            {"name": name, **_IN_PATH} for name in re.findall(r"{(\w+)}", operation.path)
+        ],
         "responses": {
             str(operation.status): {"description": "Done.", **holding(operation.result)},
             "default": {"description": "Refused.", **holding(Problem, PROBLEM)},

@@ -42,7 +42,8 @@ class History(NamedTuple):
 
 def shown(account: Account) -> dict[str, Any]:
     """The fields of `views.Account`."""
-    return account.as_json() | {"created_at": views.Moment(account.created_at)}
+    keys = [views.AccountKey(**key.as_json()) for key in account.keys]
+    return account.as_json() | {"keys": keys, "created_at": views.Moment(account.created_at)}
 
 
 def list_accounts(
@@ -91,6 +92,7 @@ def account_story(settings: Settings, store: Store, who: str) -> views.AccountSt
                 raise NotFound(f'The account "{who}" was removed.')
         fields = dict.fromkeys(views.Account.__struct_fields__)
         fields |= {"id": history.who.id, "has_key": False, "has_upstream_key": False}
+        fields |= {"keys": [], "allow_shared_keys": False}
     return views.AccountStory(
         **fields,
         registered=account is not None,
@@ -119,7 +121,7 @@ def _upstream_key(settings: Settings, account: Account) -> str:
     forwarding = next((one.name for one in settings.connections if one.forward_keys), None)
     return (
         f"the caller's, forwarded to {forwarding}"
-        if forwarding and not account.minted
+        if forwarding and not all(key.minted for key in account.active_keys)
         else "shared"
     )
 

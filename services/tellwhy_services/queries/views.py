@@ -380,6 +380,14 @@ class Overview(Struct, kw_only=True):
     failing_sinks: list[Sink]
 
 
+class AccountKey(Struct):
+    """One that is not `active` was revoked or replaced."""
+
+    id: str
+    name: str | None
+    active: bool
+
+
 class Account(Struct, kw_only=True):
     id: str
     name: str
@@ -388,7 +396,9 @@ class Account(Struct, kw_only=True):
     limit_usd: float | None
     connection: str | None
     has_key: bool
+    keys: list[AccountKey]
     has_upstream_key: bool
+    allow_shared_keys: bool
     created_at: Moment
 
 
@@ -396,6 +406,10 @@ class AccountWithKey(Account, kw_only=True):
     """A key that we made is shown this once. It is null if you gave the key."""
 
     key: str | None
+
+
+class AccountWithNewKey(AccountWithKey, kw_only=True):
+    key_id: str
 
 
 class AccountStory(Account, kw_only=True):

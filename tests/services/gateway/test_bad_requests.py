@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tellwhy_services.gateway.downstream import MAX_REQUEST_BYTES
+from tellwhy_services.gateway.body import MAX_REQUEST_BYTES
 from tests.support.gateway import CHAT, connection
 
 
@@ -63,7 +63,7 @@ def test_an_undeclared_size_past_the_limit_is_refused(gateway, upstream):
 
 
 @pytest.mark.parametrize(
-    ("method", "path"), [("GET", "/"), ("POST", "/chat/completions"), ("PUT", "/v1/embeddings")]
+    ("method", "path"), [("GET", "/"), ("POST", "/v2/chat/completions"), ("PUT", "/v1/embeddings")]
 )
 def test_an_unknown_route_or_method(gateway, method, path):
     assert "no such route" in refusal(gateway.http.request(method, gateway.url + path))

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from tellwhy.testing import Reply
-from tellwhy_services.gateway.downstream import MAX_REQUEST_BYTES
+from tellwhy_services.gateway.body import MAX_REQUEST_BYTES
 from tests.support.gateway import CHAT
 
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
@@ -179,9 +179,9 @@ def test_the_size_limit_counts_after_unpacking(gateway, upstream):
     packed = gzip.compress(json.dumps(CHAT).encode() + b" " * MAX_REQUEST_BYTES, 1)
     for body, encoding, says in [
         (packed, "gzip", "the limit is 32 MiB"),
-        (packed[:40], "gzip", "not one whole packed stream"),
-        (b"{}", "gzip", "not packed as"),
-        (b"{}", "br", "neither gzip nor deflate"),
+        (packed[:40], "gzip", "not one whole compressed stream"),
+        (b"{}", "gzip", "not compressed as"),
+        (b"{}", "br", "none of gzip, deflate and zstd"),
     ]:
         headers = {"content-encoding": encoding}
         assert says in gateway.ask("POST", ROUTES[0], None, headers, content=body).text
