@@ -2,7 +2,7 @@
 
 import uuid
 
-from tellwhy._asgi.record import RequestRecord
+from tellwhy._internal import RequestRecord
 from tellwhy_services.store.recorder import Recorder
 
 

@@ -1,10 +1,11 @@
 """An open database, and the few things in which SQLite and PostgreSQL differ."""
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import msgspec
 from sqlalchemy import (
@@ -34,23 +35,38 @@ from tellwhy_services.store.schema import sequences
 MAX_WAIT_S = 5
 MAX_STATEMENT_S = 30
 _MAX_PATIENCE_S = 3600
-# A writer that says nothing for this long has frozen, and PostgreSQL takes its locks away.
-_MAX_SILENCE_S = 10
+# PostgreSQL ends a write transaction that has been idle for this long, which frees its locks.
+_MAX_IDLE_S = 10
+# A holder of the aggregates lock is taken for frozen sooner, because every count waits for it.
+_MAX_HOLDER_IDLE_S = 5
 
-_TURN = int.from_bytes(b"twwrite")
+# Release 234a4a4 uses this key too, so its replicas and ours exclude each other.
+_AGGREGATES_LOCK = int.from_bytes(b"twwrite")
 # Set for each transaction, because a pooler shares its sessions and drops start-up options.
 _LIMIT_WRITER = text(
-    f"SELECT set_config('idle_in_transaction_session_timeout', '{_MAX_SILENCE_S}s', true),"
+    f"SELECT set_config('idle_in_transaction_session_timeout', '{_MAX_IDLE_S}s', true),"
     f" set_config('lock_timeout', '{MAX_WAIT_S}s', true),"
     f" set_config('statement_timeout', '{MAX_STATEMENT_S}s', true)"
 )
-# One that froze halfway through sending a statement is not idle, so no timeout ends it.
+# This also ends one that froze halfway through sending a statement, which no timeout does.
 _END_FROZEN_HOLDER = text(f"""
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-    WHERE locktype = 'advisory' AND granted AND (classid::bigint << 32 | objid::bigint) = {_TURN}
+    WHERE locktype = 'advisory' AND granted
+        AND (classid::bigint << 32 | objid::bigint) = {_AGGREGATES_LOCK}
         AND datname = current_database() AND usename = current_user AND wait_event_type = 'Client'
-        AND state_change < clock_timestamp() - interval '{_MAX_SILENCE_S} seconds'
+        AND state_change < clock_timestamp() - interval '{_MAX_HOLDER_IDLE_S} seconds'
 """)
+
+_Item = TypeVar("_Item")
+
+
+class _WriteState:
+    """What one write transaction has put off until its end."""
+
+    def __init__(self) -> None:
+        self.deferred: dict[Callable[[Connection, list[Any]], object], list[Any]] = {}
+        self.with_commit: list[str] = []
+        self.has_aggregates_lock = False
 
 
 class Store:
@@ -64,6 +80,7 @@ class Store:
         self.engine = engine
         self.place = place
         self.path = path
+        self._unwritable_since: float | None = None
 
     @contextmanager
     def read(self, *, patient: bool = False) -> Iterator[Connection]:
@@ -82,17 +99,38 @@ class Store:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             elif not patient:
                 connection.execute(_LIMIT_WRITER)
+            state = connection.info["write"] = _WriteState()
             yield connection
+            for flush, items in state.deferred.items():
+                flush(connection, items)
+            if state.with_commit:
+                statements = ";".join([*state.with_commit, "COMMIT"])
+                connection.exec_driver_sql(statements, execution_options={"no_parameters": True})
+
+    def probe(self) -> None:
+        """Write a row, which raises `StoreUnavailable` if a record could not be stored now."""
+        with self.write() as connection:
+            execute_with_commit(
+                connection,
+                "INSERT INTO sequences VALUES ('probes', 1) "
+                "ON CONFLICT (name) DO UPDATE SET value = sequences.value + 1",
+            )
 
     def can_be_written(self) -> bool:
-        """Whether a record could be stored now. It tries, with a row of its own."""
         try:
-            with self.write() as connection:
-                take_turn(connection)
-                take_numbers(connection, "probes")
+            self.probe()
         except StoreUnavailable:
             return False
         return True
+
+    def unwritable_for_s(self) -> float:
+        """How long this process's `Recorder` has failed to write, or 0 while it succeeds."""
+        since = self._unwritable_since
+        return 0 if since is None else time.monotonic() - since
+
+    def note_write(self, began: float, *, failed: bool) -> None:
+        """`began` is by the monotonic clock."""
+        self._unwritable_since = (self._unwritable_since or began) if failed else None
 
     def close(self) -> None:
         self.engine.dispose()
@@ -158,16 +196,48 @@ def _is_in_json(
     return column == any_(func.array(listed))
 
 
-def take_turn(db: Connection) -> None:
-    """Wait for the rows that all writers share, and keep them until this transaction ends.
+def defer(
+    db: Connection, flush: Callable[[Connection, list[_Item]], object], items: Iterable[_Item]
+) -> None:
+    """Collect items for one call of `flush`, just before this write transaction commits."""
+    db.info["write"].deferred.setdefault(flush, []).extend(items)
 
-    One lock for all of them cannot deadlock. SQLite has only one writer anyway.
+
+def execute_with_commit(db: Connection, statement: str, *parameters: object) -> None:
+    """For a statement that locks a row which other replicas need. It marks parameters with `?`.
+
+    PostgreSQL gets it in one message with the COMMIT, so a client that freezes cannot hold the row.
     """
-    if db.dialect.name != "sqlite" and db.info.get("turn") is not db.get_transaction():
-        if not db.scalar(select(func.pg_try_advisory_xact_lock(_TURN))):
-            db.execute(_END_FROZEN_HOLDER)
-            db.execute(select(func.pg_advisory_xact_lock(_TURN)))
-        db.info["turn"] = db.get_transaction()
+    if db.dialect.name == "sqlite":
+        db.exec_driver_sql(statement, parameters)
+    else:
+        driver: Any = db.connection.driver_connection
+        db.info["write"].with_commit.append(driver.bind(statement.replace("?", "%s"), parameters))
+
+
+def try_lock_aggregates(db: Connection) -> bool:
+    """Take the lock on counts, streaks and alerts until this transaction ends, if it is free.
+
+    A holder that has frozen is disconnected, so a later try succeeds. SQLite has one writer anyway.
+    """
+    state = db.info["write"]
+    if db.dialect.name == "sqlite" or state.has_aggregates_lock:
+        return True
+    if not db.scalar(select(func.pg_try_advisory_xact_lock(_AGGREGATES_LOCK))):
+        db.execute(_END_FROZEN_HOLDER)
+        return False
+    state.has_aggregates_lock = True
+    return True
+
+
+def lock_aggregates(db: Connection) -> None:
+    """Wait for that lock. Only rare work may, such as a change to an account."""
+    if not try_lock_aggregates(db):
+        db.execute(select(func.pg_advisory_xact_lock(_AGGREGATES_LOCK)))
+        db.info["write"].has_aggregates_lock = True
+
+
+take_turn = lock_aggregates
 
 
 def take_numbers(connection: Connection, sequence: str, count: int = 1) -> range:

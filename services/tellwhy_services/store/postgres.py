@@ -1,7 +1,7 @@
 """A PostgreSQL engine on which no call waits for ever, directly or through PgBouncer."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 import psycopg
@@ -9,7 +9,7 @@ from sqlalchemy import URL, Engine, create_engine, event
 
 from tellwhy_services.store.database import MAX_STATEMENT_S, MAX_WAIT_S
 
-# The pool tests a connection before each use, and a server that is well answers at once.
+# The pool tests a connection before each use, and a healthy server answers at once.
 _MAX_PING_S = 3
 
 _Result = TypeVar("_Result")
@@ -19,6 +19,10 @@ class BoundedConnection(psycopg.Connection[Any]):
     """Gives up on a server that hangs. Its kernel still answers, so TCP would never notice."""
 
     limit_s: float = MAX_STATEMENT_S
+
+    def bind(self, statement: str, parameters: Sequence[object]) -> str:
+        """With its parameters as literals, so that it can share a message with other statements."""
+        return psycopg.ClientCursor(self).mogrify(statement, parameters)
 
     def wait(self, gen: Generator[Any, Any, _Result], *args: Any, **options: Any) -> _Result:
         return super().wait(self._until_deadline(gen), *args, **options)

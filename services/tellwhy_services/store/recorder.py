@@ -17,13 +17,18 @@ from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import rows, schema
 from tellwhy_services.store.database import Store
-from tellwhy_services.store.requests import add_requests, add_unstored
-from tellwhy_services.store.tally import DROPPED, Tally
+from tellwhy_services.store.packed_spans import SpanPacker
+from tellwhy_services.store.records import is_failed_call
+from tellwhy_services.store.requests import add_requests
+from tellwhy_services.store.tally import DROPPED, Tally, add_unstored, count_backlog
 from tellwhy_services.store.writes import append_events, insert_new, insert_own_spans
 
 INTERVAL_S = 0.25
 _BATCH_SIZE = 4000
 _LOSS_LOG_INTERVAL_S = 60
+_BACKLOG_INTERVAL_S = 1
+# An idle process writes this often, so that it too notices a store that cannot be written.
+_PROBE_INTERVAL_S = 15
 
 
 class _Queued(NamedTuple):
@@ -53,15 +58,21 @@ class Recorder(SpanProcessor):
         self._drops_written: Mapping[tuple[str, str], int] = {}
         self._tally_lock = threading.Lock()
         self._write_lock = threading.Lock()
+        self._packer = SpanPacker()
+        self._backlog_due = 0.0
+        self._probe_due = time.monotonic() + _PROBE_INTERVAL_S
         self._outage = Outage("Writing to the store")
 
     def add_request(self, record: RequestRecord) -> None:
-        if not self._put(self._failures if record.code else self._routine, "requests", record):
+        if not self._put(self._failures if _failed(record) else self._routine, "requests", record):
             with self._tally_lock:
                 self._unstored.add(record)
 
     def on_end(self, span: ReadableSpan) -> None:
-        self._put(self._failures if rows.span_failed(span) else self._routine, "spans", span)
+        self.add_span(rows.own_span(span))
+
+    def add_span(self, span: rows.OwnSpan) -> None:
+        self._put(self._failures if span.failed else self._routine, "spans", span)
 
     def add_log(self, line: Mapping[str, Any]) -> None:
         self._put(self._failures, "logs", (line, log_record_uid(line)))
@@ -74,7 +85,9 @@ class Recorder(SpanProcessor):
         while not stop.wait(INTERVAL_S):
             self.write_waiting()
             self._log_loss()
-        self.write_waiting()
+        while self.write_waiting() and self._offered:
+            # Another replica holds the aggregates lock, and these counts are only in memory.
+            time.sleep(0.05)
         if lost := self.unwritten():
             logger.error("{} records were not stored, because the store was away or behind.", lost)
 
@@ -89,14 +102,27 @@ class Recorder(SpanProcessor):
     def write_waiting(self) -> bool:
         """False if the store is away. What was not written goes on waiting."""
         with self._write_lock:
+            began = time.monotonic()
             try:
                 while self._write_batch():
-                    pass
+                    began = time.monotonic()
+                self._upkeep(began)
             except StoreUnavailable as error:
+                self._store.note_write(began, failed=True)
+                self._probe_due = 0
                 self._outage.began(error)
                 return False
+            self._store.note_write(began, failed=False)
         self._outage.ended()
         return True
+
+    def _upkeep(self, now: float) -> None:
+        if now >= self._probe_due:
+            self._store.probe()
+            self._probe_due = now + _PROBE_INTERVAL_S
+        if not self._store.path and now >= self._backlog_due:
+            count_backlog(self._store)
+            self._backlog_due = now + _BACKLOG_INTERVAL_S
 
     def _log_loss(self) -> None:
         if (new := self._lost - self._lost_logged) and time.monotonic() >= self._loss_log_due:
@@ -128,7 +154,6 @@ class Recorder(SpanProcessor):
             self._offered = self._take_tally()
             self._batch_number += 1
         refused = self._commit(items, self._offered) if items or self._offered else []
-        self._offered = Tally()
         for queue, count in taken:
             for _ in range(count):
                 queue.popleft()
@@ -137,7 +162,8 @@ class Recorder(SpanProcessor):
             if signal == "requests":
                 with self._tally_lock:
                     self._unstored.add(value)
-        return room == 0 or is_retry or any(signal == "requests" for signal, _ in refused)
+        has_counts = is_retry or any(signal == "requests" for signal, _ in refused)
+        return room == 0 or (has_counts and not self._offered)
 
     def _take_tally(self) -> Tally:
         with self._tally_lock:
@@ -150,31 +176,49 @@ class Recorder(SpanProcessor):
         return tally
 
     def _commit(self, items: list[_Queued], tally: Tally) -> list[_Queued]:
-        """Gives the items that the database refuses."""
+        """Returns the items that the database refuses."""
         try:
             with self._store.write() as db:
-                _insert(db, items)
-                add_unstored(db, tally, self._id, self._batch_number)
-        except StoreUnavailable:
-            raise
+                self._insert(db, items)
+                is_counted = bool(tally) and add_unstored(db, tally, self._id, self._batch_number)
         except Exception as error:
+            self._packer.forget()
+            if isinstance(error, StoreUnavailable):
+                raise
             # Halve the batch until the item that the database refuses stands alone.
             if len(items) + bool(tally) > 1:
                 middle = (len(items) + 1) // 2
                 return self._commit(items[:middle], Tally()) + self._commit(items[middle:], tally)
             signal, value = items[0] if items else ("counts", None)
+            if tally:
+                self._offered = Tally()
             if signal != "logs":
                 logger.opt(exception=error).error("The store refused one of the {}.", signal)
             return [_Queued(signal, value)]
+        if is_counted:
+            self._offered = Tally()
         return []
 
+    def _insert(self, db: Connection, items: list[_Queued]) -> None:
+        values = defaultdict(list)
+        for signal, value in items:
+            values[signal].append(value)
+        spans_of = defaultdict(list)
+        for span in values["spans"]:
+            spans_of[span.request_id].append(span)
+        # A span that misses its record's batch is stored as a row, like those of failures.
+        packed = {}
+        for record in values["requests"]:
+            if record.id in spans_of and not _failed(record):
+                if data := self._packer.pack(db, record, spans_of[record.id]):
+                    packed[record.id] = data
+                    del spans_of[record.id]
+        insert_own_spans(db, [rows.span_row(span) for spans in spans_of.values() for span in spans])
+        insert_new(db, schema.logs, list(itertools.starmap(rows.log_row, values["logs"])))
+        add_requests(db, values["requests"], packed)
+        append_events(db, values["events"])
 
-def _insert(db: Connection, items: list[_Queued]) -> None:
-    values = defaultdict(list)
-    for signal, value in items:
-        values[signal].append(value)
-    insert_own_spans(db, list(map(rows.span_row, values["spans"])))
-    insert_new(db, schema.logs, list(itertools.starmap(rows.log_row, values["logs"])))
-    # These come last, because other writers wait from here until the commit.
-    add_requests(db, values["requests"])
-    append_events(db, values["events"])
+
+def _failed(record: RequestRecord) -> bool:
+    """Also if a retry or a backup made up for the call that failed."""
+    return bool(record.code) or any(map(is_failed_call, record.calls))

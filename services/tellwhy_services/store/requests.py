@@ -1,190 +1,124 @@
-"""The one way by which request records enter the store: their rows, counts and streaks.
+"""The one way by which request records enter the store, and are read back.
 
-Each function works inside the caller's transaction, and can be given the same records again.
-Call them after the bulk inserts of that transaction, because other writers then wait for it.
+Each function works inside the caller's transaction, and can be given the same records again. None
+waits for a lock that all writers share. The counts follow when the transaction ends.
 """
 
 import time
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, delete, update
 
 from tellwhy._internal import RequestRecord
-from tellwhy_services.store.activity import change_activity
-from tellwhy_services.store.database import Lookup, take_turn, upsert
-from tellwhy_services.store.schema import requests, writers
-from tellwhy_services.store.tally import Tally
-from tellwhy_services.store.writes import insert_new_ids
-from tellwhy_services.streaks import Activities, Activity, Subject, account_failure, is_success
+from tellwhy_services.store.database import Lookup, is_among
+from tellwhy_services.store.records import RECORD_ROWS, failed_call_rows, record_of, row_of
+from tellwhy_services.store.schema import failed_calls, requests
+from tellwhy_services.store.tally import Change, count_changes
+from tellwhy_services.store.writes import insert_new, insert_new_ids
 
-# A received record that is older than this is history. It moves no metric and raises no alert.
 HISTORY_AFTER_S = 3600
 # A success from the future would clear every failure until then.
 _MAX_CLOCK_LEAD_S = 60
-_MAX_REPLAYED = 5000
-_FIELDS = [name for name in RequestRecord.__struct_fields__ if name in requests.c]
-_with_ids = Lookup(select(*requests.c[*_FIELDS]), requests.c.id)
+_with_ids = Lookup(RECORD_ROWS, requests.c.id)
+# Locked in one order, so that two replicas cannot deadlock.
+_received_for_update = Lookup(
+    RECORD_ROWS.where(requests.c.service.is_not(None)).order_by(requests.c.id).with_for_update(),
+    requests.c.id,
+)
 
 
-def add_requests(db: Connection, records: Sequence[RequestRecord]) -> list[RequestRecord]:
-    """Store and count those whose ids are new, and give them.
+def add_requests(
+    db: Connection,
+    records: Sequence[RequestRecord],
+    packed_spans: Mapping[str, bytes] | None = None,
+) -> list[RequestRecord]:
+    """Store and count those whose ids are new, and return them.
 
-    The gateway's own record also takes the place of a received one with the same id.
+    The gateway's own record also replaces a received one with the same id.
     """
-    now = time.time()
+    now, spans = time.time(), packed_spans or {}
     by_id: dict[str, RequestRecord] = {}
     for record in records:
         if record.service is None:
             by_id[record.id] = record
         else:
             by_id.setdefault(record.id, _not_in_the_future(record, now))
-    new = _insert_new(db, by_id, now)
-    tally = Tally()
-    for record in new:
-        del by_id[record.id]
-        _add_to(tally, record, now)
-    tally.write(db)
-    _replace_received(db, [record for record in by_id.values() if record.service is None], now, {})
+    if not by_id:
+        return []
+    rows = [row_of(record, now) for record in by_id.values()]
+    for row in rows:
+        row["packed_spans"] = spans.get(row["id"])
+    inserted = insert_new_ids(db, requests, rows)
+    new = [record for record in by_id.values() if record.id in inserted]
+    _changed(db, [Change(None, record) for record in new])
+    own = [one for one in by_id.values() if one.service is None and one.id not in inserted]
+    _replace_received(db, own, {}, spans)
     return new
 
 
 def revise_requests(
     db: Connection, records: Sequence[RequestRecord], old_ids: Mapping[str, str] | None = None
 ) -> list[RequestRecord]:
-    """Put each in the place of the received record with its id, and give those that changed it.
+    """Replace the received record with each one's id, and return those that changed it.
 
     Where a late span has brought a request's real id, `old_ids` has the one that it is stored by.
     """
     now = time.time()
-    timely = [_not_in_the_future(record, now) for record in records]
-    return _replace_received(db, timely, now, old_ids or {})
+    return _replace_received(
+        db, [_not_in_the_future(one, now) for one in records], old_ids or {}, {}
+    )
 
 
 def withdraw_requests(db: Connection, ids: Collection[str]) -> None:
     """Remove received records that turned out to be parts of other requests."""
-    if not ids:
-        return
-    take_turn(db)
-    tally, now = Tally(), time.time()
-    for old in read_requests(db, ids).values():
-        if old.service is not None:
-            db.execute(delete(requests).filter_by(id=old.id))
-            if old.account_id:
-                nobodys = replace(old, account_id=None)
-                take_back = partial(_take_back, db, old, nobodys, ())
-                change_activity(db, ("account", old.account_id), take_back)
-            tally.count(old, -1, in_metrics=not _is_history(old, now))
-    tally.write(db)
-
-
-def add_unstored(db: Connection, tally: Tally, writer: str, batch: int) -> None:
-    """Count requests that get no row. A `writer` numbers its batches, so a repeat is known."""
-    if not tally:
-        return
-    take_turn(db)
-    noted = {"batch": batch, "written_at": time.time()}
-    noting = (
-        upsert(db, writers)
-        .values(id=writer, **noted)
-        .on_conflict_do_update(index_elements=["id"], set_=noted, where=writers.c.batch < batch)
-    )
-    if db.execute(noting.returning(writers.c.id)).first():
-        tally.write(db)
+    if ids and (olds := list(map(record_of, _received_for_update(db, ids)))):
+        db.execute(delete(requests).where(is_among(db, requests.c.id, [old.id for old in olds])))
+        _changed(db, [Change(old, None) for old in olds])
 
 
 def read_requests(db: Connection, ids: Iterable[str]) -> dict[str, RequestRecord]:
-    """Those that are stored, by id. They come without `connection_failures`."""
-    return {row.id: RequestRecord(**row._asdict()) for row in _with_ids(db, ids)}
-
-
-def _insert_new(db: Connection, by_id: dict[str, RequestRecord], now: float) -> list[RequestRecord]:
-    if not by_id:
-        return []
-    rows = [_row(record, now) for record in by_id.values()]
-    inserted = insert_new_ids(db, requests, rows)
-    return [record for record in by_id.values() if record.id in inserted]
+    """Those that are stored, by id, with their verdicts and calls."""
+    return {row.id: record_of(row) for row in _with_ids(db, ids)}
 
 
 def _replace_received(
-    db: Connection, records: Sequence[RequestRecord], now: float, old_ids: Mapping[str, str]
+    db: Connection,
+    records: Sequence[RequestRecord],
+    old_ids: Mapping[str, str],
+    packed_spans: Mapping[str, bytes],
 ) -> list[RequestRecord]:
     if not records:
         return []
-    take_turn(db)
-    stored = read_requests(db, (old_ids.get(record.id, record.id) for record in records))
-    tally, changed = Tally(), {}
-    for record in {record.id: record for record in records}.values():
-        old = stored.get(old_ids.get(record.id, record.id))
-        if old is None or old.service is None or old == record:
-            continue
-        db.execute(update(requests).filter_by(id=old.id).values(_row(record, now)))
-        changed[record.id] = record
-        if old.account_id:
-            take_back = partial(_take_back, db, old, record, changed)
-            change_activity(db, ("account", old.account_id), take_back)
-        tally.count(old, -1, in_metrics=not _is_history(old, now))
-        _add_to(tally, record, now)
-    tally.write(db)
-    return list(changed.values())
+    by_old_id = {old_ids.get(record.id, record.id): record for record in records}
+    stored = {row.id: record_of(row) for row in _received_for_update(db, by_old_id)}
+    changes = [
+        Change(stored[old_id], new)
+        for old_id, new in by_old_id.items()
+        if old_id in stored and stored[old_id] != new
+    ]
+    now, revised = time.time(), []
+    for old, new in changes:
+        assert old and new
+        row = row_of(new, now) | {"packed_spans": packed_spans.get(new.id)}
+        db.execute(update(requests).filter_by(id=old.id).values(row))
+        revised.append(new)
+    _changed(db, changes)
+    return revised
 
 
-def _add_to(tally: Tally, record: RequestRecord, now: float) -> None:
-    is_news = not _is_history(record, now)
-    tally.count(record, in_metrics=is_news)
-    tally.activities.add(record, witnessed=is_news)
-
-
-def _take_back(
-    db: Connection,
-    old: RequestRecord,
-    new: RequestRecord,
-    uncounted: Container[str],
-    activity: Activity,
-) -> None:
-    """The `uncounted` ids have their rows already, and are yet to be added to the streaks."""
-    if old.code:
-        failure, on_key = account_failure(old)
-        streak = activity.on_key if on_key else activity.general
-        was_worst = streak.latest_lasting == failure
-        activity.remove_failure(failure, on_key=on_key)
-        stays = new.code and new.account_id == old.account_id and account_failure(new)[0].lasting
-        if was_worst and streak.bursts and not stays:
-            # An earlier failure may be as lasting, and the streak kept only the latest.
-            replayed = _replay(db, activity.subject, uncounted)
-            streak.latest_lasting = (replayed.on_key if on_key else replayed.general).latest_lasting
-    elif is_success(old) and old.time >= activity.general.cleared_until:
-        if is_success(new) and (new.account_id, new.own_key) == (old.account_id, old.own_key):
-            return
-        # What this success cleared is gone from the streak, and only the rows can bring it back.
-        replayed = _replay(db, activity.subject, uncounted)
-        activity.general = replayed.general
-        if old.own_key:
-            activity.on_key = replayed.on_key
-
-
-def _replay(db: Connection, subject: Subject, without: Container[str]) -> Activity:
-    stored = select(*requests.c[*_FIELDS]).filter_by(account_id=subject[1])
-    replayed = Activities()
-    for row in db.execute(stored.order_by(requests.c.time.desc()).limit(_MAX_REPLAYED)):
-        if row.id not in without:
-            replayed.add(RequestRecord(**row._asdict()))
-    return replayed[subject]
-
-
-def _row(record: RequestRecord, now: float) -> dict[str, Any]:
-    row = {name: getattr(record, name) for name in _FIELDS}
-    row["received_at"] = None if record.service is None else now
-    return row
-
-
-def _is_history(record: RequestRecord, now: float) -> bool:
-    return record.service is not None and now - record.time - record.duration_s > HISTORY_AFTER_S
+def _changed(db: Connection, changes: Sequence[Change]) -> None:
+    if old_ids := [old.id for old, _ in changes if old]:
+        db.execute(delete(failed_calls).where(is_among(db, failed_calls.c.request_id, old_ids)))
+    insert_new(
+        db, failed_calls, [row for _, new in changes if new for row in failed_call_rows(new)]
+    )
+    count_changes(db, changes)
 
 
 def _not_in_the_future(record: RequestRecord, now: float) -> RequestRecord:
-    if record.time + record.duration_s <= now + _MAX_CLOCK_LEAD_S:
+    lead_s = record.time + record.duration_s - now
+    if lead_s <= _MAX_CLOCK_LEAD_S:
         return record
-    return replace(record, time=now - record.duration_s)
+    calls = tuple(replace(call, time=call.time - lead_s) for call in record.calls)
+    return replace(record, time=record.time - lead_s, calls=calls)

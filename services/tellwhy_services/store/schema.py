@@ -12,6 +12,7 @@ from sqlalchemy import (
     Double,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -52,7 +53,7 @@ def _index_where(name: str, condition: str, *columns: str) -> Index:
     return Index(name, *columns, sqlite_where=text(condition), postgresql_where=text(condition))
 
 
-# Only INTEGER is SQLite's own row number.
+# SQLite makes a primary key its rowid only if the type is exactly INTEGER.
 RowNumber = BigInteger().with_variant(Integer, "sqlite")
 # Byte order, so that a range of ids is the ids with a prefix.
 Id = Text().with_variant(Text(collation="C"), "postgresql")
@@ -100,7 +101,8 @@ secret_fingerprints = Table(
     Column("source", Text, nullable=False),
 )
 
-# See `RequestRecord`. A row with a `service` was made from received spans.
+# See `RequestRecord`. A row with a `service` was made from received spans. One with no
+# `packed_calls` is an older release's and lacks the verdict, so read rows through `record_of`.
 requests = Table(
     "requests",
     metadata,
@@ -137,6 +139,15 @@ requests = Table(
     Column("unanswered_s", Double),
     Column("basis", Text),
     Column("received_at", Double),
+    Column("span_id", Id),
+    Column("imported", Boolean, nullable=False, server_default=false()),
+    Column("operation", Text),
+    Column("key_id", Text),
+    Column("fault", Text),
+    Column("lasting", Boolean, nullable=False, server_default=false()),
+    Column("scope", Text),
+    Column("packed_calls", LargeBinary),
+    Column("packed_spans", LargeBinary),
     _index_where("ix_requests_received", "received_at IS NOT NULL", "received_at", "seq"),
     Index("ix_requests_account", "account_id", "time"),
     _index_where("ix_requests_failed", "code IS NOT NULL", "time"),
@@ -145,6 +156,35 @@ requests = Table(
     _index_where(
         "ix_requests_upstream_id", "upstream_request_id IS NOT NULL", "upstream_request_id"
     ),
+)
+
+# Each call that failed or hung. `time` is its end. It is `covered` if its request succeeded anyway.
+failed_calls = Table(
+    "failed_calls",
+    metadata,
+    Column("request_id", Id, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("connection", Text),
+    Column("model", Text),
+    Column("account_id", Id),
+    Column("outcome", Text, nullable=False),
+    Column("covered", Boolean, nullable=False),
+    Column("status", Integer),
+    Column("fault", Text),
+    Column("cause", Text),
+    Column("reason", Text),
+    Column("detail", Text),
+    Index("ix_failed_calls_connection", "connection", "time"),
+)
+
+# What `requests.packed_spans` refers to. No request that began after `used_until` needs it.
+span_templates = Table(
+    "span_templates",
+    metadata,
+    Column("seq", RowNumber, primary_key=True),
+    Column("used_until", Double, nullable=False, index=True),
+    Column("spans", JsonText, nullable=False),
 )
 
 # Whose each response is that an upstream keeps, and where it is kept.
@@ -242,6 +282,14 @@ totals = Table(
     Column("metric", Text, primary_key=True),
     Column("label", Text, primary_key=True),
     Column("value", Double, nullable=False),
+)
+
+# Changes to records that wait to be counted, because another process held the aggregates lock.
+uncounted = Table(
+    "uncounted",
+    metadata,
+    Column("seq", RowNumber, primary_key=True),
+    Column("changes", LargeBinary, nullable=False),
 )
 
 # The last batch of counts that each process wrote, so that a repeated one is not counted twice.
@@ -367,6 +415,14 @@ alerts = Table(
     Column("recovering_since", Double),
     Column("successes_before", BigInteger),
     Column("failures_before", BigInteger),
+)
+
+# Inspector sessions that were signed out, until their cookies expire.
+revoked_sessions = Table(
+    "revoked_sessions",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("expires_at", Double, nullable=False),
 )
 
 # A sink has had every event up to `cursor`. One process serves it, while its lease lasts.

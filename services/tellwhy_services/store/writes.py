@@ -5,20 +5,30 @@ by row, writing would fall behind the requests. The SQL is text, which both data
 because building it with SQLAlchemy cost more than running it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from itertools import chain, repeat
 from operator import is_, itemgetter
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, CursorResult, Table
+from sqlalchemy import Connection, CursorResult, LargeBinary, Table
 
-from tellwhy_services.store.database import take_numbers, take_turn
+from tellwhy_services.store.database import execute_with_commit, take_numbers
 from tellwhy_services.store.schema import JsonText, events, json_text, spans
 
 # SQLite allows a statement 32,766 parameters.
 _ROWS_PER_STATEMENT = 512
+
+_APPEND_EVENTS = """
+    WITH taken AS (
+        INSERT INTO sequences VALUES ('events', ?)
+        ON CONFLICT (name) DO UPDATE SET value = sequences.value + excluded.value RETURNING value
+    )
+    INSERT INTO events (seq, id, event, time, account_id, request_id, properties)
+    SELECT taken.value - ? + seq, id, event, time, account_id, request_id, properties
+    FROM taken, json_populate_recordset(NULL::events, ?::json) ON CONFLICT DO NOTHING
+"""
 
 # They all have the same keys.
 Rows = Sequence[Mapping[str, Any]]
@@ -57,23 +67,25 @@ def add_to_counts(db: Connection, table: Table, rows: Sequence[tuple[Any, ...]])
 
 
 def insert_own_spans(db: Connection, rows: Rows) -> None:
-    """A span from outside that came first, under the same ids, gives way."""
+    """They replace received spans with the same ids."""
     if rows:
         overwriting = _overwriting(["trace_id", "span_id"], [*rows[0], "received_at"])
         _insert(db, spans, rows, f"{overwriting} WHERE NOT spans.own")
 
 
 def append_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> None:
-    """Add events, in their wire form, to the end of the stream."""
+    """Add events, in their wire form, to the end of the stream. They appear with the commit."""
     if not wire_events:
         return
-    take_turn(db)
-    numbers = take_numbers(db, "events", len(wire_events))
     rows = [
         {**event, "seq": seq, "time": datetime.fromisoformat(event["time"]).timestamp()}
-        for seq, event in zip(numbers, wire_events, strict=True)
+        for seq, event in enumerate(wire_events, 1)
     ]
-    insert_new(db, events, rows)
+    if db.dialect.name == "sqlite":
+        before = take_numbers(db, "events", len(rows)).start - 1
+        insert_new(db, events, [row | {"seq": before + row["seq"]} for row in rows])
+    else:
+        execute_with_commit(db, _APPEND_EVENTS, len(rows), len(rows), _as_json(events, rows))
 
 
 def _overwriting(keys: Sequence[str], names: Collection[str]) -> str:
@@ -122,13 +134,29 @@ def _insert_from_json(
     db: Connection, table: Table, rows: Rows, on_conflict: str
 ) -> CursorResult[Any]:
     names = ",".join(rows[0])
-    if nested := _nested(table, rows[0]):
-        rows = [{**row, **{name: json_text(row[name]) for name in nested}} for row in rows]
     return db.exec_driver_sql(
         f"INSERT INTO {table.name} ({names}) SELECT {names} "
         f"FROM json_populate_recordset(NULL::{table.name}, %s::json) ON CONFLICT {on_conflict}",
-        (msgspec.json.encode(rows).decode(),),
+        (_as_json(table, rows),),
     )
+
+
+def _as_json(table: Table, rows: Rows) -> str:
+    """As `json_populate_recordset` reads it."""
+    encoders: dict[str, Callable[[Any], str | None]] = {
+        name: _bytea_text for name in rows[0] if isinstance(table.c[name].type, LargeBinary)
+    }
+    encoders |= dict.fromkeys(_nested(table, rows[0]), json_text)
+    if encoders:
+        rows = [
+            {**row, **{name: encode(row[name]) for name, encode in encoders.items()}}
+            for row in rows
+        ]
+    return msgspec.json.encode(rows).decode()
+
+
+def _bytea_text(value: bytes | None) -> str | None:
+    return None if value is None else f"\\x{value.hex()}"
 
 
 def _nested(table: Table, names: Collection[str]) -> list[str]:

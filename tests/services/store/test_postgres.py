@@ -6,11 +6,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from sqlalchemy import make_url, select, text
 
-from tellwhy._internal import RequestContext, RequestRecord, current_request
+from tellwhy._internal import CapExhausted, RequestContext, RequestRecord, current_request, to_wire
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import database, schema, tally
 from tellwhy_services.store.activity import read_activities
@@ -21,6 +20,7 @@ from tests.support.processes import eventually
 from tests.support.records import record_request
 from tests.support.servers import PgBouncer
 
+END_FROZEN_HOLDER = database._END_FROZEN_HOLDER
 OK_TOTAL = "SELECT value FROM totals WHERE metric = 'requests' AND label = 'ok'"
 
 
@@ -97,54 +97,42 @@ def test_a_batch_that_is_written_again_after_a_lost_commit_counts_once(postgres_
     assert column(postgres_store, "SELECT message FROM logs") == ["Once."]
 
 
-def test_a_replica_that_freezes_inside_a_write_holds_up_the_other_only_briefly(
-    serve, upstream, postgres_store
+def test_a_replica_that_freezes_with_the_aggregates_lock_stalls_no_record_or_event(
+    postgres_store, monkeypatch
 ):
-    toml = config(connection("main", upstream.url), top=f'database_url = "{postgres_store.place}"')
-    frozen, other = serve(toml, "--only", "gateway"), serve()
-    key, process = other.add_account()[1], psutil.Process(frozen.process.pid)
-    with postgres_store.write(patient=True) as db:
-        db.execute(text("LOCK TABLE totals"))
-        answered = {frozen.chat(key).headers["x-request-id"]}
-        # Only a writer will do: the other replica may wait too, to read the table's size.
-        waiting = (
-            "SELECT pid FROM pg_locks WHERE NOT granted"
-            " AND relation = 'totals'::regclass AND mode = 'RowExclusiveLock'"
-        )
-        eventually(lambda: column(postgres_store, waiting))
-        process.suspend()
-    try:
-        answered.add(later := other.chat(key).headers["x-request-id"])
-        assert "tellwhy_store_up 0" in other.http.get(f"{other.inspector_url}/metrics").text
-        eventually(lambda: column(postgres_store, "SELECT id FROM requests") == [later], 30)
-    finally:
-        process.resume()
+    def write(store, request_id):
+        recorder = Recorder(store)
+        recorder.add_request(RequestRecord(request_id, time.time(), account_id="a"))
+        recorder.add_event(to_wire(CapExhausted(1, False), request_id=request_id))
+        return recorder.write_waiting()
 
-    assert "tellwhy_store_up 1" in other.http.get(f"{other.inspector_url}/metrics").text
-    assert any("Writing to the store fails" in line["message"] for line in other.log())
-    assert (frozen.stop(), other.stop()) == (0, 0)
-    assert set(column(postgres_store, "SELECT id FROM requests")) == answered
-    assert column(postgres_store, OK_TOTAL) == [2]
-
-
-def test_a_writer_that_stalls_halfway_through_a_statement_is_ended(postgres_store, monkeypatch):
-    at_once = database._END_FROZEN_HOLDER.text.replace("10 seconds", "0 seconds")
-    monkeypatch.setattr(database, "_END_FROZEN_HOLDER", text(at_once))
     with (
         ThreadPoolExecutor() as pool,
         contextlib.closing(Network(postgres_store.place)) as network,
         open_postgres(network.url) as store,
     ):
-        network.stalls_at = b"INSERT INTO totals"
-        recorder = Recorder(store)
-        recorder.add_request(RequestRecord("stalled", time.time()))
-        writing = pool.submit(recorder.write_waiting)
+        # Halfway through the last message of its transaction, which no timeout of the server ends.
+        network.stalls_at = b"INSERT INTO events"
+        end_after(monkeypatch, 600)
+        frozen = pool.submit(write, store, "frozen")
         assert network.stalled.wait(30)
 
-        stored = record_request(postgres_store, time.time())
+        assert [write(postgres_store, f"other-{n}") for n in range(20)] == [True] * 20
+        assert postgres_store.can_be_written()
+        for query in ("SELECT id FROM requests", "SELECT request_id FROM events"):
+            assert len(column(postgres_store, query)) == 20
+        assert column(postgres_store, OK_TOTAL) == []
 
-        assert writing.result() is False
-    assert column(postgres_store, "SELECT id FROM requests") == [stored]
+        end_after(monkeypatch, 0)
+        eventually(lambda: tally.count_backlog(postgres_store) or column(postgres_store, OK_TOTAL))
+        assert frozen.result() is False
+    assert column(postgres_store, OK_TOTAL) == [20]
+    assert column(postgres_store, "SELECT seq FROM events ORDER BY 1") == list(range(1, 21))
+
+
+def end_after(monkeypatch, seconds):
+    statement = END_FROZEN_HOLDER.text.replace("'5 seconds'", f"'{seconds} seconds'")
+    monkeypatch.setattr(database, "_END_FROZEN_HOLDER", text(statement))
 
 
 def test_a_server_that_hangs_is_given_up_on_and_used_again(postgres, postgres_store, monkeypatch):
@@ -182,5 +170,6 @@ def test_pgbouncer_in_transaction_mode(postgres, postgres_url):
         # The driver would prepare a statement on its sixth use.
         written = set(pool.map(lambda n: record_request(store, n, account_id="a"), range(80)))
         assert set(column(store, "SELECT id FROM requests")) == written
+        tally.count_backlog(store)
         assert column(store, OK_TOTAL) == [80]
         assert column(store, "SHOW lock_timeout") == ["0"]

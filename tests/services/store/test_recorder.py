@@ -2,7 +2,7 @@ import time
 
 from sqlalchemy import select, text
 
-from tellwhy._asgi.record import RequestRecord
+from tellwhy._internal import RequestRecord
 from tellwhy_services.store import schema
 from tellwhy_services.store.recorder import Recorder
 

@@ -69,6 +69,7 @@ def test_replicas_that_write_the_same_records_at_once_in_any_order_count_each_on
     with ThreadPoolExecutor() as pool:
         new = [id_ for ids in pool.map(replica, range(3)) for id_ in ids]
 
+    tally.count_backlog(store)
     assert sorted(new) == sorted(one.id for one in records)
     assert counted(store) == ({"": 20, "allowance_exhausted": 20, "cancelled": 1}, 41)
     assert dark(settings, store) == [("theirs", "allowance_exhausted", 6)]
