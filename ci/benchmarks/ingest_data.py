@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store import Store, schema
 from tellwhy_services.store.requests import add_requests
-from tellwhy_services.store.rows import span_row
+from tellwhy_services.store.rows import own_span, span_row
 from tellwhy_services.store.writes import insert_new
 
 BATCH_SPANS = 512
@@ -57,7 +57,7 @@ def fill_with_a_day(store: Store, spans: int) -> list[RequestRecord]:
 
 
 def _write(store: Store, records: list[RequestRecord]) -> None:
-    rows = [span_row(span) for record in records for span in _spans(record)]
+    rows = [span_row(own_span(span)) for record in records for span in _spans(record)]
     with store.write() as db:
         insert_new(db, schema.spans, rows)
         add_requests(db, records)

@@ -27,6 +27,7 @@ from tellwhy_services.queries.views import (
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import IngestSection
 from tellwhy_services.store import schema
+from tellwhy_services.store.packed_spans import read_packed_spans
 from tellwhy_services.store.schema import accounts, events, logs, requests
 
 MAX_SPANS = 20_000
@@ -73,7 +74,10 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     traces = [one.trace_id for one in attempts] or [one.trace_id for one in carrying]
     traces = list(dict.fromkeys(filter(None, traces)))[:_MAX_TRACES]
     around, more_around = _read_spans(db, _SPANS_AROUND, ids=ids, traces=traces)
-    ordered = span_tree.in_tree_order([*carrying, *around])
+    packed = _read_packed(db, ids, traces)
+    # A received copy of one of the gateway's spans is left out.
+    found = {(one.trace_id, one.span_id): one for one in [*carrying, *around, *packed]}
+    ordered = span_tree.in_tree_order(list(found.values()))
     roots = {_root_span_id(one, ordered) for one in attempts if one.service}
     branch = span_tree.branch_of(
         ordered, lambda span: span.request_id in ids or span.span_id in roots
@@ -231,6 +235,12 @@ def _why_cancelled(record: Record) -> tuple[str, str]:
 def _read_spans(db: Connection, query: Executable, **values: list[str]) -> tuple[list[Span], bool]:
     rows = db.execute(query, values).all()
     return [_span(row._asdict()) for row in rows[:MAX_SPANS]], len(rows) > MAX_SPANS
+
+
+def _read_packed(db: Connection, ids: list[str], traces: list[str]) -> list[Span]:
+    """The spans of the gateway's successes have no rows of their own."""
+    rows = read_packed_spans(db, ids, traces)
+    return [_span({c.name: row[c.name] for c in _SPANS.selected_columns}) for row in rows]
 
 
 def _span(values: dict[str, Any]) -> Span:
