@@ -16,6 +16,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store.activity import merge_activities
+from tellwhy_services.store.call_metrics import CallMetrics
 from tellwhy_services.store.corrections import take_back
 from tellwhy_services.store.database import (
     Store,
@@ -43,6 +44,7 @@ CANCELLED = "cancelled"
 
 DURATION_BOUNDS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, float("inf"))
 _BOUND_LABELS = [str(bound) for bound in DURATION_BOUNDS_S]
+_PROBE_REASONS = ("missing_key", "unknown_route")
 # Batches from `uncounted` in one transaction: few enough that the holder never looks frozen.
 _MAX_BATCHES = 8
 
@@ -60,6 +62,7 @@ class Tally:
     def __init__(self) -> None:
         self.totals: defaultdict[tuple[str, str], float] = defaultdict(float)
         self.activities = Activities()
+        self._calls = CallMetrics()
         self._counts: Counter[tuple[int, str, str, str, str]] = Counter()
 
     def __bool__(self) -> bool:
@@ -80,18 +83,29 @@ class Tally:
             bucket = _BOUND_LABELS[bisect_left(DURATION_BOUNDS_S, record.duration_s)]
             self.totals[DURATION_BUCKET, bucket] += times
             self.totals[DURATION_SUM, ""] += record.duration_s * times
+            self._calls.add(record, times)
+        if is_keyless_probe(record):
+            return
         labels = code, record.cause or "", record.reason or "", record.connection or ""
         self._counts[int(record.time // 60 * 60), *labels] += times
 
     def write(self, db: Connection) -> None:
         """The caller holds the aggregates lock."""
         if self:
-            add_to_counts(db, totals, [(*key, value) for key, value in self.totals.items()])
+            amounts = self.totals.copy()
+            for metric, label, amount in self._calls.rows(db):
+                amounts[metric, label] += amount
+            add_to_counts(db, totals, [(*key, amount) for key, amount in amounts.items()])
             add_to_counts(db, request_counts, [(*key, n) for key, n in self._counts.items() if n])
             if emptied := {minute for (minute, *_), n in self._counts.items() if n < 0}:
                 gone = request_counts.c.minute.in_(emptied) & (request_counts.c["count"] <= 0)
                 db.execute(request_counts.delete().where(gone))
             merge_activities(db, self.activities)
+
+
+def is_keyless_probe(record: RequestRecord) -> bool:
+    """Pages list no such request among the failures, so their counts leave it out too."""
+    return record.reason in _PROBE_REASONS and not (record.inference or record.account_id)
 
 
 def count_changes(db: Connection, changes: Iterable[Change]) -> None:
