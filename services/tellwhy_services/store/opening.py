@@ -14,8 +14,10 @@ from tellwhy_services.store.database import MAX_WAIT_S, Store
 from tellwhy_services.store.migrations import bring_up_to_date
 
 SQLITE_FILE = "tellwhy.db"
+# For RETURNING.
+_MIN_SQLITE = (3, 35)
 
-# The driver searches long for an adapter that is not there, and most of a record is null or false.
+# Most of a record is None or False, and the driver's failed adapter lookup for them is slow.
 sqlite3.register_adapter(bool, int)
 sqlite3.register_adapter(NoneType, lambda _: None)
 
@@ -30,6 +32,12 @@ def open_store(settings: Settings) -> Store:
 
 
 def open_sqlite(path: Path) -> Store:
+    if sqlite3.sqlite_version_info < _MIN_SQLITE:
+        raise SetupError(
+            f"tellwhy needs SQLite {'.'.join(map(str, _MIN_SQLITE))} or later, and this Python has "
+            f"{'.'.join(map(str, sqlite3.sqlite_version_info))}. Use a Python with a newer SQLite, "
+            "or set database_url to use PostgreSQL."
+        )
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -39,7 +47,7 @@ def open_sqlite(path: Path) -> Store:
     engine = create_engine(
         URL.create("sqlite", database=str(path)),
         connect_args={"isolation_level": None, "timeout": MAX_WAIT_S},
-        # A connection's page cache is void once another has written, so one is used if it can be.
+        # Reusing one connection keeps its page cache, which a write by another would invalidate.
         pool_use_lifo=True,
         hide_parameters=True,
     )

@@ -32,6 +32,14 @@ def test_a_store_from_a_newer_release_is_refused_untouched(tmp_path):
     assert path.read_bytes() == before
 
 
+def test_an_old_sqlite_is_named_with_the_version_needed(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(
+        SetupError, match=r"needs SQLite 3\.35 or later, and this Python has 3\.34\.1"
+    ):
+        open_sqlite(tmp_path / "tellwhy.db")
+
+
 def test_a_file_that_is_no_database_is_named_and_kept(tmp_path):
     path = tmp_path / "tellwhy.db"
     path.write_text("something else" * 100)
