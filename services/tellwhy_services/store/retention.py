@@ -15,155 +15,63 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from loguru import logger
-from sqlalchemy import (
-    BigInteger,
-    Column,
-    ColumnElement,
-    Connection,
-    Table,
-    Text,
-    cast,
-    delete,
-    exists,
-    func,
-    literal_column,
-    or_,
-    select,
-    true,
-    tuple_,
-)
+from sqlalchemy import Column, ColumnElement, Connection, Table, delete, func, select, tuple_
 
 from tellwhy_services.background import repeat
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import RetentionSection
+from tellwhy_services.store import schema
+from tellwhy_services.store.call_metrics import idle_pairs
+from tellwhy_services.store.clock import ClockReadings, redate_future_rows
 from tellwhy_services.store.database import Store
-from tellwhy_services.store.schema import (
-    JsonText,
-    accounts,
-    activity,
-    events,
-    logs,
-    metadata,
-    request_counts,
-    requests,
-    sinks,
-    spans,
-    stored_responses,
-    writers,
-)
+from tellwhy_services.store.schema import events, failed_calls, requests, sequences
+from tellwhy_services.store.usage import RowSet, Tier, bytes_on_disk, measure, row_sets, row_size
+from tellwhy_services.store.writes import replace_rows
 
-_SIZE_INTERVAL_S = 60
+_INTERVAL_S = 5
+# PostgreSQL's files do not shrink, so once they are full every check samples the tables.
+_POSTGRES_SIZE_INTERVAL_S = 60
 # Looking for old successes passes over every failure that is kept, so it is done less often.
 _AGE_INTERVAL_S = 3600
+_WARNING_INTERVAL_S = 3600
 _POSTGRES_LOCK = int.from_bytes(b"twsweep")
-_Condition = ColumnElement[bool]
-_FAILURE_LEVELS = ("WARNING", "ERROR", "CRITICAL")
 _BATCH_ROWS = 500
 _BATCH_PAGES = 500
 _DAY_S = 86_400
 # Providers keep a response for 30 days. Its owner must be known for as long, whatever the size.
 _RESPONSES_LAST_S = 31 * _DAY_S
-# The gateway's records have this part of `max_size` whatever other services send, who get the rest.
-_OWN_SHARE = 0.75
-# Going a little under the limit spares the next check from reading every record again.
-_LEAVE = 0.9
-# What a row takes beyond its text: numbers, headers and index entries.
-_ROW_OVERHEAD = 400
+# Shares of the room for records: a sweep starts above the first and ends below the second.
+_HIGH_WATER, _LOW_WATER = 0.95, 0.9
+# Records get this share of `max_size`, however much is taken by what cannot be removed.
+_LEAST_ROOM = 0.5
+# Each tier keeps this share for the gateway and as much for other services, so that the latest
+# requests can always be looked up and a trace can still be joined with its late spans.
+_TIER_FLOOR = 0.02
+
+
+class Pressure(NamedTuple):
+    """What `retention.max_size` has cost. Counts and incidents are never removed for size."""
+
+    # Some successes, or some failures, from before this time were removed early.
+    successes_since: float | None = None
+    failures_since: float | None = None
+    # What cannot be removed keeps the store above its size.
+    over_size: bool = False
+
+
+def read_pressure(db: Connection) -> Pressure:
+    names = [f"retention.{name}" for name in Pressure._fields]
+    stored = {row.name: row.value for row in db.execute(select(sequences))}
+    successes, failures, over = map(stored.get, names)
+    return Pressure(successes or None, failures or None, bool(over))
 
 
 def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
     def run(stop: threading.Event) -> None:
         sweeper = Sweeper(store, settings.retention, settings.analytics.sink_names(), stop)
-        age_due = 0.0
-
-        def step() -> None:
-            nonlocal age_due
-            with _alone(store) as is_alone:
-                if is_alone and (now := time.time()) >= age_due:
-                    sweeper.remove_expired(now)
-                    age_due = now + _AGE_INTERVAL_S
-                if is_alone:
-                    sweeper.remove_excess()
-
-        repeat("Removing old records", step, _SIZE_INTERVAL_S, stop)
+        repeat("Removing old records", sweeper.step, _INTERVAL_S, stop)
 
     return run
-
-
-@contextmanager
-def _alone(store: Store) -> Iterator[bool]:
-    """Two processes that measured the same excess would remove it twice."""
-    if not store.path:
-        with store.read() as db:
-            yield bool(db.scalar(select(func.pg_try_advisory_xact_lock(_POSTGRES_LOCK))))
-        return
-    try:
-        held = FileLock(f"{store.path}.retention.lock").acquire(blocking=False)
-    except Timeout:
-        yield False
-    else:
-        with held:
-            yield True
-
-
-class _RowSet(NamedTuple):
-    """The rows of one table that meet `condition`. They age by `clock`."""
-
-    clock: Column[Any]
-    condition: _Condition
-
-    @property
-    def table(self) -> Table:
-        return self.clock.table
-
-
-class _Split(NamedTuple):
-    """A failure is kept whole: with it stay the spans and logs that show no error themselves."""
-
-    successes: list[_RowSet]
-    failures: list[_RowSet]
-
-
-def _split(*parts: tuple[Column[Any], _Condition, _Condition]) -> _Split:
-    return _Split(
-        [_RowSet(clock, whose & ~failed) for clock, whose, failed in parts],
-        [_RowSet(clock, whose & failed) for clock, whose, failed in parts],
-    )
-
-
-def _shows_failure(table: Table) -> _Condition:
-    itself = table.c.failed if table is spans else table.c.level.in_(_FAILURE_LEVELS)
-    its_request = exists().where(requests.c.id == table.c.request_id, requests.c.code.is_not(None))
-    return or_(itself, its_request)
-
-
-def _in_failed_trace(table: Table) -> _Condition:
-    other = spans.alias("other")
-    # Spelled as the index is: SQLite does not see that `failed = 1` is the same.
-    return exists().where(other.c.trace_id == table.c.trace_id, literal_column("other.failed"))
-
-
-# Callers choose trace ids, so only its request makes one of the gateway's spans a failure's.
-_OWN = _split(
-    (requests.c.time, requests.c.received_at.is_(None), requests.c.code.is_not(None)),
-    *[(t.c.time, t.c.received_at.is_(None), _shows_failure(t)) for t in (spans, logs)],
-)
-_RECEIVED = _split(
-    (requests.c.received_at, requests.c.received_at.is_not(None), requests.c.code.is_not(None)),
-    *[
-        (t.c.received_at, t.c.received_at.is_not(None), _shows_failure(t) | _in_failed_trace(t))
-        for t in (spans, logs)
-    ],
-)
-
-
-def _delivered_events(sink_names: list[str]) -> _RowSet:
-    """A sink that has no row yet has been given nothing."""
-    condition: _Condition = true()
-    for name in sink_names:
-        cursor = select(sinks.c.cursor).where(sinks.c.name == name).scalar_subquery()
-        condition &= events.c.seq <= func.coalesce(cursor, 0)
-    return _RowSet(events.c.time, condition)
 
 
 class _Removable(NamedTuple):
@@ -179,60 +87,118 @@ class Sweeper:
     ) -> None:
         self._store = store
         self._limits = limits
-        self._events = _delivered_events(sink_names)
+        self._sink_names = sink_names
         self._stop = stop
-        self._was_stuck = False
+        self._clock = ClockReadings()
+        self._age_due = self._size_due = 0.0
+        self._warning_due: dict[str, float] = {}
+        # Where the last sweep for size ended, so that the next need not pass over older failures.
+        self._swept_until: dict[tuple[Tier, bool], float] = {}
+        self._lock_holder: Connection | None = None
+
+    def step(self) -> None:
+        """Does what is due, unless another process is at it."""
+        self._clock.read()
+        with self._exclusively() as has_lock:
+            if has_lock and self._clock.is_confirmed:
+                redate_future_rows(self._store, self._clock.latest())
+                if time.monotonic() >= self._age_due:
+                    self.remove_expired(self._clock.earliest())
+                    self._age_due = time.monotonic() + _AGE_INTERVAL_S
+            if has_lock and time.monotonic() >= self._size_due:
+                self.remove_excess(self._clock.earliest())
+                if not self._store.path:
+                    self._size_due = time.monotonic() + _POSTGRES_SIZE_INTERVAL_S
 
     def remove_expired(self, now: float) -> None:
-        limits = self._limits
-        for groups, age in (
-            (_OWN.failures + _RECEIVED.failures, limits.failures),
-            (_OWN.successes + _RECEIVED.successes, limits.successes),
-            ([self._events], limits.events),
-        ):
-            self._remove(groups, before=now - age.total_seconds())
-        self._remove_counts(now - limits.failures.total_seconds())
-        too_old = stored_responses.c.created_at < now - _RESPONSES_LAST_S
-        self._remove_where(stored_responses.c.id, too_old)
-        self._remove_idle(now - limits.failures.total_seconds())
-        self._give_space_back()
+        successes, failures, of_events = (
+            now - getattr(self._limits, name).total_seconds()
+            for name in ("successes", "failures", "events")
+        )
+        # Successes first: whether a span is a failure's depends on rows that are removed later.
+        for one in sorted(row_sets(self._sink_names, now), key=lambda one: one.tier):
+            before = failures if one.tier else successes
+            self._remove([one], before=of_events if one.table is events else before)
+        for key, expired in _expired(now, failures, min(failures, of_events)):
+            self._remove_where(key, expired)
+        self._swept_until.clear()
+        with self._store.read() as db:
+            pressure = read_pressure(db)
+        for name, before in (("successes_since", successes), ("failures_since", failures)):
+            if (getattr(pressure, name) or math.inf) < before:
+                self._note(**{name: 0})
+        self._give_space_back(down_to=0)
 
-    def remove_excess(self) -> None:
-        limit = self._limits.max_size
+    def remove_excess(self, now: float) -> None:
+        limit, sets = self._limits.max_size, row_sets(self._sink_names, now)
         with self._store.read(patient=True) as db:
-            if (on_disk := _bytes_on_disk(db)) <= limit * _OWN_SHARE:
+            before = read_pressure(db)
+            on_disk = bytes_on_disk(db)
+            if on_disk <= limit * _HIGH_WATER and not before.over_size:
                 return
-            own, received = _usage(db)
-        # SQLite tells what its rows really take, which corrects the estimate.
-        room = limit * (own + received) / on_disk if self._store.path else limit
-        if own > room * _OWN_SHARE:
-            for groups in (_OWN.successes, _OWN.failures, [self._events]):
-                own -= self._remove(groups, enough=own - room * _OWN_SHARE * _LEAVE)
-        if own + received > room:
-            for groups in _RECEIVED:
-                received -= self._remove(groups, enough=received - (room - own) * _LEAVE)
-        self._report(is_stuck=own > room * _OWN_SHARE and not self._stop.is_set())
-        self._give_space_back()
-
-    def _report(self, *, is_stuck: bool) -> None:
-        if is_stuck and not self._was_stuck:
-            logger.warning(
-                "The store stays above retention.max_size, because undelivered events are never "
-                "removed. See `tellwhy sinks`."
+            used = measure(db, sets, on_disk)
+            fixed = on_disk - used.total() if self._store.path else _fixed_in_postgres(db, sets)
+        room = max(limit - fixed, limit * _LEAST_ROOM)
+        if used.total() > room - limit * (1 - _HIGH_WATER):
+            excess = used.total() - (room - limit * (1 - _LOW_WATER))
+            # Within a tier, whichever of the gateway and the other services has more goes first.
+            for group in sorted(used, key=lambda group: (group[0], -used[group])):
+                spare = min(excess, used[group] - limit * _TIER_FLOOR)
+                excess -= self._thin([one for one in sets if one[:2] == group], spare)
+        if (is_over := fixed > limit * (1 - _LEAST_ROOM) and on_disk > limit) != before.over_size:
+            self._note(over_size=is_over)
+        if is_over:
+            self._warn(
+                "The store is larger than retention.max_size, because counts, undelivered events "
+                "and the owners of stored responses are never removed early. Raise the limit, and "
+                "see `tellwhy sinks`."
             )
-        self._was_stuck = is_stuck
+        self._give_space_back(down_to=limit)
+
+    def _thin(self, sets: Sequence[RowSet], enough: float) -> int:
+        group = tier, _ = sets[0][:2]
+        after = self._swept_until.get(group, -math.inf)
+        freed, until = self._remove(sets, after=after, enough=enough)
+        if freed < enough:
+            self._swept_until.pop(group, None)
+        elif freed:
+            self._swept_until[group] = until
+        if freed and tier is not Tier.DETAILS:
+            name = "failures_since" if tier else "successes_since"
+            with self._store.read() as db:
+                self._note(**{name: max(math.ceil(until), getattr(read_pressure(db), name) or 0)})
+        if freed and tier is not Tier.SUCCESSES:
+            what = "failures" if tier is Tier.FAILURES else "failures' spans and log lines"
+            self._warn(f"The oldest {what} are removed early. Raise retention.max_size.")
+        return freed
+
+    def _note(self, **pressure: float) -> None:
+        rows = [{"name": f"retention.{name}", "value": int(n)} for name, n in pressure.items()]
+        with self._store.write() as db:
+            replace_rows(db, sequences, rows)
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() >= self._warning_due.get(message, 0):
+            self._warning_due[message] = time.monotonic() + _WARNING_INTERVAL_S
+            logger.warning(message)
 
     def _remove(
-        self, groups: Sequence[_RowSet], *, before: float = math.inf, enough: float = math.inf
-    ) -> int:
-        """The oldest rows first, until `enough` bytes are gone. Gives the bytes."""
-        freed = 0
+        self,
+        sets: Sequence[RowSet],
+        *,
+        after: float = -math.inf,
+        before: float = math.inf,
+        enough: float = math.inf,
+    ) -> tuple[int, float]:
+        """The oldest rows first, until `enough` bytes are gone. Returns the bytes and last time."""
+        freed, until = 0, after
 
         def oldest_rows() -> Iterator[_Removable]:
-            nonlocal freed
-            oldest = heapq.merge(*[self._rows(g, before) for g in groups], key=lambda row: row.time)
+            nonlocal freed, until
+            streams = [self._rows(one, after, before) for one in sets]
+            oldest = heapq.merge(*streams, key=lambda row: row.time)
             while freed < enough and (row := next(oldest, None)):
-                freed += row.size
+                freed, until = freed + row.size, row.time
                 yield row
 
         rows = oldest_rows()
@@ -242,109 +208,111 @@ class Sweeper:
                 numbers[row.table].append(row.seq)
             with self._brief_write() as db:
                 for table, found in numbers.items():
+                    if table is requests and sets[0].tier is Tier.FAILURES:
+                        ids = select(requests.c.id).where(requests.c.seq.in_(found))
+                        db.execute(delete(failed_calls).where(failed_calls.c.request_id.in_(ids)))
                     db.execute(delete(table).where(table.c.seq.in_(found)))
-        return freed
+        return freed, until
 
-    def _rows(self, group: _RowSet, before: float) -> Iterator[_Removable]:
-        table, order = group.table, (group.clock, group.table.c.seq)
-        first = query = (
-            select(*order, _row_size(table))
-            .where(group.clock < before, group.condition)
-            .order_by(*order)
-            .limit(_BATCH_ROWS)
-        )
+    def _rows(self, rows: RowSet, after: float, before: float) -> Iterator[_Removable]:
+        table, order = rows.table, (rows.clock, rows.table.c.seq)
+        size = row_size(table, self._store.engine.dialect.name)
+        query = select(*order, size).where(rows.clock < before, rows.condition).order_by(*order)
+        last: tuple[float, int] = after, -1
         while True:
+            rest = query.where(rows.clock >= last[0], tuple_(*order) > last).limit(_BATCH_ROWS)
             with self._store.read(patient=True) as db:
-                page = [_Removable(*row, table) for row in db.execute(query)]
+                page = [_Removable(*row, table) for row in db.execute(rest)]
             yield from page
             if len(page) < _BATCH_ROWS:
                 return
-            query = first.where(tuple_(*order) > page[-1][:2])
-
-    def _remove_counts(self, before: float) -> None:
-        minute = request_counts.c.minute
-        while not self._stop.is_set():
-            with self._store.read() as db:
-                oldest = db.scalar(select(func.min(minute)))
-            if oldest is None or oldest >= int(before):
-                return
-            with self._brief_write() as db:
-                db.execute(delete(request_counts).where(minute < min(oldest + _DAY_S, int(before))))
-
-    def _remove_idle(self, before: float) -> None:
-        """Received spans can name any number of accounts. Those that we keep stay."""
-        self._remove_where(writers.c.id, writers.c.written_at < before)
-        ours = select(accounts.c.id).where(accounts.c.id == activity.c.subject).exists()
-        idle = (activity.c.kind == "account") & (activity.c.updated_at < before) & ~ours
-        self._remove_where(activity.c.subject, idle)
+            last = page[-1][:2]
 
     def _remove_where(self, key: Column[Any], condition: ColumnElement[bool]) -> None:
         while not self._stop.is_set():
             with self._store.read(patient=True) as db:
-                found = db.scalars(select(key).where(condition).limit(_BATCH_ROWS)).all()
+                found = set(db.scalars(select(key).where(condition).limit(_BATCH_ROWS)))
             if not found:
                 return
             with self._brief_write() as db:
                 db.execute(delete(key.table).where(key.in_(found), condition))
 
-    def _give_space_back(self) -> None:
+    def _give_space_back(self, down_to: int) -> None:
+        """Shrink SQLite's file. Free pages within the limit are left for the next records."""
         if not self._store.path:
             return
         with self._store.read() as db:
-            free = db.exec_driver_sql("PRAGMA freelist_count").scalar_one()
-        for done in range(0, free, _BATCH_PAGES):
+            pages, free, page_size = (
+                db.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+                for name in ("page_count", "freelist_count", "page_size")
+            )
+        surplus = min(free, pages - down_to // page_size)
+        for done in range(0, surplus, _BATCH_PAGES):
             if self._stop.is_set():
                 return
             with self._brief_write() as db:
                 # The driver steps this statement once, and each step frees one page.
-                for _ in range(min(free - done, _BATCH_PAGES)):
+                for _ in range(min(surplus - done, _BATCH_PAGES)):
                     db.exec_driver_sql("PRAGMA incremental_vacuum(1)").close()
 
     @contextmanager
     def _brief_write(self) -> Iterator[Connection]:
         """Rests as long as it wrote, because SQLite does not queue those who wait for its lock."""
+        if self._lock_holder:
+            self._lock_holder.execute(select(1))
         started = time.monotonic()
         with self._store.write() as db:
             yield db
         self._stop.wait(time.monotonic() - started)
 
-
-class _Usage(NamedTuple):
-    """Bytes of the gateway's records and of other services', as `_row_size` counts them."""
-
-    own: int
-    received: int
-
-
-def _row_size(table: Table) -> ColumnElement[int]:
-    size: Any = _ROW_OVERHEAD
-    for column in table.columns:
-        if isinstance(column.type, Text | JsonText):
-            size = size + func.coalesce(func.length(column), 0)
-    return cast(size, BigInteger)
-
-
-def _usage(db: Connection) -> _Usage:
-    """Reads every record, so ask `_bytes_on_disk` first."""
-    own = received = 0
-    for table in (requests, events, spans, logs):
-        total = func.sum(_row_size(table))
-        if "received_at" in table.c:
-            is_own = table.c.received_at.is_(None)
-            sums = db.execute(select(total.filter(is_own), total.filter(~is_own))).one()
-            own, received = own + int(sums[0] or 0), received + int(sums[1] or 0)
+    @contextmanager
+    def _exclusively(self) -> Iterator[bool]:
+        """Two processes that measured the same excess would remove it twice."""
+        if not self._store.path:
+            with self._store.read() as db:
+                # A frozen sweeper loses the lock. One that works renews it with each batch.
+                db.execute(
+                    select(func.set_config("idle_in_transaction_session_timeout", "10min", True))
+                )
+                self._lock_holder = db
+                try:
+                    yield bool(db.scalar(select(func.pg_try_advisory_xact_lock(_POSTGRES_LOCK))))
+                finally:
+                    self._lock_holder = None
+            return
+        try:
+            held = FileLock(f"{self._store.path}.retention.lock").acquire(blocking=False)
+        except Timeout:
+            yield False
         else:
-            own += int(db.scalar(select(total)) or 0)
-    return _Usage(own, received)
+            with held:
+                yield True
 
 
-def _bytes_on_disk(db: Connection) -> int:
-    """SQLite's free pages are left out. PostgreSQL's are not, as it does not count them."""
-    if db.dialect.name == "sqlite":
-        pages, free, page_size = (
-            db.exec_driver_sql(f"PRAGMA {name}").scalar_one()
-            for name in ("page_count", "freelist_count", "page_size")
-        )
-        return int((pages - free) * page_size)
-    sizes = [func.pg_total_relation_size(name) for name in metadata.tables]
-    return int(sum(db.execute(select(*sizes)).one()))
+def _expired(
+    now: float, failures_before: float, incidents_before: float
+) -> Iterator[tuple[Column[Any], ColumnElement[bool]]]:
+    """For each table that only ages: a column to remove its rows by, and which have expired."""
+    for key, clock, before in (
+        (schema.request_counts.c.minute, "minute", int(failures_before)),
+        (schema.call_counts.c.minute, "updated_at", failures_before),
+        (schema.detectors.c.connection, "updated_at", failures_before),
+        (schema.writers.c.id, "written_at", failures_before),
+        (schema.incidents.c.id, "resolved_at", incidents_before),
+        (schema.acknowledgements.c.subject, "time", incidents_before),
+        (schema.stored_responses.c.id, "created_at", now - _RESPONSES_LAST_S),
+    ):
+        yield key, key.table.c[clock] < before
+    yield schema.totals.c.label, idle_pairs(failures_before)
+    # Received spans can name any number of accounts and connections. Our own accounts stay.
+    streaks, accounts = schema.streaks.c, schema.accounts.c
+    ours = select(accounts.id).where(accounts.id == streaks.subject).exists()
+    yield streaks.subject, (streaks.updated_at < failures_before) & ~streaks.watched & ~ours
+
+
+def _fixed_in_postgres(db: Connection, sets: Sequence[RowSet]) -> int:
+    """The bytes that no sweep for size can free."""
+    swept = {one.table.name for one in sets} | {failed_calls.name}
+    delivered = next(one.condition for one in sets if one.table is events)
+    waiting = db.scalar(select(func.sum(row_size(events, "postgresql"))).where(~delivered))
+    return bytes_on_disk(db, schema.metadata.tables.keys() - swept) + int(waiting or 0)

@@ -1,90 +1,206 @@
 import threading
 import time
+import uuid
 
-from sqlalchemy import select
+import pytest
+from loguru import logger
+from sqlalchemy import func, select
 
-from tellwhy._internal import RequestRecord
-from tellwhy._runtime.events import CapExhausted, to_wire
+from tellwhy._internal import Call, CapExhausted, RequestRecord, to_wire
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import RetentionSection
-from tellwhy_services.store import schema
+from tellwhy_services.store import schema, usage
 from tellwhy_services.store.events import read_page
+from tellwhy_services.store.recorder import Recorder
 from tellwhy_services.store.requests import add_requests
-from tellwhy_services.store.responses import Owner, read_owners, write_owners
-from tellwhy_services.store.retention import Sweeper
-from tellwhy_services.store.writes import append_events
+from tellwhy_services.store.retention import Pressure, Sweeper, read_pressure
+from tellwhy_services.store.rows import OwnSpan
+from tellwhy_services.store.writes import append_events, insert_new
 from tests.support.gateway import add_account
 from tests.support.records import record_request
 
 DAY = 86_400
+MB = 1_000_000
 
 
-def announced(store):
-    return [event["event"] for event in read_page(store).events]
+def sweeper(store, *sinks, **limits):
+    return Sweeper(store, RetentionSection(**limits), list(sinks), threading.Event())
 
 
-def kept(store):
+def column(store, wanted):
     with store.read() as db:
-        return set(db.scalars(select(schema.requests.c.id)))
+        return sorted(db.scalars(select(wanted)))
+
+
+def kept(store, beginning=""):
+    return [one for one in column(store, schema.requests.c.id) if one.startswith(beginning)]
+
+
+def pressure(store):
+    with store.read() as db:
+        return read_pressure(db)
+
+
+def fill(store, name, count, ago_s, **fields):
+    """Records of about a kilobyte, one second apart."""
+    start = time.time() - ago_s
+    records = [
+        RequestRecord(f"{name}-{n:05}", start + n, detail="x" * 800, **fields) for n in range(count)
+    ]
+    with store.write() as db:
+        add_requests(db, records)
+    return records
+
+
+def add_owners(store, created_at, count=1):
+    note = {"account_id": "a", "connection": "main", "own_key": False, "created_at": created_at}
+    with store.write() as db:
+        rows = [{"id": uuid.uuid4().hex, **note} for _ in range(count)]
+        insert_new(db, schema.stored_responses, rows)
+
+
+@pytest.fixture
+def warnings():
+    lines = []
+    handler = logger.add(lambda line: lines.append(line.record["message"]), level="WARNING")
+    yield lines
+    logger.remove(handler)
 
 
 def test_age_takes_successes_first_and_never_an_undelivered_event(store):
     now = time.time()
-    made = {
-        (days, code): record_request(store, now - days * DAY, code)
-        for days in (1, 10, 40)
-        for code in (None, "bad_request")
-    }
+    for days in (1, 10, 40):
+        at = now - days * DAY
+        record_request(store, at, id=f"served-{days}")
+        record_request(store, at, "bad_request", id=f"failed-{days}")
+        record_request(store, at, id=f"covered-{days}", calls=(Call(at, 1, "failed"), Call(at)))
     with store.write() as db:
         append_events(db, [to_wire(CapExhausted(1, False)) | {"time": "2001-01-01T00:00:00Z"}])
 
-    Sweeper(store, RetentionSection(), ["a sink"], threading.Event()).remove_expired(now)
-    assert kept(store) == {made[1, None], made[1, "bad_request"], made[10, "bad_request"]}
-    assert len(announced(store)) == 1
-    Sweeper(store, RetentionSection(), [], threading.Event()).remove_expired(now)
-    assert announced(store) == []
-
-
-def test_size_takes_successes_before_older_failures_and_no_more_than_it_must(sqlite_store):
-    now = time.time()
-    failure = record_request(sqlite_store, now - DAY, "bad_request")
-    successes = [RequestRecord(f"{n:03}", now - 7200 + n, detail="x" * 9000) for n in range(200)]
-    with sqlite_store.write() as db:
-        add_requests(db, successes)
-    write_owners(sqlite_store, {"resp_1": Owner("a", "main", False, now - 30 * DAY)})
-
-    Sweeper(sqlite_store, RetentionSection(max_size="1MB"), [], threading.Event()).remove_excess()
-
-    left = sorted(kept(sqlite_store) - {failure})
-    assert failure in kept(sqlite_store)
-    # The gateway's share is 750 KB, of which the empty tables take about 200.
-    assert 45 <= len(left) <= 750_000 / 9000
-    assert left == [record.id for record in successes[-len(left) :]]
-    assert list(read_owners(sqlite_store, ["resp_1"])) == ["resp_1"]
-
-
-def test_received_records_push_out_none_of_the_gateways(sqlite_store):
-    own = record_request(sqlite_store, time.time() - DAY)
-    received = [
-        RequestRecord(str(n), time.time(), service="shop", code="bad_request", detail="x" * 9000)
-        for n in range(200)
-    ]
-    with sqlite_store.write() as db:
-        add_requests(db, received)
-    Sweeper(sqlite_store, RetentionSection(max_size="1MB"), [], threading.Event()).remove_excess()
-    assert own in kept(sqlite_store)
-    assert 50 < len(kept(sqlite_store)) < 112
+    sweeper(store, "a sink").remove_expired(now)
+    assert kept(store) == ["covered-1", "covered-10", "failed-1", "failed-10", "served-1"]
+    assert column(store, schema.failed_calls.c.request_id) == ["covered-1", "covered-10"]
+    assert len(read_page(store).events) == 1
+    sweeper(store).remove_expired(now)
+    assert read_page(store).events == []
 
 
 def test_age_takes_owners_of_old_responses_and_idle_accounts_that_are_not_ours(store):
     now = time.time()
     ours = add_account(Settings(), store)[0].id
-    for account_id in (ours, "from-spans"):
-        record_request(store, now, account_id=account_id)
-    write_owners(store, {f"{days}": Owner("a", "main", False, now + days * DAY) for days in (0, 2)})
+    idle = {"kind": "account", "updated_at": now, "state": "{}"}
+    streaks = [(ours, False), ("from-spans", False), ("dark", True)]
+    with store.write() as db:
+        insert_new(db, schema.streaks, [idle | {"subject": s, "watched": w} for s, w in streaks])
+    for days in (0, 2):
+        add_owners(store, now + days * DAY)
 
-    Sweeper(store, RetentionSection(), [], threading.Event()).remove_expired(now + 32 * DAY)
+    sweeper(store).remove_expired(now + 32 * DAY)
 
-    assert list(read_owners(store, ["0", "2"])) == ["2"]
-    with store.read() as db:
-        assert db.scalars(select(schema.activity.c.subject)).all() == [ours]
+    assert column(store, schema.stored_responses.c.created_at) == [now + 2 * DAY]
+    assert column(store, schema.streaks.c.subject) == [ours, "dark"]
+
+
+def test_size_thins_the_oldest_successes_and_keeps_every_failure_and_count(store, warnings):
+    fill(store, "own failure", 500, 3 * DAY, code="bad_request")
+    fill(store, "their failure", 1500, 3 * DAY, code="bad_request", service="shop")
+    successes = fill(store, "success", 6000, DAY)
+
+    sweeper(store, max_size="6MB").remove_excess(time.time())
+
+    left = kept(store, "success")
+    assert (len(kept(store)) - len(left), warnings) == (2000, [])
+    assert 1200 < len(left) < 3500
+    assert left == [one.id for one in successes[-len(left) :]]
+    assert sum(column(store, schema.request_counts.c["count"])) == 8000
+    assert pressure(store) == Pressure(pytest.approx(successes[-len(left)].time, abs=1))
+    if store.path:
+        with store.read() as db:
+            assert usage.bytes_on_disk(db) < 6 * MB
+
+    sweeper(store).remove_expired(time.time() + 7 * DAY)
+    assert pressure(store) == Pressure()
+
+
+def test_failures_lose_their_spans_before_any_is_removed(sqlite_store, warnings):
+    recorder, now = Recorder(sqlite_store), time.time()
+    for n, record in enumerate(fill(sqlite_store, "failure", 2000, DAY, code="bad_request"), 1):
+        attributes = {"tellwhy.request_id": record.id, "text": "x" * 800}
+        recorder.add_span(OwnSpan(n, n, None, "POST", "server", n, n, attributes))
+    assert recorder.write_waiting()
+
+    sweeper(sqlite_store, max_size="4MB").remove_excess(now)
+    assert len(kept(sqlite_store)) == 2000 > len(column(sqlite_store, schema.spans.c.seq))
+    sweeper(sqlite_store, max_size="2MB").remove_excess(now)
+    assert kept(sqlite_store)[-1] == "failure-01999" and len(kept(sqlite_store)) < 2000
+    assert pressure(sqlite_store).failures_since
+    assert "The oldest failures are removed early" in warnings[-1]
+
+
+def test_a_flood_of_received_failures_pushes_out_none_of_the_gateways_records(sqlite_store):
+    fill(sqlite_store, "own success", 10, 2 * DAY)
+    fill(sqlite_store, "own failure", 300, 2 * DAY, code="bad_request")
+    fill(sqlite_store, "theirs", 3000, DAY, code="bad_request", service="shop")
+    sweeper(sqlite_store, max_size="2MB").remove_excess(time.time())
+    assert len(kept(sqlite_store, "own")) == 310
+    assert 500 < len(kept(sqlite_store, "theirs")) < 1500
+
+
+def test_owners_of_responses_push_out_no_failure_and_the_operator_is_warned(store, warnings):
+    add_owners(store, time.time(), 30_000)
+    fill(store, "failure", 500, DAY, code="bad_request")
+
+    sweeper(store, max_size="2MB").remove_excess(time.time())
+
+    assert (len(kept(store)), len(column(store, schema.stored_responses.c.id))) == (500, 30_000)
+    assert pressure(store) == Pressure(over_size=True)
+    assert ["larger than retention.max_size" in line for line in warnings] == [True]
+    sweeper(store).remove_excess(time.time())
+    assert pressure(store) == Pressure()
+
+
+def test_a_sample_measures_a_thinned_table(store, monkeypatch):
+    fill(store, "old", 4000, DAY, code="bad_request")
+    fill(store, "new", 1000, 3600)
+    with store.write() as db:
+        db.execute(
+            schema.requests.delete().where(
+                schema.requests.c.seq % 7 > 0, schema.requests.c.seq < 4000
+            )
+        )
+        sets = usage.row_sets([], time.time())
+        exact = usage.measure(db, sets, MB)
+        monkeypatch.setattr(usage, "_SAMPLE_ROWS", 200)
+        monkeypatch.setattr(usage, "_SAMPLE_RUNS", 100)
+        sampled = usage.measure(db, sets, MB)
+    assert sampled != exact
+    assert dict(sampled) == pytest.approx(dict(exact), rel=0.1)
+
+
+def test_a_clock_that_is_ahead_for_a_moment_expires_nothing_and_its_records_are_re_dated(
+    store, monkeypatch
+):
+    real, job = time.time, sweeper(store)
+    record_request(store, real() - 6.5 * DAY, id="nearly expired")
+    with monkeypatch.context() as ahead:
+        ahead.setattr(time, "time", lambda: real() + DAY)
+        job.step()
+        record_request(store, time.time(), "rate_limited", id="misdated")
+    job.step()
+    job.step()
+
+    assert kept(store) == ["misdated", "nearly expired"]
+    for latest in (schema.requests.c.time, schema.request_counts.c.minute):
+        assert real() - 120 < column(store, func.max(latest))[0] <= real()
+    assert sum(column(store, schema.request_counts.c["count"])) == 2
+
+
+@pytest.mark.parametrize(("behind_s", "ages_s"), [(DAY, [0, 3600]), (400 * DAY, [0])])
+def test_a_clock_that_is_behind_re_dates_nothing(sqlite_store, monkeypatch, behind_s, ages_s):
+    now, job = time.time(), sweeper(sqlite_store)
+    for age_s in ages_s:
+        record_request(sqlite_store, now - age_s)
+    monkeypatch.setattr(time, "time", lambda: now - behind_s)
+    job.step()
+    job.step()
+    assert column(sqlite_store, schema.requests.c.time) == sorted(now - age for age in ages_s)
