@@ -9,11 +9,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tellwhy._asgi.middleware import Middleware as Middleware
-    from tellwhy._asgi.response import error_response as error_response
-    from tellwhy._asgi.upstream import failure_from_upstream as failure_from_upstream
-    from tellwhy._asgi.upstream import guard_stream as guard_stream
-    from tellwhy._asgi.upstream import set_account as set_account
     from tellwhy._diagnosis.describe import describe_failure as describe_failure
     from tellwhy._diagnosis.envelope import failure_from_response as failure_from_response
     from tellwhy._diagnosis.response import diagnose as diagnose
@@ -35,33 +30,42 @@ if TYPE_CHECKING:
     from tellwhy._scrubbing import register_pattern as register_pattern
     from tellwhy._scrubbing import register_secret as register_secret
     from tellwhy._scrubbing import scrub as scrub
+    from tellwhy._work.asgi import Middleware as Middleware
+    from tellwhy._work.django import DjangoMiddleware as DjangoMiddleware
+    from tellwhy._work.envelope import error_response as error_response
+    from tellwhy._work.upstream import failure_from_upstream as failure_from_upstream
+    from tellwhy._work.upstream import guard_stream as guard_stream
+    from tellwhy._work.work import set_account as set_account
+    from tellwhy._work.wsgi import WSGIMiddleware as WSGIMiddleware
 
 _MODULE_OF = {
     "Catalogue": "_errors.catalogue",
     "Cause": "_errors.codes",
     "Code": "_errors.codes",
     "Diagnosis": "_diagnosis.result",
+    "DjangoMiddleware": "_work.django",
     "Event": "_runtime.events",
     "Failure": "_errors.failure",
     "Kind": "_errors.codes",
-    "Middleware": "_asgi.middleware",
+    "Middleware": "_work.asgi",
     "Reason": "_errors.reasons",
     "Rule": "_diagnosis.rule",
     "Scope": "_errors.codes",
+    "WSGIMiddleware": "_work.wsgi",
     "configure": "_runtime.configure",
     "describe_failure": "_diagnosis.describe",
     "diagnose": "_diagnosis.response",
     "emit": "_runtime.events",
-    "error_response": "_asgi.response",
+    "error_response": "_work.envelope",
     "failure_from_response": "_diagnosis.envelope",
-    "failure_from_upstream": "_asgi.upstream",
+    "failure_from_upstream": "_work.upstream",
     "flush": "_runtime.configure",
-    "guard_stream": "_asgi.upstream",
+    "guard_stream": "_work.upstream",
     "register_pattern": "_scrubbing",
     "register_secret": "_scrubbing",
     "request_id": "_errors.context",
     "scrub": "_scrubbing",
-    "set_account": "_asgi.upstream",
+    "set_account": "_work.work",
     "unconfigure": "_runtime.configure",
 }
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, dataclass_transform
 
 import msgspec
 
-from tellwhy._context import current_request
+from tellwhy._context import telemetry_context
 from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub_value
 
@@ -74,7 +74,7 @@ def to_wire(
     """The scrubbed record that consumers get, under a new id. Raises on a value of a wrong type."""
     if not isinstance(event, Event):
         raise TypeError(f"Expected an instance of an Event subclass, not {type(event).__name__}.")
-    if request := current_request.get():
+    if request := telemetry_context.get():
         account_id, request_id = account_id or request.account_id, request_id or request.id
     values = {field.name: getattr(event, field.name) for field in fields(event)}
     checked = msgspec.convert(values, type(event), strict=False)

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import StatusCode
 
 from tellwhy._attributes import ERROR_TYPE
-from tellwhy._context import current_request
+from tellwhy._context import telemetry_context
 from tellwhy._runtime.environment import number_from
 from tellwhy._runtime.state import RUNTIME, report_drop, warn
 
@@ -135,7 +135,7 @@ class ExportQueue(Generic[T]):
         self._not_before = 0.0
 
     def add(self, item: T, *, is_failure: bool) -> None:
-        request = current_request.get()
+        request = telemetry_context.get()
         if request and not request.stored:
             return
         with self._changed:

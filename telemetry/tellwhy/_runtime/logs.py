@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 from opentelemetry.trace import get_current_span
 
-from tellwhy._context import current_request
+from tellwhy._context import telemetry_context
 from tellwhy._errors.codes import Code
 from tellwhy._errors.context import request_id
 from tellwhy._errors.failure import Failure
@@ -70,7 +70,7 @@ def _entry(
             entry.setdefault(name, value)
     if isinstance(detail := entry.get("detail"), str):
         entry["detail"] = scrub_emails(detail)
-    if request := current_request.get():
+    if request := telemetry_context.get():
         entry.setdefault("request_id", request.id)
         if request.account_id:
             entry.setdefault("account_id", scrub_value(request.account_id, emails=True))

@@ -19,7 +19,7 @@ from opentelemetry import context, trace
 from wrapt import ObjectProxy, register_post_import_hook
 
 from tellwhy._attributes import REQUEST_ID
-from tellwhy._context import RequestContext, current_request
+from tellwhy._context import TelemetryContext, telemetry_context
 from tellwhy._errors.context import request_id
 from tellwhy._runtime.state import RUNTIME
 
@@ -53,7 +53,7 @@ class _LentRequest(ObjectProxy):  # type: ignore[type-arg]
     within the scrubber's reach, because the thread may still hold them.
     """
 
-    def __init__(self, request: RequestContext) -> None:
+    def __init__(self, request: TelemetryContext) -> None:
         super().__init__(request)
         self._self_short_until = time.monotonic() + MAX_SHORT_THREAD_S
 
@@ -80,7 +80,7 @@ class _LentSpan(ObjectProxy):  # type: ignore[type-arg]
 def _starting_in_request(start: Callable[[threading.Thread], None]) -> object:
     @wraps(start)
     def start_in_request(self: threading.Thread) -> None:
-        if RUNTIME.configuration and (request := current_request.get()):
+        if RUNTIME.configuration and (request := telemetry_context.get()):
             lent = _LentRequest(request)
             span = _LentSpan(trace.get_current_span(), lent)
             self.run = partial(_run_in_request, self, self.run, lent, span)  # type: ignore[method-assign]
@@ -94,7 +94,7 @@ def _run_in_request(
 ) -> None:
     # The thread would otherwise refer to itself, and hold its arguments until a collection.
     vars(thread).pop("run", None)
-    current_request.set(request)
+    telemetry_context.set(request)
     context.attach(trace.set_span_in_context(span))
     run()
 
@@ -102,7 +102,7 @@ def _run_in_request(
 def _noticing_consumers(get: Callable[..., Any]) -> object:
     @wraps(get)
     def get_as_consumer(self: queue.Queue[Any], *args: Any, **kwargs: Any) -> Any:
-        request: Any = current_request.get()
+        request: Any = telemetry_context.get()
         # A thread that takes from a queue works for whoever fills it. A stack is a pool of sockets.
         if type(request) is _LentRequest and not isinstance(self, queue.LifoQueue):
             request.mark_long_lived()
@@ -114,7 +114,7 @@ def _noticing_consumers(get: Callable[..., Any]) -> object:
 def _submitting_in_request(submit: Callable[..., Any]) -> object:
     @wraps(submit)
     def submit_in_request(self: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not RUNTIME.configuration or current_request.get() is None:
+        if not RUNTIME.configuration or telemetry_context.get() is None:
             return submit(self, job, *args, **kwargs)
         # The job belongs to the request. A worker thread that this call starts does not.
         return Context().run(submit, self, partial(copy_context().run, job), *args, **kwargs)

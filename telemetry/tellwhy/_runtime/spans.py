@@ -18,7 +18,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status
 
 from tellwhy._attributes import REQUEST_ID
-from tellwhy._context import current_request
+from tellwhy._context import telemetry_context
 from tellwhy._runtime.state import RUNTIME, report_drop
 from tellwhy._runtime.tracer import Provider
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
@@ -31,7 +31,7 @@ class ScrubbingProcessor(SpanProcessor):
         self._resource = Resource.get_empty()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if request := current_request.get():
+        if request := telemetry_context.get():
             span.set_attribute(REQUEST_ID, request.id)
         for processor in RUNTIME.spans.all:
             try:

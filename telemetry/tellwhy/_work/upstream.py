@@ -1,38 +1,22 @@
 """What a service that calls a provider needs in order to answer as our gateway does."""
 
-import math
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import overload
 
-from tellwhy._asgi.record import UpstreamCall
-from tellwhy._asgi.response import answerable, error_event
-from tellwhy._context import RequestContext, current_request
 from tellwhy._diagnosis.describe import transport_code
 from tellwhy._diagnosis.exceptions import diagnose_exception, diagnose_transport
 from tellwhy._diagnosis.headers import Headers, upstream_request_id
 from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._errors.failure import Failure
-from tellwhy._errors.reasons import GatewayReason
-from tellwhy._errors.verdict import Key, Plan, failure_for, lacks_route
 from tellwhy._scrubbing import scrub
+from tellwhy._verdict.judge import Evidence
+from tellwhy._verdict.wording import failure_from_evidence
+from tellwhy._work.endpoints import is_of_other_service
+from tellwhy._work.envelope import answerable, error_event
+from tellwhy._work.work import Work, current_work
 
 KEEP_ALIVE_S = 15.0
-
-
-def set_account(
-    id: str, *, own_key: bool = False, trialing: bool = False, limit_usd: float | None = None
-) -> None:
-    """Say whose request is being served. Outside `Middleware` it does nothing.
-
-    `own_key` says that the upstream key is this account's alone, so that a spent quota is its
-    allowance and not your bill. `trialing` and `limit_usd` word that sentence and its event.
-    """
-    if limit_usd is not None and not 0 <= (limit_usd := float(limit_usd)) < math.inf:
-        raise ValueError("limit_usd is an amount of dollars, zero or more.")
-    if request := current_request.get():
-        request.account_id, request.own_key = str(id), bool(own_key)
-        request.plan = Plan(bool(trialing), limit_usd)
 
 
 def failure_from_upstream(
@@ -44,16 +28,22 @@ def failure_from_upstream(
     """
     reader = ResponseReader(status, headers, request=request).read(body)
     if reader.failure:
-        return _told(reader.failure, "response", status, headers)
+        return provider_failure(reader.failure, status, headers)
     return None
 
 
 def failure_from_exception(error: BaseException) -> Failure | None:
-    """The same for what httpx or a provider's SDK raised. None for any other exception."""
-    if not (found := diagnose_exception(error)):
-        return None
-    diagnosis, status, headers = found
-    return _told(diagnosis, "response" if status else "transport", status, headers)
+    """The same for what a provider's SDK raised, or httpx for a model call. Otherwise None."""
+    found = diagnose_exception(error)
+    return provider_failure(*found) if found and not is_of_other_service(error) else None
+
+
+def provider_failure(diagnosis: Diagnosis, status: int | None, headers: Headers | None) -> Failure:
+    work = current_work.get() or Work("")
+    theirs = upstream_request_id(headers)
+    work.upstream_request_id = theirs and scrub(theirs)
+    evidence = Evidence("provider", diagnosis, status, "own" if work.own_key else "shared")
+    return failure_from_evidence(evidence, work.plan)
 
 
 @overload
@@ -69,9 +59,8 @@ def guard_stream(
 ) -> AsyncIterator[bytes] | Iterator[bytes]:
     """Relay the body of a provider's event stream, whole event by whole event.
 
-    An error, a cut or an early end becomes a last event that holds the envelope. Under
-    `Middleware`, an error before the first event gets its real status, and a silent stream is
-    kept alive.
+    An error, a cut or an early end becomes a last event that holds the envelope. An error before
+    the first event gets its real status, and behind `Middleware` a silent stream is kept alive.
     """
     guard = _StreamGuard(request)
     return guard.relay(chunks) if isinstance(chunks, Iterable) else guard.relay_async(chunks)
@@ -80,8 +69,8 @@ def guard_stream(
 class _StreamGuard:
     def __init__(self, sent: bytes | None) -> None:
         self._reader = ResponseReader(200, {"content-type": "text/event-stream"}, request=sent)
-        self._request = current_request.get() or RequestContext("")
-        self._request.stream, self._request.keep_alive_s = self._reader, KEEP_ALIVE_S
+        self._work = current_work.get() or Work("")
+        self._work.stream, self._work.keep_alive_s = self._reader, KEEP_ALIVE_S
 
     def relay(self, chunks: Iterable[bytes | str]) -> Iterator[bytes]:
         try:
@@ -131,16 +120,5 @@ class _StreamGuard:
         raise error
 
     def _last_event(self, diagnosis: Diagnosis) -> bytes:
-        failure = self._request.failure = answerable(_told(diagnosis, "stream", 200, None))
-        return error_event(failure, self._request)
-
-
-def _told(
-    diagnosis: Diagnosis, source: str, status: int | None, headers: Headers | None
-) -> Failure:
-    request = current_request.get() or RequestContext("")
-    theirs = upstream_request_id(headers)
-    request.calls[:] = [UpstreamCall(None, source, status, theirs and scrub(theirs))]
-    reason = GatewayReason.WRONG_PATH if lacks_route(diagnosis, status) else None
-    key: Key = "own" if request.own_key else "shared"
-    return failure_for(diagnosis, key, request.plan or Plan(), reason=reason)
+        failure = self._work.failure = answerable(provider_failure(diagnosis, 200, None))
+        return error_event(failure, self._work)

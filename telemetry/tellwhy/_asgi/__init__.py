@@ -1,1 +1,0 @@
-"""The middleware, its server span and the record of a finished request."""

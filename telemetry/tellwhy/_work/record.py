@@ -1,0 +1,78 @@
+"""The record of finished work."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tellwhy._record import Call, ConnectionFailure, RequestRecord
+from tellwhy._scrubbing import scrub
+from tellwhy._verdict.wording import verdict_of
+from tellwhy._work.work import Payload, Work
+
+
+class UpstreamCall(Struct, frozen=True, gc=False):
+    """How one try at an upstream ended. The fields are those of `RequestRecord`."""
+
+    connection: str | None = None
+    source: str | None = None
+    status: int | None = None
+    request_id: str | None = None
+    transport_code: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    unanswered_s: float | None = None
+    held_against: ConnectionFailure | None = None
+
+
+_NO_PAYLOAD = Payload(None, False, 0)
+_NO_CALL = Call(0)
+
+
+def make_record(
+    work: Work, started_at: float, now: float, trace_id: int, span_id: int, *, cancelled: bool
+) -> RequestRecord:
+    payload, failure, route = work.payload or _NO_PAYLOAD, work.failure, work.route
+    call = work.calls[-1] if work.calls else _NO_CALL
+    outcome: dict[str, Any] = {"status": work.status}
+    if failure:
+        outcome = {
+            **RequestRecord.verdict_fields(verdict_of(failure)),
+            "status": work.status or failure.status,
+            "should_retry": failure.should_retry,
+            "sentence": scrub(failure.sentence),
+            "basis": failure.basis,
+            "source": call.source or work.source,
+            "transport_code": call.transport_code,
+            "detail": failure.detail and scrub(failure.detail),
+        }
+    elif cancelled:
+        waited_s = call.silent_s if isinstance(call, Call) else call.unanswered_s
+        outcome |= {"cancelled": True, "unanswered_s": waited_s}
+    return RequestRecord(
+        work.id,
+        started_at,
+        max(now - started_at, 0),
+        f"{trace_id:032x}" if trace_id else None,
+        f"{span_id:016x}" if span_id else None,
+        route=route.path if route else None,
+        inference=bool(route and route.operation),
+        operation=route.operation if route else None,
+        account_id=work.account_id,
+        key_id=work.key_id,
+        connection=call.connection,
+        own_key=work.own_key,
+        model=payload.model,
+        stream=payload.stream,
+        body_bytes=payload.size or None,
+        attempt=work.attempt,
+        client_request_id=work.client_request_id,
+        upstream_request_id=call.request_id,
+        upstream_status=call.status,
+        input_tokens=call.input_tokens,
+        output_tokens=call.output_tokens,
+        connection_failures=tuple(
+            one.held_against for one in work.calls if getattr(one, "held_against", None)
+        ),
+        calls=tuple(one for one in work.calls if isinstance(one, Call)),
+        **outcome,
+    )

@@ -1,0 +1,90 @@
+"""What is learned while a request or a job runs."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+from tellwhy._context import TelemetryContext
+from tellwhy._diagnosis.response import ResponseReader
+from tellwhy._errors.context import work_context
+from tellwhy._errors.failure import Failure
+from tellwhy._protocols.protocol import Protocol, Route
+from tellwhy._record import RequestRecord
+from tellwhy._runtime.state import RUNTIME, warn
+from tellwhy._verdict.wording import Plan
+
+
+class Payload(NamedTuple):
+    """What is known of a request from its body."""
+
+    model: str | None
+    stream: bool
+    size: int
+
+
+@dataclass(slots=True)
+class Work(TelemetryContext):
+    """Any code that the work calls may add to this. Its record is made from it, once."""
+
+    # From the request's head.
+    route: Route | None = None
+    client_request_id: str | None = None
+    attempt: int | None = None
+    fold_message: bool = False
+    # How errors are written. None outside the routes of a wire protocol.
+    protocol: Protocol | None = None
+    # Makes the door's kind of response from a body, a status and headers. None for Starlette's.
+    make_response: Callable[[bytes, int, dict[str, str]], Any] | None = None
+
+    key_id: str | None = None
+    own_key: bool = False
+    plan: Plan | None = None
+    payload: Payload | None = None
+    calls: list[Any] = field(default_factory=list)
+    # The failure of the call that ended last. It is the work's, unless the work states its own.
+    call_failure: Failure | None = None
+    upstream_request_id: str | None = None
+    failure: Failure | None = None
+    # Where a failure showed, if no call was made.
+    source: str = "gateway"
+    # A job inside a request shares this with it, so that the two emit one cap event.
+    announced_caps: set[str | None] = field(default_factory=set)
+
+    # Once this is set, an event stream's headers wait for its first event, but only this long.
+    keep_alive_s: float | None = None
+    stream: ResponseReader | None = None
+    written_at: float = 0.0
+    # True while only a part of an event has gone out, so that nothing else may be written.
+    is_inside_event: bool = False
+    # The status that has gone out.
+    status: int | None = None
+
+    on_record: Callable[[RequestRecord], object] | None = None
+    finished: bool = False
+
+
+current_work = cast("ContextVar[Work | None]", work_context)
+# Until the services use the names above.
+RequestContext, current_request = Work, current_work
+
+
+def set_account(
+    id: str, *, own_key: bool = False, trialing: bool = False, limit_usd: float | None = None
+) -> None:
+    """Say whose request or job is being served. Outside both, it only warns, once.
+
+    `own_key` says that the upstream key is this account's alone, so that a spent quota is its
+    allowance and not your bill. `trialing` and `limit_usd` word that sentence and its event.
+    """
+    if limit_usd is not None and not 0 <= (limit_usd := float(limit_usd)) < math.inf:
+        raise ValueError("limit_usd is an amount of dollars, zero or more.")
+    if work := current_work.get():
+        work.account_id, work.own_key = str(id), bool(own_key)
+        work.plan = Plan(bool(trialing), limit_usd)
+    elif RUNTIME.is_due("set_account outside work", every_s=math.inf):
+        warn(
+            "tellwhy.set_account was called outside a request or a job, so it did nothing. Use "
+            "tellwhy.instrument(app) or a middleware, or wrap the code in tellwhy.job(name)."
+        )
