@@ -10,17 +10,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tellwhy import _attributes
-    from tellwhy._asgi.record import Payload as Payload
-    from tellwhy._asgi.record import UpstreamCall as UpstreamCall
-    from tellwhy._asgi.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S
     from tellwhy._attributes import CANCELLED as CANCELLED
     from tellwhy._attributes import ERROR_CODE as ERROR_CODE
     from tellwhy._attributes import ERROR_KIND as ERROR_KIND
     from tellwhy._attributes import ERROR_TYPE as ERROR_TYPE
     from tellwhy._attributes import REQUEST_ID as REQUEST_ID
     from tellwhy._attributes import record_failure as record_failure
-    from tellwhy._context import RequestContext as RequestContext
-    from tellwhy._context import current_request as current_request
     from tellwhy._diagnosis.describe import transport_code as transport_code
     from tellwhy._diagnosis.envelope import failure_from_reader as failure_from_reader
     from tellwhy._diagnosis.exceptions import diagnose_text as diagnose_text
@@ -82,6 +77,13 @@ if TYPE_CHECKING:
     from tellwhy._verdict.wording import Plan as Plan
     from tellwhy._verdict.wording import failure_from_evidence as failure_from_evidence
     from tellwhy._verdict.wording import refusal as refusal
+    from tellwhy._work.record import UpstreamCall as UpstreamCall
+    from tellwhy._work.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S
+    from tellwhy._work.work import Payload as Payload
+    from tellwhy._work.work import RequestContext as RequestContext
+    from tellwhy._work.work import Work as Work
+    from tellwhy._work.work import current_request as current_request
+    from tellwhy._work.work import current_work as current_work
 
     attributes = _attributes
 
