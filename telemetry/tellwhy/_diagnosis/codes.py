@@ -35,6 +35,15 @@ DECISIVE = (
     ),
     # Waiting cannot help a request that is larger than the whole window.
     Rule("never-fits", Reason.TOO_LARGE, statuses=[200, 413, 429], codes=[OVER_THE_WHOLE_LIMIT]),
+    # The state of one Messages thread, from which the SDK recovers by sending the whole history.
+    Rule(
+        "thread-state",
+        Reason.BAD_REQUEST,
+        codes=[
+            *("thread_not_found", "thread_already_continued", "thread_continue_in_flight"),
+            *("thread_fingerprint_mismatch", "thread_unsupported_request"),
+        ],
+    ),
     # Google lists every quota that is spent, and the longest one counts.
     Rule("daily-quota-id", Reason.DAILY_CAP, codes=[DAILY_QUOTA]),
     # Less would be served, so this must not shut the connection for smaller requests.

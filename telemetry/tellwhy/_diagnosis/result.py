@@ -41,6 +41,8 @@ class Diagnosis:
     only_wording: bool = False
     transport_code: str | None = None
     status: int | None = None
+    # The part of the error by which the caller's SDK repairs its request.
+    details: Mapping[str, object] | None = field(default=None, hash=False)
 
     @property
     def is_guess(self) -> bool:

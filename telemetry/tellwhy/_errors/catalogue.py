@@ -152,8 +152,8 @@ ENTRIES = {
     ),
     "unknown_response": CatalogueEntry(
         Code.BAD_REQUEST,
-        "Your account has no stored response with this id.",
-        "Use the id of a response that you stored in the last 30 days, or send the whole input.",
+        "Your account has no stored response, thread, file or container with this id.",
+        "Use an id that this API gave you in the last 30 days, or send the content itself.",
     ),
     "unknown_route": CatalogueEntry(
         Code.BAD_REQUEST,

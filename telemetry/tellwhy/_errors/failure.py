@@ -57,6 +57,7 @@ class Failure(Exception):
     reason: AnyReason | None = None
     basis: str | None = None
     parameter: str | None = None
+    details: Mapping[str, object] | None = None
 
     def __init__(
         self,

@@ -60,6 +60,8 @@ def failure_from_evidence(
     )
     failure.verdict, failure.basis = verdict, verdict.basis
     failure.reason, failure.parameter = REASONS.get(verdict.reason or ""), words.parameter
+    if diagnosis and verdict.code is Code.BAD_REQUEST:
+        failure.details = diagnosis.details
     return failure
 
 
