@@ -95,6 +95,15 @@ class Counts:
             failed[failure] += count
         self.pooled += packed.pooled
 
+    def accounts(self) -> set[str]:
+        return {key[0] for key in self.served} | {failure.account for failure in self.failed}
+
+    def is_unknown_model(self) -> bool:
+        """Whether the provider only said that it has no such model."""
+        return not self.served and all(
+            one.why.reason == Reason.UNKNOWN_MODEL for one in self.failed
+        )
+
     def pack(self) -> Packed:
         served = [item for item in self.served.items() if item[1]]
         return Packed(served, [item for item in self.failed.items() if item[1]], self.pooled)
@@ -120,7 +129,7 @@ class Counts:
 
 # By connection and model. An empty model stands for none.
 Minute = defaultdict[tuple[str, str], Counts]
-_HANG = Why(Cause.OUTAGE.value, GatewayReason.NOT_ANSWERING.value)
+HANG = Why(Cause.OUTAGE.value, GatewayReason.NOT_ANSWERING.value)
 
 
 def new_minute() -> Minute:
@@ -139,7 +148,7 @@ def count_calls(record: RequestRecord, minutes: defaultdict[int, Minute], times:
         if call.outcome == "served":
             size, latency = _timing(call, record.body_bytes)
             minutes[int(minute) * 60][place].served[account, call.own_key, size, latency] += times
-        elif why := _blame(call):
+        elif why := blame(call):
             again = place in failed_on
             failed_on.add(place)
             covered = not (record.code or record.cancelled) or any(
@@ -154,12 +163,16 @@ def count_calls(record: RequestRecord, minutes: defaultdict[int, Minute], times:
         _count_turned_away(record, minutes, times)
 
 
-def _count_turned_away(record: RequestRecord, minutes: defaultdict[int, Minute], times: int) -> None:
+def _count_turned_away(
+    record: RequestRecord, minutes: defaultdict[int, Minute], times: int
+) -> None:
     """The breaker repeated the connection's last failure, and made no call."""
     if record.cause and record.fault and record.fault != "customer":
         minute, second = divmod(record.time + record.duration_s, 60)
         why = Why(record.cause, record.reason, record.fault, record.transport_code)
-        failure = Failed(record.account_id or NO_ACCOUNT, int(second // SLOT_S), why, record.lasting)
+        failure = Failed(
+            record.account_id or NO_ACCOUNT, int(second // SLOT_S), why, record.lasting
+        )
         place = record.connection or "", (record.model or "")[:_MAX_NAME]
         minutes[int(minute) * 60][place].failed[failure] += times
 
@@ -168,10 +181,10 @@ def is_hang(call: Call) -> bool:
     return call.outcome == "abandoned" and (call.silent_s or 0) >= UNANSWERED_S
 
 
-def _blame(call: Call) -> Why | None:
+def blame(call: Call) -> Why | None:
     """None unless the failure may be the connection's."""
     if call.outcome == "abandoned" or (verdict := call.verdict) is None:
-        return _HANG if is_hang(call) else None
+        return HANG if is_hang(call) else None
     cause = (verdict.cause or Cause.OUTAGE).value
     if verdict.reason == Reason.UNKNOWN_MODEL:
         # Only the detector knows whether this is a typo, or a model that used to be served.

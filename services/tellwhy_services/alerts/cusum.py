@@ -87,7 +87,9 @@ class Cusum(Struct, omit_defaults=True):
         for slot in evidence.bad_slots():
             at = minute + slot * SLOT_S
             # Late calls may be older than those that drained it, and still get one slot's refill.
-            owed = min(max(self.refilled_at - at, 0) * _REFILL_PER_S, _BURST - _REFILL_PER_S * SLOT_S)
+            owed = min(
+                max(self.refilled_at - at, 0) * _REFILL_PER_S, _BURST - _REFILL_PER_S * SLOT_S
+            )
             taken = min((evidence.slots or {})[slot], _BURST - owed)
             self.refilled_at = at + (owed + taken) / _REFILL_PER_S
             most += taken
@@ -134,6 +136,11 @@ class Gauge(Cusum, omit_defaults=True):
     hit_at: float = 0
     missed_at: float = 0
     harm: Harm | None = None
+
+    @property
+    def observed(self) -> float:
+        """The baseline's own share, without the prior."""
+        return round(self.hits / max(self.calls, 1), 4)
 
     def usual(self, symptom: Symptom) -> float:
         share = (self.hits + symptom.prior * _PRIOR_CALLS) / (self.calls + _PRIOR_CALLS)

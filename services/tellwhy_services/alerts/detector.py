@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 
-from tellwhy import Reason
 from tellwhy_services.alerts.counts import NO_ACCOUNT, POOL, Counts, Minute, seconds_of
 from tellwhy_services.alerts.cusum import RECOVERY, THRESHOLD, Cusum, Evidence, Gauge
 from tellwhy_services.alerts.incident import Change, Harm, Incident, Milestone
@@ -18,6 +17,8 @@ from tellwhy_services.alerts.symptoms import SYMPTOMS, Latencies, Reading, Sympt
 
 # A minute is judged this long after it ends, as exporters send spans every five seconds.
 GRACE_S = 6
+# An incident resolves after at least this many times `alerts.recovered_after` of usual calls.
+HOLD_PER_WAIT = 5
 # An account that called within this time uses the model.
 _USES_FOR_S = 3600
 # With more accounts in a minute, those that were served as usual are pooled.
@@ -61,22 +62,27 @@ class Model(Struct, omit_defaults=True):
     latencies: Latencies = field(default_factory=Latencies)
     users: Users = field(default_factory=Users)
 
+    @property
+    def usual_failure_share(self) -> float | None:
+        return self.gauges["errors"].observed if self.gauges else None
+
+    @property
+    def usual_first_output_s(self) -> float | None:
+        mean = self.latencies.mean()
+        return None if mean is None else seconds_of(mean)
+
+    def slow_from(self, counts: Counts) -> dict[int, int]:
+        return {size: self.latencies.slow_from(size) for size in {key[2] for key in counts.served}}
+
     def read(self, minute: int, counts: Counts) -> Reading:
-        """Pools the unremarkable accounts in `counts`, which are then stored as they were judged."""
-        limits = {size: self.latencies.slow_from(size) for size in {k[2] for k in counts.served}}
-        named = {failure.account for failure in counts.failed}
-        accounts = named | {key[0] for key in counts.served}
-        if len(accounts) > _MAX_NAMED and not counts.pooled:
-            named.update(key[0] for key in counts.served if key[3] >= limits[key[2]])
-            named.update(*(gauge.contributed for gauge in self.gauges.values()), [NO_ACCOUNT])
-            counts.pool_all_but(named)
-        return Reading(minute, counts, limits, alone=self.users.is_alone(accounts, minute))
+        alone = self.users.is_alone(counts.accounts(), minute)
+        return Reading(minute, counts, self.slow_from(counts), alone=alone)
 
     def measure(
         self, reading: Reading, minute: int, now: float, hold_s: float
     ) -> dict[SymptomName, Evidence]:
         """Gives the evidence that is to be pooled with the other models'."""
-        found = {}
+        found: dict[SymptomName, Evidence] = {}
         for name, symptom in SYMPTOMS.items():
             if name == "gone" and not self.latencies.sizes:
                 continue
@@ -102,13 +108,40 @@ class Pool(Cusum, omit_defaults=True):
     `by_model` is what each has added since the score left zero.
     """
 
-    by_model: dict[str, float] = {}
+    by_model: dict[str, float] = field(default_factory=dict)
 
 
 class Detector(Struct, omit_defaults=True):
     connection: str
     models: dict[str, Model] = {}
     pools: dict[SymptomName, Pool] = {}
+
+    def thin(self, name: str, counts: Counts) -> None:
+        """Pools the accounts that were served as usual. Counts are then judged as they are kept."""
+        if len(counts.accounts()) > _MAX_NAMED:
+            model = self.models.get(name) or Model()
+            limits = model.slow_from(counts)
+            named = {failure.account for failure in counts.failed} | {NO_ACCOUNT}
+            named.update(key[0] for key in counts.served if key[3] >= limits[key[2]])
+            counts.pool_all_but(named.union(*(one.contributed for one in model.gauges.values())))
+
+    def join_late(self, minutes: Mapping[int, dict[str, Counts]]) -> dict[int, dict[str, Counts]]:
+        """Calls of a minute that has been judged join their model's next minute.
+
+        Alone, a few late failures would lack the successes that came on time.
+        """
+        joined: dict[int, dict[str, Counts]] = {minute: {} for minute in sorted(minutes)}
+        for name in {name for counts in minutes.values() for name in counts}:
+            judged = self.models[name].users.latest_at if name in self.models else -1
+            own = [minute for minute in joined if name in minutes[minute]]
+            first_new = next((minute for minute in own if minute > judged), own[-1])
+            joined[first_new][name] = together = Counts()
+            for minute in own:
+                if minute > first_new:
+                    joined[minute][name] = minutes[minute][name]
+                else:
+                    together.add(minutes[minute][name].pack())
+        return {minute: counts for minute, counts in joined.items() if counts}
 
     def observe(
         self,
@@ -161,9 +194,7 @@ class Detector(Struct, omit_defaults=True):
     def _model(self, name: str, counts: Counts) -> Model | None:
         """None for a name that the provider has only ever called unknown, which is a typo."""
         if name not in self.models:
-            if not counts.served and all(
-                failure.why.reason == Reason.UNKNOWN_MODEL for failure in counts.failed
-            ):
+            if counts.is_unknown_model():
                 return None
             if len(self.models) >= _MAX_MODELS:
                 del self.models[min(self.models, key=self._importance)]
@@ -180,7 +211,9 @@ class Detector(Struct, omit_defaults=True):
                 if (symptom == "gone") == gone:
                     yield name, symptom, gauge
 
-    def _pool(self, symptom: SymptomName, by_model: dict[str, Evidence], minute: int, *, alone: bool) -> None:
+    def _pool(
+        self, symptom: SymptomName, by_model: dict[str, Evidence], minute: int, *, alone: bool
+    ) -> None:
         pool, evidence = self.pools.setdefault(symptom, Pool()), Evidence.of_all(by_model.values())
         alone = alone and len(evidence.accounts) == 1
         pool.rise(evidence, minute, alone=alone)
@@ -199,7 +232,9 @@ class Detector(Struct, omit_defaults=True):
                     gauge.enter_trouble(min(gauge.score, RECOVERY))
             del self.pools[symptom]
 
-    def _advance(self, incidents: list[Incident], minute: int, now: float, *, gone: bool) -> Changes:
+    def _advance(
+        self, incidents: list[Incident], minute: int, now: float, *, gone: bool
+    ) -> Changes:
         incident = next((one for one in incidents if (one.kind == "model_gone") == gone), None)
         gauges = [one for one in self._gauges(gone=gone) if one[2].score or one[2].harm]
         is_on = incident is not None or any(
@@ -230,7 +265,6 @@ class Detector(Struct, omit_defaults=True):
     ) -> Incident:
         name, symptom, worst = max(troubled, key=lambda one: one[2].harm.hit if one[2].harm else 0)
         model, kind = self.models[name], SYMPTOMS[symptom].kind
-        errors, latency = model.gauges["errors"], model.latencies.mean()
         digest = hashlib.sha256(f"{self.connection} {kind} {minute} {now // 60}".encode())
         return Incident(
             id=f"inc_{digest.hexdigest()[:12]}",
@@ -239,9 +273,9 @@ class Detector(Struct, omit_defaults=True):
             models=[],
             started_at=min((g.harm and g.harm.since) or minute for *_, g in troubled),
             opened_at=now,
-            usual_share=round(worst.hits / max(worst.calls, 1), 4),
-            usual_failure_share=round(errors.hits / max(errors.calls, 1), 4),
-            usual_first_output_s=None if latency is None else seconds_of(latency),
+            usual_share=worst.observed,
+            usual_failure_share=model.usual_failure_share or 0,
+            usual_first_output_s=model.usual_first_output_s,
         )
 
 

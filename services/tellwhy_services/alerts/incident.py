@@ -9,7 +9,7 @@ from tellwhy import Cause
 from tellwhy_services.alerts.counts import NO_ACCOUNT, Why, seconds_of
 
 Kind = Literal["errors", "slow", "model_gone"]
-Change = Literal["opened", "wider", "worse", "resolved"]
+Change = Literal["opened", "wider", "worse", "dark", "serving", "resolved"]
 
 _SLOW = Why(Cause.OUTAGE.value)
 _MAX_WHYS = 8

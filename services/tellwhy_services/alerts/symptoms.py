@@ -200,7 +200,8 @@ class Reading:
 
 def _first_attempts(failures: dict[tuple[str, int], int]) -> dict[tuple[str, int], int]:
     """By account and slot, without the failures that may be retries of the one before them."""
-    firsts, spare = {}, {}
+    firsts = {}
+    spare: dict[tuple[str, int], int] = {}
     for (account, slot), count in sorted(failures.items()):
         if (left := count - spare.get((account, slot), 0)) > 0:
             firsts[account, slot] = max(left - _UNMARKED_RETRIES, 1)

@@ -3,13 +3,13 @@ from typing import Any
 
 import click
 
+from tellwhy_services.alerts.watch import reset_connection
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.queries import formatting, views
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
-from tellwhy_services.store.activity import change_activity
 from tellwhy_services.store.health import Health, read_health, reset_health, troubles_of
 from tellwhy_services.times import in_words
 
@@ -41,13 +41,13 @@ def command(context: click.Context, as_json: bool) -> None:
 @json_option
 @config_option
 def reset(name: str, as_json: bool) -> None:
-    """End a connection's cooldown and forget its errors, so that it is called again."""
+    """End a connection's cooldown and resolve its incidents, so that it is called again."""
     settings = load_settings(config_path())
-    settings.connection(name)
     with open_store(settings) as store:
+        if all(one.name != name for one in list_connections(settings, store)):
+            settings.connection(name)
         reset_health(store, name)
-        with store.write() as db:
-            change_activity(db, ("connection", name), lambda one: one.clear_until(time.time()))
+        reset_connection(settings, store, name, time.time())
         connection = next(one for one in list_connections(settings, store) if one.name == name)
     if as_json:
         output.print_json(_as_json(connection, []))
@@ -81,7 +81,8 @@ def _print_connection(connection: views.Connection, rows: list[Health], now: flo
     if connection.since:
         output.print_fields(
             [
-                ("  Cause", f"{connection.summary} ({connection.reason})"),
+                ("  Cause", _cause(connection)),
+                ("  Incident", connection.incident_id),
                 ("  Last error", whole.last_error),
                 ("  Last failure", formatting.ago(connection.last_failure_at or now, now)),
                 ("  Last success", formatting.ago(served_at, now) if served_at else "never"),
@@ -95,6 +96,12 @@ def _print_connection(connection: views.Connection, rows: list[Health], now: flo
             _print_model(health, _advice(connection, health), now)
 
 
+def _cause(connection: views.Connection) -> str | None:
+    return (
+        f"{connection.summary} ({connection.reason})" if connection.reason else connection.summary
+    )
+
+
 def _state_in_words(connection: views.Connection, now: float) -> tuple[str, str]:
     match connection.state:
         case "never_called":
@@ -106,7 +113,8 @@ def _state_in_words(connection: views.Connection, now: float) -> tuple[str, str]
             return f"ok, last success {served}", output.GOOD
         case "untried":
             failed = formatting.ago(connection.last_failure_at or now, now)
-            return f"untried since it failed {failed}", output.QUIET
+            failures = formatting.counted(connection.failures, "failure")
+            return f"untried since it failed {failed}: {failures}, and no incident", output.WARN
     lasted = in_words(now - (connection.since or now))
     failures = formatting.counted(connection.failures, "failure")
     return f"{connection.state.replace('_', ' ')} for {lasted}, {failures}", output.BAD

@@ -1,85 +1,83 @@
-"""Each configured connection: its state by the one rule, and what its circuit breaker holds."""
+"""Each connection's state, which its incidents decide, and what its circuit breaker holds."""
 
 import time
 
-from tellwhy._internal import GatewayReason, summarise
+from tellwhy._internal import GatewayReason
+from tellwhy_services.advice import summarise
+from tellwhy_services.alerts.activity import Activity
+from tellwhy_services.alerts.dark import connection_spell
+from tellwhy_services.alerts.incident import Incident
 from tellwhy_services.queries import advice
-from tellwhy_services.queries.dark import SubjectStreak, connection_streaks
-from tellwhy_services.queries.views import Connection, ConnectionState, Moment, Trouble
+from tellwhy_services.queries.incidents import summary_of
+from tellwhy_services.queries.views import Connection, Moment, Trouble
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
+from tellwhy_services.store.activity import read_connections
 from tellwhy_services.store.health import Health, read_health, troubles_of
-from tellwhy_services.streaks import Streak, StreakFailure
+from tellwhy_services.store.incidents import read_incidents
+
+# Received spans can name any number of hosts.
+_MAX_NOT_CONFIGURED = 50
 
 
 def list_connections(
     settings: Settings, store: Store, now: float | None = None
 ) -> list[Connection]:
+    """Those in the config, and then those that received spans have named most lately."""
     now = time.time() if now is None else now
-    rows = read_health(store)
+    rows, models = read_health(store), {one.name: one.models for one in settings.connections}
     with store.read() as db:
-        standings = connection_streaks(db, settings)
+        activities, incidents = read_connections(db), read_incidents(db, only_open=True)
+    with_incident = {one.connection for one in incidents}
+    others = sorted(
+        (one for one in activities.values() if one.subject[1] not in models),
+        key=lambda one: (one.subject[1] in with_incident, one.last_success_at or 0),
+        reverse=True,
+    )
     listed = []
-    for one in settings.connections:
-        standing, troubles = standings.get(one.name), troubles_of(one.name, rows)
-        state = _state(standing, troubles, now, settings.alerts.dark_after.total_seconds())
-        streak = standing.streak if standing else Streak()
+    for name in [*models, *sorted(one.subject[1] for one in others[:_MAX_NOT_CONFIGURED])]:
+        was_called, activity = ("connection", name) in activities, activities["connection", name]
+        activity.heal(now)
+        served_at = activity.last_success_at
         shown = Connection(
-            name=one.name,
-            models=list(one.models),
-            state=state,
-            last_success_at=Moment.of(streak.last_success_at),
-            troubles=[_trouble(settings, health) for health in troubles],
+            name=name,
+            models=list(models.get(name, ())),
+            state="ok" if served_at else "no_success" if was_called else "never_called",
+            last_success_at=Moment.of(served_at),
+            configured=name in models,
+            troubles=[_trouble(settings, health) for health in troubles_of(name, rows)],
         )
-        if state in ("untried", "failing", "not_answering", "dark"):
-            _add_failures(settings, shown, streak, troubles)
+        own = [one for one in incidents if one.connection == name]
+        incident = min(own, key=lambda one: one.kind == "model_gone", default=None)
+        _add_failures(settings, shown, activity, incident)
         listed.append(shown)
     return listed
 
 
-def _state(
-    standing: SubjectStreak | None, troubles: list[Health], now: float, dark_after_s: float
-) -> ConnectionState:
-    streak = standing.streak if standing else Streak()
-    only_hangs = streak.worst is not None and streak.worst.reason == GatewayReason.NOT_ANSWERING
-    if streak.is_dark(now, dark_after_s):
-        return "dark"
-    if streak.counts:
-        return "not_answering" if only_hangs else "failing"
-    whole = [health for health in troubles if not health.model]
-    if whole or (streak.worst and not only_hangs and not streak.worst.one_model):
-        cooling = any((health.cooldown_until or 0) > now for health in whole)
-        return "failing" if cooling else "untried"
-    if streak.last_success_at:
-        return "ok"
-    return "no_success" if standing or troubles else "never_called"
-
-
 def _add_failures(
-    settings: Settings, shown: Connection, streak: Streak, troubles: list[Health]
+    settings: Settings, shown: Connection, activity: Activity, incident: Incident | None
 ) -> None:
-    worst = streak.worst
-    if worst is None:
-        # The breaker writes apart from the records, and may be a moment ahead of them.
-        health = next(health for health in troubles if not health.model)
-        at = health.last_error_at or health.updated_at
-        worst = StreakFailure(
-            at,
-            cause=health.last_error_type,
-            reason=health.reason,
-            transport_code=health.transport_code,
-            request_id=health.last_request_id,
+    spell = connection_spell(activity, incident)
+    streak, worst = spell.streak, spell.streak.worst
+    if streak:
+        shown.state = "untried"
+        shown.since, shown.failures = Moment(streak.since), streak.failures
+        shown.last_failure_at, shown.request_id = Moment(streak.until), worst.request_id
+        shown.reason = worst.reason
+        shown.summary = summarise(worst.reason, worst.cause, worst.transport_code)
+        shown.what_to_check = advice.for_connection(
+            settings, shown.name, worst.reason, worst.transport_code
         )
-    # The record of a try that was passed over does not say how the network failed.
-    alike = (health.transport_code for health in troubles if health.reason == worst.reason)
-    transport_code = worst.transport_code or next(alike, None)
-    shown.since = Moment(streak.since or worst.at)
-    shown.failures = streak.failures or 1
-    shown.last_failure_at = Moment((streak.latest or worst).at)
-    shown.reason = worst.reason
-    shown.summary = summarise(worst.reason, worst.cause, transport_code)
-    shown.what_to_check = advice.for_connection(settings, shown.name, worst.reason, transport_code)
-    shown.request_id = worst.request_id
+    if incident:
+        summary = summary_of(settings, incident)
+        hangs = summary.reason == GatewayReason.NOT_ANSWERING
+        shown.state, shown.incident_id = "not_answering" if hangs else "failing", incident.id
+        shown.since, shown.failures = summary.started_at, max(incident.harm.hit, streak.failures)
+        shown.last_failure_at = shown.last_failure_at or summary.last_harm_at
+        shown.reason, shown.summary = summary.reason, summary.summary
+        shown.what_to_check = summary.what_to_check
+    if streak and activity.alert and streak.since <= activity.alert.since:
+        shown.state = "dark"
 
 
 def _trouble(settings: Settings, health: Health) -> Trouble:

@@ -1,76 +1,30 @@
-"""Who is dark. The commands, the pages, the API, the metrics and the alerts all read it here."""
+"""Who is dark. The commands, the pages, the API and the metrics all read it here."""
 
-from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
 from tellwhy import Code
+from tellwhy_services.alerts.activity import ANY_WORK, FORGET_AFTER_S, Activity, Subject
+from tellwhy_services.alerts.dark import Spell, explanation, joined, spells
+from tellwhy_services.alerts.incident import Incident
+from tellwhy_services.alerts.streaks import Streak
+from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import advice
-from tellwhy_services.queries.views import DarkAccount, DarkPage, Moment
+from tellwhy_services.queries.notes import acknowledgements, save_note
+from tellwhy_services.queries.views import Acknowledgement, DarkAccount, DarkPage, Moment
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
-from tellwhy_services.store.activity import (
-    read_activities,
-    read_connections,
-    read_failing_accounts,
-)
-from tellwhy_services.store.alerts import Alert, read_alerts
+from tellwhy_services.store.activity import read_activities, read_connections, read_watched_accounts
 from tellwhy_services.store.database import is_among
+from tellwhy_services.store.incidents import read_incidents
 from tellwhy_services.store.schema import accounts
-from tellwhy_services.streaks import (
-    Activity,
-    Streak,
-    Subject,
-    account_streak,
-    clears,
-    connection_streak,
-)
 
 
-class SubjectStreak(NamedTuple):
+class _Listed(NamedTuple):
     activity: Activity
     streak: Streak
-
-
-def read_streaks(
-    db: Connection,
-    settings: Settings,
-    alerts: Mapping[Subject, Alert],
-    only: Collection[Subject] | None = None,
-) -> dict[Subject, SubjectStreak]:
-    """Each configured connection that was ever called, and each account that may be dark or has
-    an alert, unless it was removed. With `only`, just those, whether or not they fail.
-    """
-    connections = connection_streaks(db, settings)
-    by_name = {name: standing.streak for name, standing in connections.items()}
-    found: dict[Subject, SubjectStreak] = {
-        one.activity.subject: one for one in connections.values()
-    }
-    if only is None:
-        activities = read_failing_accounts(db)
-        activities.update(read_activities(db, alerts.keys() - activities.keys()))
-    else:
-        activities = read_activities(db, only)
-        found = {subject: found[subject] for subject in only if subject in found}
-    ids = [name for kind, name in activities if kind == "account"]
-    gone = select(accounts.c.id).where(is_among(db, accounts.c.id, ids), accounts.c.name.is_(None))
-    for account_id in sorted(set(ids) - set(db.scalars(gone))):
-        subject: Subject = "account", account_id
-        activity, alert = activities[subject], alerts.get(subject)
-        streak = account_streak(activity, by_name, alert.since if alert else None)
-        found[subject] = SubjectStreak(activity, streak)
-    return found
-
-
-def connection_streaks(db: Connection, settings: Settings) -> dict[str, SubjectStreak]:
-    configured = {connection.name for connection in settings.connections}
-    dark_after_s = settings.alerts.dark_after.total_seconds()
-    return {
-        name: SubjectStreak(activity, connection_streak(activity, dark_after_s))
-        for (_, name), activity in read_connections(db).items()
-        if name in configured
-    }
+    ended_at: float | None = None
 
 
 def dark_accounts(
@@ -83,57 +37,120 @@ def dark_accounts(
     limit: int | None = None,
 ) -> DarkPage:
     """The worst first. `for_s` takes the place of `alerts.dark_after`."""
-    for_s = settings.alerts.dark_after.total_seconds() if for_s is None else for_s
+    dark_after_s = settings.alerts.dark_after.total_seconds()
+    for_s = dark_after_s if for_s is None else for_s
+    dark, soon, ended = [], [], []
     with store.read() as db:
-        counting = [
-            (name, streak)
-            for (kind, name), (_, streak) in read_streaks(db, settings, read_alerts(db)).items()
-            if kind == "account" and streak.counts
-        ]
-        counting.sort(key=lambda pair: pair[1].severity(), reverse=True)
-        dark = [pair for pair in counting if pair[1].is_dark(now, for_s)]
-        soon = [pair for pair in counting if not pair[1].is_dark(now, for_s)]
+        connections, incidents = read_connections(db), read_incidents(db, only_open=True)
+        for activity in read_watched_accounts(db).values():
+            activity.heal(now)
+            found = [
+                one for one in spells(activity, connections, dark_after_s) if one.streak.counts
+            ]
+            if streak := joined(one for one in found if one.is_dark(now, for_s)):
+                dark.append(_Listed(activity, streak))
+            elif streak := joined(one for one in found if _may_go_dark(one, now, for_s)):
+                soon.append(_Listed(activity, streak))
+            elif over := [one for one in found if now - (one.ended_at or 0) < FORGET_AFTER_S]:
+                ended.append(_Listed(activity, joined(over), over[0].ended_at))
+        for listed in (dark, soon, ended):
+            listed.sort(key=_severity)
         return DarkPage(
-            accounts=_shown(db, dark[offset:][:limit]),
+            accounts=_shown(db, dark[offset:][:limit], incidents),
             total=len(dark),
             offset=offset,
-            not_yet=_shown(db, soon[:limit]),
+            not_yet=_shown(db, soon[:limit], incidents),
             total_not_yet=len(soon),
+            ended=_shown(db, ended[:limit], incidents),
+            total_ended=len(ended),
         )
 
 
-def served_again_at(db: Connection, account_id: str | None, failed_at: float) -> Moment | None:
-    """The account's latest success, if one began after `failed_at` and no failure is left."""
-    subject: Subject = "account", account_id or ""
-    activity = read_activities(db, [subject])[subject]
-    if activity.general.failures or activity.on_key.failures or activity.unanswered:
-        return None
-    served = activity.general
-    return Moment.of(served.last_success_at) if clears(served.cleared_until, failed_at) else None
+def _may_go_dark(spell: Spell, now: float, for_s: float) -> bool:
+    is_current = spell.streak.latest_lasting is not None or now - spell.streak.until < for_s
+    return spell.ended_at is None and is_current
 
 
-def _shown(db: Connection, streaks: list[tuple[str, Streak]]) -> list[DarkAccount]:
-    wanted = is_among(db, accounts.c.id, [account_id for account_id, _ in streaks])
-    names = dict(db.execute(select(accounts.c.id, accounts.c.name).where(wanted)).all())
-    return [
-        DarkAccount(
-            account_id=account_id,
-            account_name=names.get(account_id) or account_id,
-            registered=account_id in names,
-            since=Moment(streak.since or worst.at),
-            failures=streak.failures,
-            code=worst.code or Code.UPSTREAM_UNAVAILABLE.value,
-            reason=worst.reason,
-            summary=advice.summary(worst.code, worst.cause, worst.reason, worst.transport_code),
-            request_id=worst.request_id or "",
-            last_failure_at=Moment((streak.latest or worst).at),
-            last_success_at=Moment.of(streak.last_success_at),
-        )
-        for account_id, streak in streaks
-        if (worst := streak.worst)
-    ]
+def _severity(one: _Listed) -> tuple[bool, int, float, Subject]:
+    """What cannot pass by itself comes first, then more failures, then the longer."""
+    streak = one.streak
+    return streak.latest_lasting is None, -streak.failures, streak.since, one.activity.subject
+
+
+def acknowledge_account(
+    settings: Settings, store: Store, who: str, note: str, now: float
+) -> DarkAccount:
+    """`who` is an id or a name. The note is shown until the account's present spell ends."""
+    page = dark_accounts(settings, store, now, for_s=0)
+    named = [one for one in page.accounts if who in (one.account_id, one.account_name)]
+    if not (account := min(named, key=lambda one: one.account_id != who, default=None)):
+        raise NotFound(f'No failing account has the id or name "{who}". `tellwhy dark` lists them.')
+    account.acknowledged = save_note(store, "account", account.account_id, note, now)
+    return account
 
 
 def last_served_at(db: Connection, account_id: str) -> Moment | None:
     subject: Subject = "account", account_id
-    return Moment.of(read_activities(db, [subject])[subject].general.last_success_at)
+    return Moment.of(read_activities(db, [subject])[subject].last_success_at)
+
+
+def served_again_at(db: Connection, account_id: str | None, failed_at: float) -> Moment | None:
+    subject: Subject = "account", account_id or ""
+    return served_since(read_activities(db, [subject])[subject], failed_at)
+
+
+def served_since(activity: Activity, failed_at: float) -> Moment | None:
+    """The account's latest success, if one began after `failed_at` and has cleared that failure."""
+    for work, failing in activity.failing.items():
+        left = (failing.passing + failing.lasting + failing.imported).after(
+            activity.cleared_until(work)
+        )
+        if left and left.until >= failed_at and not failing.side:
+            return None
+    is_later = activity.cleared_until(ANY_WORK) > failed_at
+    return Moment.of(activity.last_success_at) if is_later else None
+
+
+def account_names(db: Connection, ids: list[str]) -> dict[str, str | None]:
+    """Of those that are ours. A removed one's is None."""
+    named = select(accounts.c.id, accounts.c.name).where(is_among(db, accounts.c.id, ids))
+    return dict(db.execute(named).all())
+
+
+def _shown(db: Connection, listed: list[_Listed], incidents: list[Incident]) -> list[DarkAccount]:
+    if not (ids := [one.activity.subject[1] for one in listed]):
+        return []
+    names, notes = account_names(db, ids), acknowledgements(db, "account", ids)
+    return [
+        _view(account_id, one, names, notes.get(account_id), incidents)
+        for account_id, one in zip(ids, listed, strict=True)
+    ]
+
+
+def _view(
+    account_id: str,
+    listed: _Listed,
+    names: dict[str, str | None],
+    note: Acknowledgement | None,
+    incidents: list[Incident],
+) -> DarkAccount:
+    activity, streak, ended_at = listed
+    worst = streak.worst
+    incident = explanation(worst, incidents)
+    return DarkAccount(
+        account_id=account_id,
+        account_name=names.get(account_id) or account_id,
+        registered=account_id in names,
+        since=Moment(streak.since),
+        failures=streak.failures,
+        code=worst.code or Code.UPSTREAM_UNAVAILABLE.value,
+        reason=worst.reason,
+        summary=advice.summary(worst.code, worst.cause, worst.reason, worst.transport_code),
+        request_id=worst.request_id or "",
+        last_failure_at=Moment(streak.until),
+        last_success_at=Moment.of(activity.last_success_at),
+        fault=worst.fault,
+        incident_id=incident.id if incident else None,
+        acknowledged=note if note and note.time >= streak.since else None,
+        ended_at=Moment.of(ended_at),
+    )

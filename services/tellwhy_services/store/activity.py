@@ -1,100 +1,120 @@
-"""Each account's and connection's stored `Activity`, from which its streak is read."""
+"""Each account's and connection's stored `Activity`. Writers hold the aggregates lock."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 from sqlalchemy import Connection, func, select
 
-from tellwhy_services.store.database import Lookup, take_turn
-from tellwhy_services.store.schema import activity, alerts
+from tellwhy_services.alerts.activity import Activities, Activity, Subject
+from tellwhy_services.alerts.dark import needs_watching
+from tellwhy_services.store import format_0005
+from tellwhy_services.store.database import Lookup, lock_aggregates
+from tellwhy_services.store.schema import accounts, acknowledgements, streaks
 from tellwhy_services.store.writes import replace_rows
-from tellwhy_services.streaks import Activities, Activity, Subject
 
-# As one row, because the driver gives up the GIL for each.
-_STATES = select(func.aggregate_strings(activity.c.state, ","))
-_CONNECTIONS = _STATES.where(activity.c.kind == "connection")
-_FAILING_ACCOUNTS = _STATES.where(activity.c.may_count, activity.c.kind == "account")
-# The kind comes first in the index.
+# Joined into one row, because the driver releases the GIL for each row.
+_STATES = select(func.aggregate_strings(streaks.c.state, ","))
+_CONNECTIONS = _STATES.where(streaks.c.kind == "connection")
+# Requests that were under way when an account was removed can still end after it.
+_IS_REMOVED = select(accounts).filter_by(id=streaks.c.subject, name=None).exists()
+_WATCHED = _STATES.where(streaks.c.watched, streaks.c.kind == "account", ~_IS_REMOVED)
+# The kind comes first in the primary key.
 _states_named = Lookup(
-    _STATES.where(activity.c.kind.in_(["account", "connection"])), activity.c.subject
+    _STATES.where(streaks.c.kind.in_(["account", "connection"])), streaks.c.subject
 )
 _decode = msgspec.json.Decoder(list[Activity]).decode
 
 
 def read_activities(db: Connection, subjects: Collection[Subject]) -> Activities:
-    wanted = set(subjects)
-    if not wanted:
-        return Activities()
-    stored = _decoded(_states_named(db, {name for _, name in wanted}).scalar())
-    return Activities((subject, one) for subject, one in stored.items() if subject in wanted)
+    wanted, old = set(subjects), format_0005.read_activities(db)
+    return _with_old(read_for_update(db, wanted), (old[one] for one in wanted & old.keys()))
 
 
 def read_connections(db: Connection) -> Activities:
-    return _decoded(db.scalar(_CONNECTIONS))
+    old = format_0005.read_activities(db, "connection")
+    return _with_old(_decoded(db.scalar(_CONNECTIONS)), old.values())
 
 
-def read_failing_accounts(db: Connection) -> Activities:
-    """Every account whose streak counts is among these."""
-    return _decoded(db.scalar(_FAILING_ACCOUNTS))
+def read_watched_accounts(db: Connection) -> Activities:
+    """Every account that is dark or has an alert is among these."""
+    watched, old = _decoded(db.scalar(_WATCHED)), format_0005.read_activities(db, "account")
+    watched.update(read_for_update(db, old.keys() - watched.keys()))
+    return _with_old(watched, old.values())
 
 
-def merge_activities(db: Connection, news: Activities) -> None:
-    if news:
-        take_turn(db)
-        stored = read_activities(db, news)
-        for subject, new in news.items():
-            stored[subject].merge(new)
-        _write(db, stored.values())
+def read_for_update(db: Connection, subjects: Collection[Subject]) -> Activities:
+    if not subjects:
+        return Activities()
+    stored = _decoded(_states_named(db, {name for _, name in subjects}).scalar())
+    return Activities((subject, one) for subject, one in stored.items() if subject in subjects)
 
 
-def change_activity(db: Connection, subject: Subject, change: Callable[[Activity], object]) -> None:
-    """Does nothing to one that has had no call."""
-    take_turn(db)
-    if stored := read_activities(db, [subject]).get(subject):
-        change(stored)
-        _write(db, [stored])
+def write_activities(db: Connection, activities: Iterable[Activity]) -> None:
+    now = time.time()
+    rows = [
+        {
+            "kind": one.subject[0],
+            "subject": one.subject[1],
+            "watched": needs_watching(one),
+            "updated_at": now,
+            "state": msgspec.json.encode(one).decode(),
+        }
+        for one in activities
+    ]
+    replace_rows(db, streaks, rows)
+
+
+def adopt_old_activities(db: Connection) -> None:
+    """Moves in what release 0.1 stored, or what one of its replicas has written since."""
+    if old := format_0005.read_activities(db):
+        write_activities(db, _with_old(read_for_update(db, old), old.values()).values())
+        format_0005.delete_activities(db)
+
+
+def end_spell(db: Connection, account_id: str) -> None:
+    """The operator has mended or cancelled the account, so its failures so far are over."""
+    mark_mended(db, ("account", account_id))
+
+
+def mark_mended(db: Connection, subject: Subject) -> None:
+    lock_aggregates(db)
+    adopt_old_activities(db)
+    if activity := read_for_update(db, [subject]).get(subject):
+        activity.mended_at = time.time()
+        write_activities(db, [activity])
 
 
 def forget_account(db: Connection, account_id: str) -> None:
-    take_turn(db)
-    for table in (activity, alerts):
+    lock_aggregates(db)
+    adopt_old_activities(db)
+    for table in (streaks, acknowledgements):
         db.execute(table.delete().filter_by(kind="account", subject=account_id))
 
 
 def merge_accounts(db: Connection, new_ids: Mapping[str, str]) -> None:
     """Each streak goes to its new id. An open alert stays, because receivers know the old id."""
-    take_turn(db)
-    olds = read_activities(db, [("account", old) for old in new_ids])
-    moved = Activities()
+    lock_aggregates(db)
+    adopt_old_activities(db)
+    olds = read_for_update(db, {("account", old) for old in new_ids})
+    changed = read_for_update(db, {("account", new_ids[old]) for _, old in olds})
     for (kind, old), one in olds.items():
-        moved[kind, new_ids[old]].merge(one)
-    _write(db, (Activity(subject, merged_into=new_ids[subject[1]]) for subject in olds))
-    merge_activities(db, moved)
+        changed[kind, new_ids[old]].merge(one)
+        changed[kind, old] = Activity((kind, old), alert=one.alert, merged_into=new_ids[old])
+    write_activities(db, changed.values())
 
 
-def forget_own_key(db: Connection, account_id: str) -> None:
-    """The account no longer has its own upstream key, so no success could ever clear its cap."""
-    change_activity(db, ("account", account_id), Activity.unbind_from_key)
+forget_own_key = end_spell
 
 
 def _decoded(states: str | None) -> Activities:
     return Activities((one.subject, one) for one in _decode(f"[{states or ''}]"))
 
 
-def _write(db: Connection, activities: Iterable[Activity]) -> None:
-    now = time.time()
-    rows = [
-        {
-            "kind": one.subject[0],
-            "subject": one.subject[1],
-            "may_count": one.may_count,
-            "updated_at": now,
-            "state": msgspec.json.encode(one).decode(),
-        }
-        for one in activities
-    ]
-    replace_rows(db, activity, rows)
-
-
-end_spell = forget_own_key
+def _with_old(activities: Activities, olds: Iterable[Activity]) -> Activities:
+    for old in olds:
+        activity = activities[old.subject]
+        activity.merge(old)
+        activity.alert = activity.alert or old.alert
+        activity.merged_into = activity.merged_into or old.merged_into
+    return activities

@@ -1,0 +1,158 @@
+"""Who is dark: the one rule for every surface. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from tellwhy import Code, Reason
+from tellwhy_services.alerts.activity import (
+    ANY_WORK,
+    FORGET_AFTER_S,
+    ON_OWN_KEY,
+    ON_SHARED_KEY,
+    Activity,
+    Failing,
+    Subject,
+    without_key,
+)
+from tellwhy_services.alerts.incident import Incident
+from tellwhy_services.alerts.streaks import FAILURES_TO_COUNT, Streak, StreakFailure
+
+# A pause this many times as long as the rest of a streak splits it.
+_PAUSE_RATIO = 4
+
+
+class Spell(NamedTuple):
+    """The uncleared failures of one work. With `ended_at`, their cause is over."""
+
+    work: str
+    streak: Streak
+    imported: bool = False
+    ended_at: float | None = None
+
+    def is_dark(self, now: float, dark_after_s: float) -> bool:
+        """A caller may stop trying after a lasting failure, so only the others must go on."""
+        until = now if self.streak.latest_lasting else self.streak.until
+        has_lasted = until - self.streak.since >= dark_after_s
+        return self.ended_at is None and self.streak.counts and has_lasted
+
+
+def spells(
+    activity: Activity, connections: Mapping[Subject, Activity], dark_after_s: float
+) -> list[Spell]:
+    found = []
+    has_live = any(failing.passing or failing.lasting for failing in activity.failing.values())
+    for work, failing in activity.failing.items():
+        cleared_until = activity.cleared_until(work)
+        lasting, passing = (
+            failing.lasting.after(cleared_until),
+            failing.passing.after(cleared_until),
+        )
+        if lasting and _is_disproved(activity, work, lasting.worst, connections):
+            lasting, passing = Streak(), passing + Streak(lasting.bursts, lasting.latest)
+        # Nobody knows what came between a file's last failure and a live one.
+        imported = Streak() if has_live else failing.imported.after(cleared_until)
+        ended_at = max(failing.ended_at, activity.mended_at)
+        for streak in filter(None, (lasting, passing, imported)):
+            rest = streak.after(ended_at)
+            current = _without_strays(rest or streak, dark_after_s)
+            found.append(Spell(work, current, streak is imported, None if rest else ended_at))
+    return found
+
+
+def _is_disproved(
+    activity: Activity, work: str, failure: StreakFailure, connections: Mapping[Subject, Activity]
+) -> bool:
+    """Whether a later success shows that a lasting failure need not last, so that it must recur."""
+    if failure.code == Code.KEY_INVALID and ON_OWN_KEY not in work:
+        # The account has moved to another key, as after a rotation.
+        return activity.cleared_until(without_key(work)) > failure.at
+    connection = connections.get(("connection", failure.connection or ""))
+    if connection is None or ON_OWN_KEY in work:
+        return False
+    return connection.cleared_until(ON_SHARED_KEY) > failure.at
+
+
+def _without_strays(streak: Streak, dark_after_s: float) -> Streak:
+    """Failures that a long pause parts from the rest do not date it, unless they were dark."""
+    while len(streak.bursts) > 1 and not streak.latest_lasting:
+        before, after = max(pairwise(streak.bursts), key=lambda two: two[1].first - two[0].last)
+        pause, rest = after.first - before.last, streak.after(after.first)
+        counted = streak.failures - rest.failures >= FAILURES_TO_COUNT
+        is_long = pause > FORGET_AFTER_S or (
+            pause > dark_after_s * (_PAUSE_RATIO if counted else 1)
+            and pause > _PAUSE_RATIO * (streak.until - streak.since - pause)
+        )
+        if not is_long or (counted and before.last - streak.since >= dark_after_s):
+            break
+        streak = rest
+    return streak
+
+
+def joined(some: Iterable[Spell]) -> Streak:
+    return sum((spell.streak for spell in some), Streak())
+
+
+def explanation(failure: StreakFailure, incidents: Iterable[Incident]) -> Incident | None:
+    """The incident that an account's failure is part of."""
+    is_gone = failure.reason == Reason.UNKNOWN_MODEL
+    for incident in incidents:
+        if failure.connection == incident.connection and is_gone == (incident.kind == "model_gone"):
+            if incident.reaches(failure.connection, failure.model) or not (
+                is_gone or incident.model
+            ):
+                return incident
+    return None
+
+
+def end_spells(
+    activity: Activity,
+    found: list[Spell],
+    resolved: list[Incident],
+    now: float,
+    dark_after_s: float,
+) -> bool:
+    """Ends those whose incident is resolved, or that the account has given up. True if any was.
+
+    It also forgets old failures that are not dark.
+    """
+    any_ended = False
+    dark = {spell.work for spell in found if spell.is_dark(now, dark_after_s)}
+    for work, streak, _, ended_at in found:
+        has_moved_on = (activity.last_success_at or 0) - streak.until > FORGET_AFTER_S
+        if not ended_at and (
+            explanation(streak.worst, resolved) or (work in dark and has_moved_on)
+        ):
+            activity.failing[work].ended_at, any_ended = now, True
+    for work, failing in list(activity.failing.items()):
+        if (
+            work not in dark
+            and not activity.alert
+            and now - _last_change(failing, activity) > FORGET_AFTER_S
+        ):
+            del activity.failing[work]
+    return any_ended
+
+
+def _last_change(failing: Failing, activity: Activity) -> float:
+    streaks = failing.passing, failing.lasting, failing.imported
+    return max(failing.ended_at, activity.mended_at, *(streak.until for streak in streaks))
+
+
+def needs_watching(activity: Activity) -> bool:
+    """False only if it is not dark, and cannot become so without another failure."""
+    if activity.alert:
+        return True
+    return any(
+        (failing.passing + failing.lasting + failing.imported)
+        .after(activity.cleared_until(work))
+        .counts
+        for work, failing in activity.failing.items()
+    )
+
+
+def connection_spell(activity: Activity, incident: Incident | None) -> Spell:
+    """Its failures since it last served a call, and within its incident, if it has one."""
+    cleared_until = max(activity.cleared_until(ANY_WORK), activity.mended_at)
+    streak = activity.failing.get(ANY_WORK, Failing()).passing.after(cleared_until)
+    return Spell(ANY_WORK, streak.after(incident.started_at) if incident else streak)

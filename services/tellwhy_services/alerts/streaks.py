@@ -1,0 +1,140 @@
+"""A streak: failures that no success has cleared. Accounts, connections and the worker keep them.
+
+A success clears the failures that ended before it *began*. So the order in which calls are
+reported does not matter, nor which process reports them.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+FAILURES_TO_COUNT = 3
+# A streak keeps the times of this many failures. Beyond that, near neighbours share a burst.
+_MAX_BURSTS = 16
+
+
+class StreakFailure(Struct, frozen=True, omit_defaults=True, gc=False):
+    """`at` is when it ended. It has a `connection` only if that may be to blame."""
+
+    at: float
+    lasting: bool = False
+    code: str | None = None
+    cause: str | None = None
+    reason: str | None = None
+    transport_code: str | None = None
+    request_id: str | None = None
+    fault: str | None = None
+    connection: str | None = None
+    model: str | None = None
+
+
+class Burst(NamedTuple):
+    last: float
+    first: float
+    size: int
+
+
+class Streak(Struct, frozen=True, omit_defaults=True):
+    """Whether it is over, and whether it counts, are always exact. So are `since` and `failures`,
+    unless a success began in the middle of a long streak: then they are close estimates.
+    """
+
+    bursts: tuple[Burst, ...] = ()
+    latest: StreakFailure | None = None
+    latest_lasting: StreakFailure | None = None
+
+    @classmethod
+    def of(cls, failure: StreakFailure) -> "Streak":
+        return cls(
+            (Burst(failure.at, failure.at, 1),), failure, failure if failure.lasting else None
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.bursts)
+
+    @property
+    def failures(self) -> int:
+        return sum(burst.size for burst in self.bursts)
+
+    @property
+    def since(self) -> float:
+        return min((burst.first for burst in self.bursts), default=0)
+
+    @property
+    def until(self) -> float:
+        return self.bursts[-1].last if self.bursts else 0
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is more than stray."""
+        return self.latest_lasting is not None or self.failures >= FAILURES_TO_COUNT
+
+    @property
+    def worst(self) -> StreakFailure:
+        """The failure to show: what the caller meets now, unless that hides a lasting one."""
+        return self.latest_lasting or self.latest or StreakFailure(0)
+
+    def __add__(self, other: "Streak") -> "Streak":
+        if not (self.bursts and other.bursts):
+            return self or other
+        bursts = sorted(self.bursts + other.bursts)
+        while len(bursts) > _MAX_BURSTS:
+            # The last few stay apart, as they decide whether what a success leaves still counts.
+            older = range(len(bursts) - FAILURES_TO_COUNT - 1)
+            index = min(older, key=lambda i: bursts[i + 1].last - bursts[i].first)
+            one, two = bursts[index : index + 2]
+            bursts[index : index + 2] = [
+                Burst(two.last, min(one.first, two.first), one[2] + two[2])
+            ]
+        latest = _later(self.latest, other.latest)
+        return Streak(tuple(bursts), latest, _later(self.latest_lasting, other.latest_lasting))
+
+    def after(self, moment: float) -> "Streak":
+        """What a success that began at `moment` leaves."""
+        if moment <= self.since:
+            return self
+        if moment > self.until:
+            return Streak()
+        bursts = tuple(sorted(_rest(one, moment) for one in self.bursts if one.last >= moment))
+        lasting = self.latest_lasting
+        return Streak(bursts, self.latest, lasting if lasting and lasting.at >= moment else None)
+
+    def without(self, at: float) -> "Streak":
+        """Takes back the failure at that time. If it was the latest, the others keep its words."""
+        found = [i for i, one in enumerate(self.bursts) if one.first <= at <= one.last]
+        if not found:
+            return self
+        index, burst = found[-1], self.bursts[found[-1]]
+        rest = (burst._replace(size=burst.size - 1),) if burst.size > 1 else ()
+        if not (bursts := self.bursts[:index] + rest + self.bursts[index + 1 :]):
+            return Streak()
+        latest, lasting = (
+            replace(one, at=bursts[-1].last, request_id=None) if one and one.at == at else one
+            for one in (self.latest, self.latest_lasting)
+        )
+        return Streak(bursts, latest, lasting)
+
+    def not_after(self, moment: float) -> "Streak":
+        """Failures that a clock which ran ahead put after `moment` are moved to it."""
+        if self.until <= moment:
+            return self
+        bursts = (Burst(min(b.last, moment), min(b.first, moment), b.size) for b in self.bursts)
+        latest, lasting = (
+            one and replace(one, at=min(one.at, moment))
+            for one in (self.latest, self.latest_lasting)
+        )
+        return Streak(tuple(bursts), latest, lasting)
+
+
+def _rest(burst: Burst, moment: float) -> Burst:
+    if moment <= burst.first:
+        return burst
+    share = (burst.last - moment) / (burst.last - burst.first)
+    return Burst(burst.last, moment, max(round(burst.size * share), 1))
+
+
+def _later(one: StreakFailure | None, other: StreakFailure | None) -> StreakFailure | None:
+    if one is None or other is None:
+        return one or other
+    return max(other, one, key=lambda failure: (failure.at, failure.request_id or ""))

@@ -1,0 +1,195 @@
+"""The one job that applies the rules for incidents and dark accounts, and raises their events.
+
+Each step is one transaction under the aggregates lock, which takes its input and writes its state
+and its events together. So neither a restart nor a second replica can repeat one or lose one.
+"""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection
+
+from tellwhy import Event
+from tellwhy._internal import to_wire
+from tellwhy_services.alerts.activity import MAX_CLOCK_LEAD_S
+from tellwhy_services.alerts.announcing import announce_account, announce_connection
+from tellwhy_services.alerts.counts import Counts
+from tellwhy_services.alerts.dark import end_spells, spells
+from tellwhy_services.alerts.detector import GRACE_S, HOLD_PER_WAIT, Changes, by_connection
+from tellwhy_services.alerts.events import IncidentOpened, IncidentResolved, IncidentUpdated
+from tellwhy_services.alerts.incident import Change, Incident, Milestone
+from tellwhy_services.background import repeat
+from tellwhy_services.queries.incidents import sample_request_id, summary_of
+from tellwhy_services.settings import Settings
+from tellwhy_services.store import Store, activity, call_counts
+from tellwhy_services.store.database import lock_aggregates, try_lock_aggregates
+from tellwhy_services.store.incidents import (
+    read_incident,
+    read_incidents,
+    read_open_for_update,
+    write_incidents,
+)
+from tellwhy_services.store.writes import append_events
+
+_INTERVAL_S = 2
+# With thousands dark, checks come less often, so that they take about 1% of a core.
+_REST_PER_CPU_S = 100
+_MAX_REST_S = 30
+# How long a clock that has jumped must stay there before it is believed.
+_CLOCK_SETTLES_S = 30
+# An import's batches wait their turn behind the alerts.
+_IMPORT_STEPS_PER_CHECK = 5
+_EVENT_OF: dict[Change, type[Event]] = {"opened": IncidentOpened, "resolved": IncidentResolved}
+
+
+def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
+    def run(stop: threading.Event) -> None:
+        offset = time.time() - time.monotonic()
+
+        def step() -> None:
+            nonlocal offset
+            if abs(time.time() - time.monotonic() - offset) > MAX_CLOCK_LEAD_S:
+                # A day that passed in a moment would resolve every incident.
+                stop.wait(_CLOCK_SETTLES_S)
+            offset, started = time.time() - time.monotonic(), time.thread_time()
+            check(settings, store, time.time())
+            rest_s = min((time.thread_time() - started) * _REST_PER_CPU_S, _MAX_REST_S)
+            next_minute_s = 60 - (time.time() - GRACE_S) % 60
+            stop.wait(min(rest_s, next_minute_s - _INTERVAL_S))
+
+        repeat("Watching for incidents and dark accounts", step, _INTERVAL_S, stop)
+
+    return run
+
+
+def check(settings: Settings, store: Store, now: float) -> None:
+    """Does nothing while another process holds the lock: the next check makes up for it."""
+    current = int((now - GRACE_S) // 60 * 60)
+    more = True
+    while more:
+        with store.write() as db:
+            if not try_lock_aggregates(db):
+                return
+            activity.adopt_old_activities(db)
+            changes, more = _judge_calls(db, settings, current, now)
+            resolved = [incident for change, incident in changes if change == "resolved"]
+            if resolved or not more:
+                _announce_dark(db, settings, resolved, now)
+    for _ in range(_IMPORT_STEPS_PER_CHECK):
+        with store.write() as db:
+            if not (try_lock_aggregates(db) and _keep_imported(db, current)):
+                return
+
+
+def reset_connection(settings: Settings, store: Store, name: str, now: float) -> None:
+    """The operator says that it is mended, or retired. Its incidents are resolved."""
+    with store.write() as db:
+        lock_aggregates(db)
+        activity.mark_mended(db, ("connection", name))
+        detector = call_counts.read_detectors(db, [name])[name]
+        detector.reset()
+        changes = detector.expire(
+            [i for i in read_open_for_update(db) if i.connection == name], now
+        )
+        resolved = [incident for _, incident in changes]
+        call_counts.write_detectors(db, [detector])
+        write_incidents(db, resolved)
+        append_events(db, [_incident_event(db, settings, *change) for change in changes])
+        _announce_dark(db, settings, resolved, now)
+
+
+def _judge_calls(
+    db: Connection, settings: Settings, current: int, now: float
+) -> tuple[Changes, bool]:
+    """Judges some of the minutes before `current`, and says whether more may be waiting."""
+    if call_counts.read_judged_minute(db) == current:
+        return [], False
+    minutes = call_counts.take_batches(db, current, imported=False)
+    news: defaultdict[str, dict[int, dict[str, Counts]]] = defaultdict(dict)
+    for minute, counts in minutes.items():
+        for name, models in by_connection(counts).items():
+            news[name][minute] = models
+    incidents = read_open_for_update(db)
+    detectors = call_counts.read_detectors(db, {*news, *(one.connection for one in incidents)})
+    changes: Changes = []
+    hold_s = HOLD_PER_WAIT * settings.alerts.recovered_after.total_seconds()
+    for name, detector in sorted(detectors.items()):
+        ongoing = [one for one in incidents if one.connection == name]
+        for models in news[name].values():
+            for model, one in models.items():
+                detector.thin(model, one)
+        for minute, models in detector.join_late(news[name]).items():
+            changes += detector.observe(minute, models, ongoing, now, hold_s)
+        changes += detector.expire(ongoing, now)
+    call_counts.add_counts(db, minutes)
+    call_counts.write_detectors(db, detectors.values())
+    write_incidents(db, incidents + [one for change, one in changes if change == "opened"])
+    append_events(db, [_incident_event(db, settings, *change) for change in changes])
+    if not (more := call_counts.has_live_batches(db, current)):
+        call_counts.write_judged_minute(db, current)
+    return changes, more
+
+
+def _keep_imported(db: Connection, current: int) -> bool:
+    """History is counted, and only a replay judges it."""
+    minutes = call_counts.take_batches(db, current, imported=True)
+    if minutes:
+        call_counts.add_counts(db, minutes)
+    return bool(minutes)
+
+
+def _incident_event(
+    db: Connection, settings: Settings, change: Change, incident: Incident
+) -> dict[str, Any]:
+    shown = msgspec.structs.asdict(summary_of(settings, incident))
+    shown |= {"incident_id": incident.id, "since": datetime.fromtimestamp(incident.started_at, UTC)}
+    shown |= {"change": change, "duration_s": max(incident.last_harm_at - incident.started_at, 0)}
+    kind = _EVENT_OF.get(change, IncidentUpdated)
+    event = kind(**{name: shown[name] for name in kind.__dataclass_fields__ if name in shown})
+    return to_wire(event, request_id=sample_request_id(db, incident))
+
+
+def _announce_dark(
+    db: Connection, settings: Settings, resolved: list[Incident], now: float
+) -> None:
+    incidents, connections = read_incidents(db, only_open=True), activity.read_connections(db)
+    accounts, limits = activity.read_watched_accounts(db), settings.alerts
+    successors = activity.read_for_update(
+        db, {("account", one.merged_into) for one in accounts.values() if one.merged_into}
+    )
+    events, changed = [], []
+    for one in (*connections.values(), *accounts.values()):
+        before, (kind, name) = msgspec.json.encode(one), one.subject
+        one.heal(now)
+        if kind == "connection":
+            of_errors = (i for i in incidents if i.connection == name and i.kind == "errors")
+            incident = next(of_errors, None)
+            if (news := announce_connection(one, incident, limits, now)) and incident:
+                _note_on_timeline(
+                    db, incident.id, Milestone(now, "dark" if one.alert else "serving")
+                )
+        else:
+            calls = successors["account", one.merged_into] if one.merged_into else one
+            dark_after_s = limits.dark_after.total_seconds()
+            found = spells(calls, connections, dark_after_s)
+            if end_spells(calls, found, resolved, now, dark_after_s):
+                found = spells(calls, connections, dark_after_s)
+            news = announce_account(one, calls, found, incidents, limits, now)
+        if news:
+            account_id = name if kind == "account" else None
+            events.append(to_wire(news[0], account_id=account_id, request_id=news[1]))
+        if msgspec.json.encode(one) != before:
+            changed.append(one)
+    activity.write_activities(db, changed)
+    append_events(db, events)
+
+
+def _note_on_timeline(db: Connection, incident_id: str, milestone: Milestone) -> None:
+    if incident := read_incident(db, incident_id):
+        incident.timeline.append(milestone)
+        write_incidents(db, [incident])
