@@ -9,9 +9,9 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import select
 
 from tellwhy._internal import Call, Evidence, RequestRecord, Verdict, judge
+from tellwhy_services.alerts.counts import UNANSWERED_S
 from tellwhy_services.store.rows import Row
 from tellwhy_services.store.schema import requests
-from tellwhy_services.streaks import UNANSWERED_S
 
 _COLUMNS = [name for name in RequestRecord.__struct_fields__ if name in requests.c]
 _NOT_COLUMNS = [name for name in RequestRecord.__struct_fields__ if name not in requests.c]

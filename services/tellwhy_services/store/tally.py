@@ -15,9 +15,7 @@ from loguru import logger
 from sqlalchemy import Connection, delete, insert, select
 
 from tellwhy._internal import RequestRecord
-from tellwhy_services.store.activity import merge_activities
 from tellwhy_services.store.call_metrics import CallMetrics
-from tellwhy_services.store.corrections import take_back
 from tellwhy_services.store.database import (
     Store,
     defer,
@@ -25,9 +23,9 @@ from tellwhy_services.store.database import (
     try_lock_aggregates,
     upsert,
 )
+from tellwhy_services.store.observations import Observations
 from tellwhy_services.store.schema import request_counts, totals, uncounted, writers
 from tellwhy_services.store.writes import add_to_counts
-from tellwhy_services.streaks import Activities
 
 # The metrics of the `totals` table, and what their labels are.
 REQUESTS = "requests"  # the code, `ok` or `cancelled`
@@ -61,7 +59,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.totals: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self.activities = Activities()
+        self._observations = Observations()
         self._calls = CallMetrics()
         self._counts: Counter[tuple[int, str, str, str, str]] = Counter()
 
@@ -70,12 +68,9 @@ class Tally:
 
     def add(self, record: RequestRecord, times: int = 1) -> None:
         """With `times` of -1, it takes back a record that was counted."""
-        is_late = record.service and time.time() - record.time - record.duration_s > 3600
-        is_history = bool(record.imported or is_late)
-        if times > 0:
-            self.activities.add(record, witnessed=not is_history)
+        self._observations.add(record, times)
         code = record.code or (CANCELLED if record.cancelled else "")
-        if not is_history:
+        if not record.imported:
             self.totals[REQUESTS, code or "ok"] += times
             if record.code:
                 connection = record.connection if record.service is None else None
@@ -100,7 +95,7 @@ class Tally:
             if emptied := {minute for (minute, *_), n in self._counts.items() if n < 0}:
                 gone = request_counts.c.minute.in_(emptied) & (request_counts.c["count"] <= 0)
                 db.execute(request_counts.delete().where(gone))
-            merge_activities(db, self.activities)
+            self._observations.write(db)
 
 
 def is_keyless_probe(record: RequestRecord) -> bool:
@@ -160,10 +155,8 @@ def _count(db: Connection, changes: list[Change]) -> bool:
     is_behind = len(batches) == _MAX_BATCHES
     for batch in batches if is_behind else [*batches, changes]:
         tally = Tally()
-        added = {new.id for _, new in batch if new}
         for old, new in batch:
             if old:
-                take_back(db, old, new, added)
                 tally.add(old, -1)
             if new:
                 tally.add(new)

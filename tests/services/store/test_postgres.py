@@ -93,7 +93,8 @@ def test_a_batch_that_is_written_again_after_a_lost_commit_counts_once(postgres_
     with postgres_store.read() as db:
         assert tally.read_totals(db)[tally.REQUESTS] == {"allowance_exhausted": 3}
         assert sum(db.scalars(select(schema.request_counts.c["count"]))) == 3
-        assert read_activities(db, [("account", "a")])["account", "a"].general.failures == 3
+        (failing,) = read_activities(db, [("account", "a")])["account", "a"].failing.values()
+        assert failing.count == 3
     assert column(postgres_store, "SELECT message FROM logs") == ["Once."]
 
 

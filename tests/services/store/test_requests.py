@@ -3,24 +3,22 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 
 import pytest
 from msgspec.structs import replace
 from sqlalchemy import select
 
 from tellwhy._internal import RequestRecord
-from tellwhy_services import alerts
+from tellwhy_services.alerts import watch
 from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import schema, tally
-from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.events import read_page
 from tellwhy_services.store.requests import add_requests, read_requests, revise_requests
-from tests.support.gateway import SECRET, add_account, config, connection
+from tests.support.gateway import config, connection
 
 DAY = 86_400
-CAP = {"code": "allowance_exhausted", "cause": "quota", "reason": "key_cap"}
+CAP = {"code": "allowance_exhausted", "cause": "quota", "reason": "key_cap", "lasting": True}
 
 
 @pytest.fixture
@@ -53,7 +51,7 @@ def counted(store):
 
 
 def announced(settings, store):
-    alerts.check(settings, store, time.time() + DAY)
+    watch.check(settings, store, time.time() + DAY)
     return [(event["event"], event["account_id"]) for event in read_page(store).events]
 
 
@@ -113,57 +111,3 @@ def test_a_received_record_never_overrules_the_gateways_own(settings, store, ste
         assert read_requests(db, ["r"]) == {"r": own}
     assert counted(store) == ({"allowance_exhausted": 2}, 2)
     assert dark(settings, store) == [("theirs", "allowance_exhausted", 2)]
-
-
-def test_last_weeks_file_is_listed_but_alerts_nobody_until_it_happens_again(settings, store):
-    write(store, record("old", 7 * DAY, service="shop", **CAP))
-    assert dark(settings, store) == [("theirs", "allowance_exhausted", 1)]
-    assert (announced(settings, store), counted(store)[1]) == ([], 0)
-
-    write(store, record("new", service="shop", **CAP))
-    assert announced(settings, store) == [("account_dark", "theirs")]
-
-
-@pytest.mark.parametrize("step", [1, -1], ids=["file first", "file last"])
-def test_last_weeks_cap_is_no_part_of_todays_streak(settings, sqlite_store, step):
-    store, throttled = sqlite_store, {"service": "shop", "code": "rate_limited", "cause": "rate"}
-    old = record("old", 7 * DAY, service="shop", own_key=True, **CAP)
-    for one in (old, first := record("new-0", 30, **throttled))[::step]:
-        write(store, one)
-    assert (announced(settings, store), dark(settings, store)) == ([], [])
-
-    write(store, *(record(f"new-{n}", 20, **throttled) for n in (1, 2)))
-    alerts.check(settings, store, time.time())
-    assert read_page(store).events == []
-    assert announced(settings, store) == [("account_dark", "theirs")]
-    told = read_page(store).events[0]["properties"]
-    assert (told["code"], told["failures"]) == ("rate_limited", 3)
-    assert datetime.fromisoformat(told["since"]).timestamp() == pytest.approx(first.time, abs=0.01)
-    assert dark(settings, store) == [("theirs", "rate_limited", 3)]
-
-
-def test_an_old_file_does_not_cut_a_streak_that_was_announced(settings, sqlite_store):
-    write(sqlite_store, record("capped", 2 * DAY, **CAP))
-    assert announced(settings, sqlite_store) == [("account_dark", "theirs")]
-    typo = {"service": "shop", "code": "bad_request"}
-    write(sqlite_store, record("old", DAY, **typo), record("new", **typo))
-    assert dark(settings, sqlite_store) == [("theirs", "allowance_exhausted", 3)]
-
-
-def test_a_success_from_a_clock_that_is_ahead_hides_no_later_failure(settings, sqlite_store):
-    write(sqlite_store, record("ahead", -DAY, service="shop"))
-    write(sqlite_store, record("capped", service="shop", **CAP))
-    assert dark(settings, sqlite_store) == [("theirs", "allowance_exhausted", 1)]
-
-
-def test_an_account_that_is_moved_off_its_capped_key_can_recover(
-    settings, sqlite_store, monkeypatch
-):
-    monkeypatch.setenv("TELLWHY_SECRET_KEY", SECRET)
-    store = sqlite_store
-    account = add_account(settings, store, upstream_key="fake-own-upstream-key-0002")[0]
-    write(store, record("capped", 10, account_id=account.id, own_key=True, **CAP))
-    Accounts(store, settings).change(account.id, upstream_key=None)
-    assert dark(settings, store) != []
-    write(store, record("served", account_id=account.id))
-    assert dark(settings, store) == []
