@@ -27,13 +27,13 @@ def command(files: tuple[Path, ...], as_json: bool) -> None:
     """Load spans and logs from OTLP/JSON files into the store.
 
     A file holds one request, or one a line as a Collector writes them. It may be gzipped, and -
-    is standard input. Loading a file twice stores nothing twice. Requests that are more than an
-    hour old are listed and explained, but raise no alert.
+    is standard input. Loading a file twice stores nothing twice. What is imported is history: it
+    is listed and explained, but raises no alert.
     """
     results = [ImportResult(str(path)) for path in files]
     settings = load_settings(config_path(), required=False)
     with open_store(settings) as store, inputs.progress_bars() as progress:
-        loader = Loader(settings, store)
+        loader = Loader(settings, store, imported=True)
         for path, result in zip(files, results, strict=True):
             try:
                 with inputs.opened(path, progress) as stream:

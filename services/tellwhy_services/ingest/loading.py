@@ -1,28 +1,29 @@
-"""Puts what was received in the store, and keeps one record for each request in it.
+"""Stores what was received, and keeps one record for each piece of work in it.
 
 A trace arrives in pieces and in any order. Each piece is read together with what is stored of its
 trace, and the records follow: one is added, revised, or withdrawn because it turns out to be part
-of another request.
+of other work.
 """
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from tellwhy._internal import REQUEST_ID, RequestRecord
-from tellwhy_services.ingest.otlp import Batch, Log, Span
+from tellwhy._internal import RequestRecord
+from tellwhy._internal import attributes as names
+from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.ingest.otlp import Batch, Span
+from tellwhy_services.ingest.records import RecordMaker
 from tellwhy_services.ingest.rows import Invalid, RowMaker, is_event
-from tellwhy_services.ingest.traces import RecordMaker, RequestSpans, requests_in, span_reference
+from tellwhy_services.ingest.work import Work, work_in
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, received
 from tellwhy_services.store.requests import (
-    HISTORY_AFTER_S,
     add_requests,
     read_requests,
     revise_requests,
@@ -30,164 +31,210 @@ from tellwhy_services.store.requests import (
 )
 from tellwhy_services.store.rows import SERVICE, Row
 
-# Few enough that the gateway's own writes never wait long for the lock.
-_ROWS_PER_TRANSACTION = 1000
+# An SDK's whole batch. On PostgreSQL each trace takes a lock, and the server has about 6,400.
+_ROWS_PER_TRANSACTION = 512
+_LOCKED_TRACE_WAITS_S = (0.02, 0.05, 0.1, 0.3, 0.5)
+_CLOCK_SKEW_S = 5
+
+# A trace's spans by their ids.
+_Trace = dict[str, Row]
 
 
 @dataclass
 class Loaded:
-    """The counts include repeats, and events are log records. `rejected` says what is wrong."""
+    """The counts include repeats, and events are log records. `rejected` says what is wrong.
+
+    `latest` has the time at which each service's latest span ended, by its own clock.
+    """
 
     spans: int = 0
     logs: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
+    latest: dict[str | None, float] = field(default_factory=dict)
 
     def why_rejected(self) -> str:
         return " ".join(f"Rejected {count}, because {why}." for why, count in self.rejected.items())
 
 
-class _Candidate(NamedTuple):
-    """`earlier_ids` are those under which part of the request may be stored already."""
-
-    request: RequestSpans
-    record: RequestRecord
-    is_wanted: bool
-    earlier_ids: Collection[str]
-
-
 class Loader:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    """What is `imported` is history: its records raise no alert, and its events reach no sink."""
+
+    def __init__(self, settings: Settings, store: Store, *, imported: bool = False) -> None:
         self._store = store
-        self._maker = RecordMaker(settings.ingest, settings.diagnosis.as_rules())
+        self._imported = imported
+        self._maker = RecordMaker(settings.ingest, settings.diagnosis.as_rules(), imported=imported)
 
     def load(self, batch: Batch) -> Loaded:
         """Raises `StoreUnavailable`. Loading the batch again then adds only what is missing."""
         loaded, now = Loaded(), time.time()
         row_maker = RowMaker({}, now)
+        locked: dict[str, _Trace] = {}
         while some := list(islice(batch.records, _ROWS_PER_TRANSACTION)):
-            spans, logs, events = [], [], []
+            traces: dict[str, _Trace] = defaultdict(dict)
+            logs, events = [], []
             for one in some:
                 if one.resource is not row_maker.resource:
                     row_maker = RowMaker(one.resource, now)
                 try:
                     if isinstance(one, Span):
-                        spans.append(row_maker.span_row(one))
-                    elif is_event(one) and not _is_history(one, now):
+                        row = row_maker.span_row(one)
+                        traces[one.trace_id].setdefault(one.span_id, row)
+                        loaded.spans += 1
+                        if one.end_ns / 1e9 > loaded.latest.get(row["service"], 0):
+                            loaded.latest[row["service"]] = one.end_ns / 1e9
+                    elif is_event(one) and not self._imported:
                         events.append(row_maker.wire_event(one))
                     else:
                         logs.append(row_maker.log_row(one))
                 except Invalid as error:
                     loaded.rejected[str(error)] += 1
-            if spans or logs or events:
+            if traces or logs or events:
                 with self._store.write() as db:
-                    self._add_spans(db, spans)
+                    for trace_id, spans in self._add_traces(db, traces).items():
+                        locked.setdefault(trace_id, {}).update(spans)
                     received.add_logs(db, logs)
                     received.add_events(db, events)
-            loaded.spans += len(spans)
             loaded.logs += len(logs) + len(events)
+        self._add_locked(locked)
         return loaded
 
-    def review(self, trace_ids: Collection[str]) -> None:
-        """Read stored traces again, because the gateway has recorded a request of them since."""
-        with self._store.write() as db:
-            received.lock_ingest(db)
-            traces = received.read_traces(db, trace_ids)
-            whole = {trace_id: _by_id(spans) for trace_id, spans in traces.items()}
-            self._update_records(db, whole, traces)
+    def _add_locked(self, traces: dict[str, _Trace]) -> None:
+        """Traces that another replica was writing. If it has frozen, only their sender waits."""
+        for wait_s in _LOCKED_TRACE_WAITS_S if traces else ():
+            time.sleep(wait_s)
+            while some := dict(islice(traces.items(), _ROWS_PER_TRANSACTION)):
+                with self._store.write() as db:
+                    still_locked = self._add_traces(db, some)
+                for trace_id in some.keys() - still_locked.keys():
+                    del traces[trace_id]
+                if still_locked:
+                    break
+            if not traces:
+                return
+        if traces:
+            raise StoreUnavailable("Another inspector is still writing a trace of this batch.")
 
-    def _add_spans(self, db: Connection, rows: list[Row]) -> None:
-        if not rows:
-            return
-        arrived: dict[str, dict[str, Row]] = defaultdict(dict)
-        for row in rows:
-            arrived[row["trace_id"]].setdefault(row["span_id"], row)
-        received.lock_ingest(db)
-        stored = received.read_traces(db, arrived)
-        received.add_spans(db, rows)
-        self._update_records(db, arrived, stored)
+    def _add_traces(self, db: Connection, traces: dict[str, _Trace]) -> dict[str, _Trace]:
+        """Returns those that another replica has locked, which are not stored."""
+        if not traces:
+            return {}
+        locked = {one: traces[one] for one in received.try_lock_traces(db, traces)}
+        if locked:
+            traces = {one: spans for one, spans in traces.items() if one not in locked}
+        stored = received.read_traces(db, traces)
+        recorded = received.records_of_traces(db, traces)
+        received.add_spans(db, [span for spans in traces.values() for span in spans.values()])
+        changes = _Changes()
+        for trace_id, spans in traces.items():
+            self._plan(db, changes, spans, stored.get(trace_id, ()), recorded.get(trace_id, ()))
+        changes.write(db)
+        return locked
 
-    def _update_records(
-        self, db: Connection, arrived: dict[str, dict[str, Row]], stored: dict[str, list[Row]]
+    def _plan(
+        self,
+        db: Connection,
+        changes: "_Changes",
+        arrived: _Trace,
+        stored: Sequence[Row],
+        recorded: Sequence[received.Recorded],
     ) -> None:
-        candidates = [
-            candidate
-            for trace_id, spans in arrived.items()
-            for candidate in self._candidates(db, spans, stored.get(trace_id))
-        ]
-        if not candidates:
+        """Adds to `changes` what the spans that `arrived` mean for the records of their trace."""
+        if any(one.service is None for one in recorded) or any(span["own"] for span in stored):
             return
-        ids = {one.record.id for one in candidates}
-        gateways = received.known_to_gateway(db, arrived, ids)
-        records = _Records(read_requests(db, ids.union(*(one.earlier_ids for one in candidates))))
-        for one in candidates:
-            is_gateways = one.record.trace_id in gateways or one.record.id in gateways
-            records.put(one._replace(is_wanted=False) if is_gateways else one)
-        records.write(db)
-
-    def _candidates(
-        self, db: Connection, arrived: dict[str, Row], stored: list[Row] | None
-    ) -> Iterator[_Candidate]:
-        """The requests of one trace that have any of the spans that `arrived`."""
-        spans = (arrived | _by_id(stored)).values() if stored else arrived.values()
-        is_gateways = stored and any(span["own"] for span in stored)
-        for request in requests_in(spans):
-            if stored and not any(span["span_id"] in arrived for span in request.spans):
+        known = {span["span_id"]: span for span in stored}
+        spans = arrived | known
+        found = work_in(spans.values(), self._maker.account_keys)
+        earlier: dict[str | None, str] = {}
+        if known or recorded:
+            changed = _with_ancestors(arrived.keys() - known.keys(), spans)
+            found = [work for work in found if _is_changed(work, changed)]
+            changed.update(span["span_id"] for work in found for span in work.spans)
+            roots = ((_root_of(one, spans), one.id) for one in recorded)
+            earlier = {root: request_id for root, request_id in roots if root in changed}
+        for work in found:
+            if work.root["service"] == SERVICE and received.gateway_skips_records(db):
                 continue
-            is_wanted = not (
-                is_gateways
-                or self._maker.is_noise(request)
-                or (request.root["service"] == SERVICE and received.gateway_skips_records(db))
-            )
-            if is_wanted or stored:
-                earlier_ids = self._maker.possible_ids(request) if stored else ()
-                yield _Candidate(request, self._maker.record(request), is_wanted, earlier_ids)
+            if record := self._maker.record_to_store(work):
+                changes.put(record, work, earlier.pop(record.span_id, None))
+        changes.withdrawn += earlier.values()
 
 
-class _Records:
-    """The stored records that a batch can touch, as the batch changes them."""
+class _Changes:
+    """What one transaction does to the stored records."""
 
-    def __init__(self, stored: dict[str, RequestRecord]) -> None:
-        self._stored = stored
-        self._current = dict(stored)
-        # For a current id, the stored record that it carries on.
-        self._origins = {request_id: request_id for request_id in stored}
+    def __init__(self) -> None:
+        self.withdrawn: list[str] = []
+        self._revised: list[RequestRecord] = []
+        self._added: list[RequestRecord] = []
+        # The records whose ids our library or the service itself chose, and not a caller.
+        self._trusted_ids: set[str] = set()
 
-    def put(self, candidate: _Candidate) -> None:
-        request, record, is_wanted, earlier_ids = candidate
-        found = (self._current.get(one) for one in sorted(earlier_ids))
-        origins = [self._remove(one.id) for one in list(found) if one and request.gave(one)]
-        if is_wanted and (other := self._current.get(record.id)):
-            if other.service == record.service and REQUEST_ID not in request.attributes:
-                # A caller chose this id, and has used it again for a retry.
-                record = replace(
-                    record, id=span_reference(request.root), client_request_id=record.id
-                )
-            elif other.service and record.duration_s > other.duration_s:
-                # Two services saw one request, in different traces. The outer one took longer.
-                origins.insert(0, self._remove(other.id))
-            else:
-                is_wanted = False
-        if is_wanted:
-            self._current[record.id] = record
-            if origin := record.id if record.id in origins else next(filter(None, origins), None):
-                self._origins[record.id] = origin
+    def put(self, record: RequestRecord, work: Work, stored_id: str | None) -> None:
+        """`stored_id` is that of the record which the same root span has already."""
+        if stored_id == record.id:
+            self._revised.append(record)
+            return
+        self._added.append(record)
+        if stored_id:
+            self.withdrawn.append(stored_id)
+        if names.REQUEST_ID in work.attributes:
+            self._trusted_ids.add(record.id)
 
     def write(self, db: Connection) -> None:
-        withdraw_requests(db, self._stored.keys() - self._origins.values())
-        carried_on = (self._current[request_id] for request_id in self._origins)
-        changed = [one for one in carried_on if one != self._stored[self._origins[one.id]]]
-        revise_requests(db, changed, self._origins)
-        add_requests(db, [one for one in self._current.values() if one.id not in self._origins])
+        withdraw_requests(db, self.withdrawn)
+        revise_requests(db, self._revised)
+        gateways = received.upstream_ids_of_gateway(db, [one.id for one in self._added])
+        wanted = [one for one in self._added if one.id not in gateways]
+        added = add_requests(db, wanted)
+        if len(added) < len(wanted):
+            spans = {(one.trace_id, one.span_id) for one in added}
+            self._add_again(db, [one for one in wanted if (one.trace_id, one.span_id) not in spans])
 
-    def _remove(self, request_id: str) -> str | None:
-        del self._current[request_id]
-        return self._origins.pop(request_id, None)
+    def _add_again(self, db: Connection, refused: list[RequestRecord]) -> None:
+        """For records whose ids are taken. Callers choose ids, so one proves nothing."""
+        holders = read_requests(db, {one.id for one in refused})
+        renamed, outer = [], {}
+        for record in refused:
+            holder = holders.get(record.id)
+            if holder and holder.service is None:
+                continue
+            if not (holder and record.id in self._trusted_ids and _are_one_request(record, holder)):
+                own_id = f"{record.trace_id}-{record.span_id}"
+                renamed.append(replace(record, id=own_id, client_request_id=record.id))
+            elif record.duration_s > holder.duration_s:
+                outer[record.id] = holders[record.id] = record
+        revise_requests(db, list(outer.values()))
+        add_requests(db, renamed)
 
 
-def _by_id(spans: Iterable[Row]) -> dict[str, Row]:
-    return {span["span_id"]: span for span in spans}
+def _are_one_request(one: RequestRecord, other: RequestRecord) -> bool:
+    """Two services saw it in different traces, because the outer one forwarded only its id."""
+    inner, outer = sorted((one, other), key=lambda record: record.duration_s)
+    return (
+        one.service != other.service
+        and one.trace_id != other.trace_id
+        and None not in (one.status, other.status)
+        and len({one.account_id, other.account_id} - {None}) < 2
+        and -_CLOCK_SKEW_S <= inner.time - outer.time <= outer.duration_s + _CLOCK_SKEW_S
+    )
 
 
-def _is_history(event: Log, now: float) -> bool:
-    """To store an event is to deliver it, and last week's must not reach anyone today."""
-    return 0 < event.time_ns < (now - HISTORY_AFTER_S) * 1e9
+def _with_ancestors(span_ids: Collection[str], spans: _Trace) -> set[str]:
+    found: set[str] = set()
+    for span_id in span_ids:
+        while span_id in spans and span_id not in found:
+            found.add(span_id)
+            span_id = spans[span_id]["parent_id"]
+    return found
+
+
+def _is_changed(work: Work, changed: set[str]) -> bool:
+    # A branch of a batch becomes work of its own when a sibling turns out to be another account's.
+    is_branch = work.root["kind"] != "server" and work.root["parent_id"] in changed
+    return is_branch or work.root["span_id"] in changed
+
+
+def _root_of(recorded: received.Recorded, spans: _Trace) -> str | None:
+    """Before format 0006 a record did not name its span, but it has that span's duration."""
+    alike = (key for key, span in spans.items() if span["duration_s"] == recorded.duration_s)
+    return recorded.span_id or next((key for key in alike if spans[key]["kind"] == "server"), None)

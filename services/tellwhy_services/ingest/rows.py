@@ -12,13 +12,9 @@ import msgspec
 
 from tellwhy import scrub
 from tellwhy._internal import (
-    ERROR_CODE,
-    ERROR_KIND,
-    ERROR_TYPE,
     EVENT_NAME,
     LOG_RECORD_UID,
     MARK,
-    REQUEST_ID,
     declared_events,
     is_content_attribute,
     one_line,
@@ -35,7 +31,7 @@ from tellwhy_services.ingest.otlp import (
     ReceivedSpanEvent,
     Span,
 )
-from tellwhy_services.ingest.span_errors import name_in
+from tellwhy_services.ingest.values import name_in
 from tellwhy_services.store.rows import Row
 from tellwhy_services.times import iso
 
@@ -57,7 +53,9 @@ _CURRENT_HTTP_NAMES = {
     "net.peer.name": "server.address",
     "net.peer.port": "server.port",
 }
-_FAILURE_MARKS = frozenset((ERROR_CODE, ERROR_KIND, ERROR_TYPE))
+_FAILURE_MARKS = frozenset(
+    (names.ERROR_CODE, names.ERROR_CAUSE, names.ERROR_KIND, names.ERROR_TYPE)
+)
 _PLAIN_TYPES = frozenset((str, int, bool))
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _LEVEL_OF_TEXT = {level[:3]: level for level in _LEVELS} | {"FAT": "CRITICAL"}
@@ -86,7 +84,7 @@ class RowMaker:
             "trace_id": span.trace_id,
             "span_id": span.span_id,
             "parent_id": span.parent_id if span.parent_id.strip("0") else None,
-            "request_id": _request_id(attributes.get(REQUEST_ID)),
+            "request_id": _request_id(attributes.get(names.REQUEST_ID)),
             "own": False,
             "failed": _has_failed(span.status, attributes),
             "service": self._service,
@@ -111,7 +109,9 @@ class RowMaker:
             attributes["event.name"] = event_name = _name(event_name)
         body = None if is_content_attribute(event_name) else log.body
         row = {
-            "request_id": _request_id(attributes.get(REQUEST_ID) or attributes.get("request_id")),
+            "request_id": _request_id(
+                attributes.get(names.REQUEST_ID) or attributes.get("request_id")
+            ),
             "trace_id": _id_or_none(_TRACE_ID, log.trace_id),
             "span_id": _id_or_none(_SPAN_ID, log.span_id),
             "own": False,
@@ -147,7 +147,7 @@ class RowMaker:
             "event": name,
             "time": iso(min(self._seconds(log.time_ns), self._received_at)),
             "account_id": name_in(attributes, names.ACCOUNT_ID),
-            "request_id": _request_id(attributes.get(REQUEST_ID)),
+            "request_id": _request_id(attributes.get(names.REQUEST_ID)),
             "properties": _properties(name, {} if log.body is None else log.body),
         }
 

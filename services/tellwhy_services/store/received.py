@@ -1,10 +1,11 @@
 """What ingest writes and reads back: other services' spans, logs and events."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, exists, func, or_, select, text
 
 from tellwhy import Code
 from tellwhy._internal import CapExhausted
@@ -16,21 +17,46 @@ from tellwhy_services.store.writes import append_events, insert_new
 # A batch job can put any number of requests in one trace. Only its latest spans are read again.
 MAX_SPANS_OF_A_TRACE = 2000
 _MAX_SPANS_READ = 20_000
-_INGEST_LOCK = 0x74656C6C_696E67
 _READ_BACK = select(*(one for one in spans.c if one.name not in ("seq", "links", "resource")))
 _trace_sizes = Lookup(
     select(spans.c.trace_id, func.count()).group_by(spans.c.trace_id), spans.c.trace_id
 )
-_gateways_traces, _gateways_upstream_ids = (
-    Lookup(select(column).distinct().where(requests.c.service.is_(None)), column)
-    for column in (requests.c.trace_id, requests.c.upstream_request_id)
+_gateways_upstream_ids = Lookup(
+    select(requests.c.upstream_request_id).where(requests.c.service.is_(None)),
+    requests.c.upstream_request_id,
+)
+# Locks of two 32-bit keys, so that they cannot collide with the store's own 64-bit ones.
+_TRY_LOCK_TRACES = text(
+    "SELECT id FROM json_array_elements_text(CAST(:ids AS json)) AS id"
+    " WHERE NOT pg_try_advisory_xact_lock(1, hashtext(id))"
+)
+_LOCK_REQUESTS = text(
+    "SELECT pg_advisory_xact_lock(2, hashtext(id))"
+    " FROM json_array_elements_text(CAST(:ids AS json)) AS id"
 )
 
 
-def lock_ingest(db: Connection) -> None:
-    """Two replicas that each get half of a trace must not both miss the other half."""
-    if db.dialect.name != "sqlite":
-        db.execute(select(func.pg_advisory_xact_lock(_INGEST_LOCK)))
+class Recorded(NamedTuple):
+    """Which work a stored record is of. `service` is None for the gateway's."""
+
+    trace_id: str
+    id: str
+    span_id: str | None
+    service: str | None
+    duration_s: float
+
+
+_records_of_traces = Lookup(select(*requests.c[Recorded._fields]), requests.c.trace_id)
+
+
+def try_lock_traces(db: Connection, trace_ids: Collection[str]) -> Sequence[str]:
+    """Locks those that are free until the transaction ends, and returns the others.
+
+    Two replicas that each get half of a trace must not both miss the other half.
+    """
+    if db.dialect.name == "sqlite":
+        return ()
+    return db.scalars(_TRY_LOCK_TRACES, {"ids": json.dumps(list(trace_ids))}).all()
 
 
 def add_spans(db: Connection, rows: Sequence[Row]) -> None:
@@ -44,8 +70,10 @@ def add_logs(db: Connection, rows: Sequence[Row]) -> None:
 def add_events(db: Connection, wire_events: Sequence[Mapping[str, Any]]) -> None:
     """A request has one cap event, whether its service sends it or it is made from its spans."""
     capped = {one["request_id"] for one in wire_events if one["event"] == CapExhausted.event_name}
-    if capped:
-        lock_ingest(db)
+    if capped := capped - {None}:
+        if db.dialect.name != "sqlite":
+            # In one order, so that two replicas cannot deadlock.
+            db.execute(_LOCK_REQUESTS, {"ids": json.dumps(sorted(capped))})
         stored = select(events.c.request_id).filter_by(event=CapExhausted.event_name)
         capped -= set(db.scalars(stored.where(events.c.request_id.in_(capped))))
     new = []
@@ -67,7 +95,7 @@ def read_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Ro
     small = [trace_id for trace_id, size in sizes.items() if size <= limit]
     wanted: list[ColumnElement[bool]] = [is_among(db, spans.c.trace_id, small)] if small else []
     for trace_id in sizes.keys() - small:
-        # With the sum, no planner walks the whole table in order of `seq`.
+        # `+ 0` stops the planner from scanning the whole table by its primary key.
         latest = select(spans.c.seq).filter_by(trace_id=trace_id).order_by((spans.c.seq + 0).desc())
         wanted.append(spans.c.seq.in_(latest.limit(limit)))
     found = defaultdict(list)
@@ -77,14 +105,16 @@ def read_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Ro
     return dict(found)
 
 
-def known_to_gateway(
-    db: Connection, trace_ids: Collection[str], request_ids: Collection[str]
-) -> set[str]:
-    """Those of the ids that a record of the gateway has as its trace's, or as its upstream's."""
-    return {
-        *_gateways_traces(db, trace_ids).scalars(),
-        *_gateways_upstream_ids(db, request_ids).scalars(),
-    }
+def records_of_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Recorded]]:
+    found = defaultdict(list)
+    for row in _records_of_traces(db, trace_ids):
+        found[row.trace_id].append(Recorded(*row))
+    return found
+
+
+def upstream_ids_of_gateway(db: Connection, request_ids: Collection[str]) -> set[str]:
+    """Those of the ids that an upstream gave to a request which our gateway has recorded."""
+    return set(_gateways_upstream_ids(db, request_ids).scalars()) if request_ids else set()
 
 
 def gateway_skips_records(db: Connection) -> bool:
@@ -92,8 +122,8 @@ def gateway_skips_records(db: Connection) -> bool:
     return db.scalar(select(writers.c.id).limit(1)) is not None
 
 
-def traces_shared_with_gateway(db: Connection, after: float, until: float) -> list[str]:
-    """Of the records received in that time, the traces of those that the gateway has too."""
+def also_recorded_by_gateway(db: Connection, after: float, until: float) -> list[str]:
+    """The ids of the records received in that time whose work the gateway has recorded too."""
     own = requests.alias()
     shared = (
         exists().where(own.c.service.is_(None), same)
@@ -102,8 +132,8 @@ def traces_shared_with_gateway(db: Connection, after: float, until: float) -> li
             own.c.upstream_request_id == requests.c.id,
         )
     )
-    query = select(requests.c.trace_id).where(*_received_between(after, until), or_(*shared))
-    return list(set(db.scalars(query)))
+    query = select(requests.c.id).where(*_received_between(after, until), or_(*shared))
+    return list(db.scalars(query))
 
 
 def capped_without_event(db: Connection, after: float, until: float) -> list[str]:
@@ -113,7 +143,7 @@ def capped_without_event(db: Connection, after: float, until: float) -> list[str
     )
     query = select(requests.c.id).where(
         *_received_between(after, until),
-        # As expressions these have no index, so only the records of that time are read.
+        # `+ ""` keeps the planner off these columns' indexes, which span all times.
         requests.c.code + "" == Code.ALLOWANCE_EXHAUSTED.value,
         requests.c.account_id + "" != "",
         ~announced,

@@ -28,7 +28,7 @@ class Inspector:
         return self.loader.load(read_json(json.dumps(export_request(*spans_or_logs)).encode()))
 
     def settle(self):
-        settle(self.loader, self.store, 0, time.time())
+        settle(self.store, 0, time.time())
 
     def records(self):
         with self.store.read() as db:

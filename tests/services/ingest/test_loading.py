@@ -25,7 +25,7 @@ def two_requests(trace, account):
     for at, status, raised in ((1, 500, None), (4, 403, CAPPED)):
         call = trace.call(failing, status, at=at, took=2)
         spans += [call, trace.server(status, account, parent=call, service="llm", raised=raised)]
-    spans.append(trace.span(1, {"litellm.call_id": f"id-{trace.id}"}, parent=failing))
+    spans.append(trace.span(1, {"litellm.call_id": f"id-{trace.id[::-1]}"}, parent=failing))
     return [*spans, trace.server(parent=caller, service="shop", at=10, took=5)]
 
 
@@ -44,7 +44,7 @@ def test_any_order_and_batches_give_the_same_records(on_each_database):
         assert [
             (one.id, one.service, one.reason) for one in records if one.trace_id == trace.id
         ] == [
-            (f"id-{trace.id}", "shop", "key_cap"),
+            (f"id-{trace.id[::-1]}", "shop", "key_cap"),
             (f"{trace.id}-{spans[-1]['spanId']}", "shop", None),
         ]
         assert inspector.counted() == (len(records), len(records))
@@ -120,8 +120,8 @@ def test_the_gateways_record_is_the_only_one(on_each_database, gateway_first):
     assert inspector.counted() == (1, 1)
 
 
-def test_probes_scanners_and_background_work_are_no_requests(inspector):
-    probe = Trace().server(503, path="/health/liveliness")
+def test_probes_scanners_and_work_without_a_model_make_no_record(inspector):
+    probe = Trace().server(500, path="/health/liveliness")
     inspector.send(
         probe,
         Trace().span(2, {"http.url": "http://shop/api/healthz?full=1"}, error=True),
@@ -130,9 +130,9 @@ def test_probes_scanners_and_background_work_are_no_requests(inspector):
         Trace().server(404, path="/wp-login.php"),
         Trace().span(1, {}, error=True),
         Trace().call(None, 500),
-        Trace().server(404, path="/v1/chat/completion"),
+        Trace().span(5, {}),
     )
-    assert [one.route for one in inspector.records()] == ["/v1/chat/completion"]
+    assert inspector.records() == []
     assert inspector.explain(probe["traceId"]).outcome == "failed"
 
 

@@ -45,9 +45,10 @@ def test_what_a_consumer_could_not_read_is_rejected_alone(inspector):
     assert [one["properties"] for one in inspector.events()] == [PLAN | {"limit_usd": None}]
 
 
-def test_an_old_event_and_a_named_log_record_are_not_delivered(inspector):
-    inspector.send(event(CAP, PLAN, ago=7 * 86400), log_record({}, IDS, event_name="page.view"))
-    assert (inspector.events(), len(inspector.explain("r-0001").logs)) == ([], 2)
+def test_a_late_event_is_delivered_and_a_named_log_record_is_not(inspector):
+    inspector.send(event(CAP, PLAN, ago=7200), log_record({}, IDS, event_name="page.view"))
+    assert [one["event"] for one in inspector.events()] == [CAP]
+    assert len(inspector.explain("r-0001").logs) == 1
 
 
 @pytest.mark.parametrize(
