@@ -8,7 +8,7 @@ from sqlalchemy import BindParameter, Connection, Executable, bindparam, select
 
 from tellwhy import Code
 from tellwhy._internal import whose_fault
-from tellwhy_services.ingest import traces as received
+from tellwhy_services.ingest import unrecorded
 from tellwhy_services.queries import advice, formatting, span_tree
 from tellwhy_services.queries.attempts import attempts_of
 from tellwhy_services.queries.dark import served_again_at
@@ -25,7 +25,6 @@ from tellwhy_services.queries.views import (
     view_of,
 )
 from tellwhy_services.settings import Settings
-from tellwhy_services.settings.inspector import IngestSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.packed_spans import read_packed_spans
 from tellwhy_services.store.schema import accounts, events, logs, requests
@@ -171,15 +170,14 @@ def _split_logs(
 def _without_record(
     db: Connection, request_id: str | None, spans: list[Span], lines: list[LogLine]
 ) -> Story:
-    """Such as a health probe, a worker's call, or spans that were stored before records were."""
+    """Such as a health probe, or spans that were stored before records were."""
     rows = list(map(_as_row, spans))
     has_spans = any(span.request_id == request_id for span in spans)
-    request = (
-        received.request_with_id(rows, request_id)
+    record = (
+        unrecorded.record_of_spans(rows, request_id)
         if has_spans
-        else received.request_from_logs(list(map(asdict, lines)))
+        else unrecorded.record_of_logs(list(map(asdict, lines)))
     )
-    record = received.RecordMaker(IngestSection()).record(request)
     name = names_of(db, [record.account_id]).get(record.account_id or "")
     story = _as_recorded(db, record, name)
     story.request_id = request_id
