@@ -14,6 +14,7 @@ from tellwhy_services.keys import key_from_env
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.inspector import InspectorSection
 from tellwhy_services.store import Store
+from tellwhy_services.store.sessions import is_revoked, revoke_session
 
 COOKIE = "tellwhy_session"
 SESSION_S = 14 * 86_400
@@ -124,10 +125,12 @@ class Access:
 
     def is_signed_in(self, request: HTTPConnection, store: Store, now: float) -> bool:
         session = self._session(request, now)
-        return session is not None
+        return session is not None and not is_revoked(store, session.id)
 
     def sign_out(self, request: HTTPConnection, store: Store, now: float) -> None:
-        """The browser drops its cookie."""
+        if session := self._session(request, now):
+            # Rows outlive their sessions, so that a clock that jumps ahead revives none.
+            revoke_session(store, *session, expired_before=now - SESSION_S)
 
     def _session(self, request: HTTPConnection, now: float) -> _Session | None:
         cookie = request.cookies.get(COOKIE, "")

@@ -1,5 +1,10 @@
+import os
+import shutil
+import socket
+import sys
 import time
 
+import httpx2
 import pytest
 from starlette.testclient import TestClient
 
@@ -7,6 +12,8 @@ from tellwhy_services.errors import SetupError
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access
 from tellwhy_services.inspector.app import create_app
 from tellwhy_services.settings import Settings
+from tests.support.inspector import Desk
+from tests.support.servers import Server
 
 TOKENS = {right: f"the-{right}-token-000001" for right in ("read", "ingest", "admin")}
 PUBLIC = {"listen": "0.0.0.0:4318"}
@@ -77,3 +84,102 @@ def test_a_browser_signs_in_once_and_can_then_only_read(inspector):
         client.cookies.clear()
         client.cookies.set(COOKIE, cookie)
         assert granted(client) == set()
+
+
+def test_a_copy_of_the_cookie_is_refused_by_every_replica_after_signing_out(
+    settings, store, monkeypatch
+):
+    monkeypatch.setenv("TELLWHY_READ_TOKEN", TOKENS["read"])
+    leaving, staying, thief = (
+        TestClient(create_app(settings, store), base_url="http://localhost") for _ in range(3)
+    )
+    for browser in (leaving, staying):
+        browser.post("/sign-in", data={"token": TOKENS["read"]})
+    thief.cookies.set(COOKIE, leaving.cookies[COOKIE])
+    assert granted(thief) >= {"read"}
+
+    leaving.post("/sign-out")
+
+    assert ["read" in granted(one) for one in (leaving, thief, staying)] == [False, False, True]
+    assert thief.post("/sign-out").url.path == "/sign-in"
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"x-forwarded-for": "127.0.0.1"},
+        {"x-forwarded-proto": "https"},
+        {"forwarded": "for=192.0.2.1"},
+        {"via": "1.1 caddy"},
+        {"x-real-ip": "192.0.2.1"},
+        {"cf-connecting-ip": "192.0.2.1"},
+        {"host": "tellwhy.example"},
+    ],
+)
+def test_what_a_proxy_relays_needs_the_token_even_on_loopback(inspector, added):
+    client = inspector(public_url="https://tellwhy.example")
+    client.headers.update(added)
+    assert granted(client) == set()
+    assert "TELLWHY_INGEST_TOKEN" in client.post("/v1/traces", json={}).text
+    client = inspector(["read"], public_url="https://tellwhy.example")
+    client.headers.update(added)
+    assert granted(client, TOKENS["read"]) == {"read"}
+
+
+def test_a_tunnel_from_another_port_reads_no_account(inspector):
+    page = inspector().get("/accounts", headers={"host": "localhost:9999"})
+    assert (page.status_code, "<code>TELLWHY_READ_TOKEN</code>" in page.text) == (403, True)
+
+
+class Nginx(Server):
+    def __init__(self, locations):
+        self.program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not self.program:
+            pytest.skip("nginx is not installed")
+        super().__init__()
+        self.url = f"http://127.0.0.1:{self.port}"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+        (self.folder / "nginx.conf").write_text(
+            "daemon off; pid pid; error_log log; events {} "
+            f"http {{ access_log off; {paths} "
+            f"server {{ listen 127.0.0.1:{self.port}; {locations} }} }}"
+        )
+
+    def command(self):
+        return [self.program, "-p", self.folder, "-c", "nginx.conf", "-e", "log"]
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def test_behind_real_nginx_it_is_closed_until_it_has_a_token(settings, sqlite_store, monkeypatch):
+    tokenless = Desk(sqlite_store)
+    monkeypatch.setenv("TELLWHY_READ_TOKEN", TOKENS["read"])
+    guarded = Desk(sqlite_store, inspector={"public_url": "http://tellwhy.example"})
+    tokenless.account("Ann's Shop")
+    routes = {
+        "plain": f"proxy_pass {tokenless.url}/;",
+        "named": f"proxy_pass {tokenless.url}/; proxy_set_header Host $host;",
+        "guarded": f"proxy_pass {guarded.url}/;",
+    }
+    # Only its system user gives this one away, and nginx changes user only when root starts it.
+    if sys.platform == "linux" and os.geteuid() == 0:
+        kept_alive = 'proxy_http_version 1.1; proxy_set_header Connection "";'
+        routes["traceless"] = f"proxy_pass {tokenless.url}/; {kept_alive}"
+    locations = "".join(f"location /{name}/ {{ {lines} }}" for name, lines in routes.items())
+    site = {"host": "tellwhy.example", "origin": "http://tellwhy.example"}
+    with tokenless, guarded, Nginx(locations) as nginx, httpx2.Client(trust_env=False) as http:
+        assert "Ann" in http.get(f"{tokenless.url}/accounts").text
+        for name in routes.keys() - {"guarded"}:
+            for path in ("accounts", "api/accounts", "sign-in"):
+                answer = http.get(f"{nginx.url}/{name}/{path}", headers={"host": site["host"]})
+                told = answer.status_code, "TELLWHY_READ_TOKEN" in answer.text, "Ann" in answer.text
+                assert told == (403, True, False), (name, path)
+        assert http.post(f"{nginx.url}/plain/v1/traces", json={}).status_code == 403
+
+        form = {"token": TOKENS["read"]}
+        signed_in = http.post(f"{nginx.url}/guarded/sign-in", data=form, headers=site)
+        cookie = {"cookie": signed_in.headers["set-cookie"].partition(";")[0]}
+        assert "Ann" in http.get(f"{nginx.url}/guarded/accounts", headers=cookie).text
