@@ -4,7 +4,6 @@ import re
 import shutil
 import socket
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -12,17 +11,14 @@ from datetime import UTC, datetime
 import httpx2
 import openai
 import pytest
-import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
-from tellwhy._internal import AccountDark, CapExhausted, RequestRecord, render_sentence, to_wire
+from tellwhy._internal import AccountDark, CapExhausted, render_sentence, to_wire
 from tellwhy.testing import Reply
-from tellwhy_services.inspector.app import create_app
-from tellwhy_services.settings import Settings
-from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.writes import append_events
 from tests.support import otlp
-from tests.support.gateway import CHAT, add_account, config, connection
+from tests.support.gateway import CHAT, config, connection
+from tests.support.inspector import Desk
 from tests.support.processes import eventually
 
 MARKUP = '<img src=x onerror="document.title=1">'
@@ -48,39 +44,11 @@ def page(browser):
         yield context.new_page()
 
 
-class Desk:
-    """An inspector in this process, on a store that the test fills."""
-
-    def __init__(self, store):
-        self.store = store
-        self.settings = Settings(connections=[{"name": "main", "base_url": "http://127.0.0.1:1"}])
-        listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        app = create_app(self.settings, store)
-        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-        self._thread = threading.Thread(target=self._server.run, args=([listener],))
-        self._thread.start()
-
-    def stop(self):
-        self._server.should_exit = True
-        self._thread.join()
-
-    def account(self, name):
-        return add_account(self.settings, self.store, name)[0].id
-
-    def record(self, ages, code, **fields):
-        now = time.time()
-        records = [RequestRecord(str(uuid.uuid4()), now - age, code=code, **fields) for age in ages]
-        with self.store.write() as db:
-            add_requests(db, records)
-        return [record.id for record in records]
-
-
 @pytest.fixture
 def desk(sqlite_store, monkeypatch):
     monkeypatch.delenv("TELLWHY_READ_TOKEN", raising=False)
-    yield (started := Desk(sqlite_store))
-    started.stop()
+    with Desk(sqlite_store) as started:
+        yield started
 
 
 @pytest.fixture
@@ -101,8 +69,8 @@ def follow(page, name, within="body"):
         page.locator(within).get_by_role("link", name=name).first.click()
 
 
-def sign_in(page):
-    page.get_by_label("Read token").fill(TOKEN)
+def sign_in(page, token=TOKEN):
+    page.get_by_label("Read token").fill(token)
     with page.expect_navigation():
         page.keyboard.press("Enter")
 
@@ -158,10 +126,16 @@ def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(
         page.goto(f"{gateway.inspector_url}/{path}")
         assert page.locator("main img").count() == 0
 
+    copied = page.context.cookies()
     with page.expect_navigation():
         page.get_by_role("button", name="Sign out").click()
-    page.goto(f"{gateway.inspector_url}/failures")
-    expect(heading(page)).to_have_text("Sign in")
+    page.context.add_cookies(copied)
+    page.goto(shared := f"{gateway.inspector_url}/failures?since=today")
+    sign_in(page, "a wrong token")
+    expect(page.get_by_role("alert")).to_contain_text("not the read token")
+    page.reload()
+    sign_in(page)
+    expect(page).to_have_url(shared)
     assert complaints == []
     assert all(url.startswith(gateway.inspector_url) for url in addresses)
     assert not any(TOKEN in url or KEY in url for url in addresses)
@@ -206,9 +180,8 @@ def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page, close
     page.goto(f"{gateway.inspector_url}/requests/{lone[1]}")
     expect(page.locator("#attempts h2")).to_have_text("Possible attempts of this call")
     expect(page.locator("#attempts td:first-child")).to_have_text(["1", "2 this one", "3"])
-    expect(page.locator(".verdict")).to_contain_text(
-        re.compile("Passed over.*dead: .*ECONNREFUSED")
-    )
+    calls = [re.compile("dead.*ECONNREFUSED", re.S), re.compile("main.*server error.*500", re.S)]
+    expect(page.locator("#calls tbody tr")).to_have_text(calls)
     assert lone[0] not in page.locator("#spans").inner_html()
 
     upstream.script(Reply.silent())
@@ -248,6 +221,53 @@ def test_a_loose_match_is_a_list_that_can_be_shared_and_gone_back_to(desk, page)
     assert (page.url, "sk-" in shared) == (shared, False)
     follow(page, "Newer")
     expect(page.locator("tbody tr").first).to_contain_text(ids[0])
+
+
+def test_support_is_never_shown_a_chance_match_or_a_missing_id_as_the_answer(desk, page):
+    (wanted,) = desk.record([30], "rate_limited", account_id=desk.account("Øresund"))
+    desk.record([20], None, client_request_id="100234")
+    gone = str(uuid.uuid4())
+    page.goto(desk.url)
+    search(page, f"Ticket #100234: please check request {wanted[:8]}")
+    expect(page).to_have_url(re.compile(wanted))
+    search(page, "Ticket #100234 is urgent")
+    page.reload()
+    expect(page.locator("#matched")).to_contain_text("The caller's id is 100234")
+    search(page, f"{gone} and {wanted} failed")
+    expect(page.locator("#not-found")).to_contain_text(gone)
+    expect(page).to_have_url(f"{desk.url}/requests/{wanted}")
+    search(page, "we raised our timeout to 60s, and still get HTTP 402")
+    expect(heading(page)).to_have_text("No request matches")
+    search(page, "oresund")
+    expect(heading(page)).to_have_text("Øresund")
+
+
+def test_a_request_shows_only_its_own_branch_of_a_shared_trace(desk, page):
+    trace = otlp.Trace("app")
+    sent = [parent := trace.span(1, {}, took=9)]
+    ids = {}
+    for name in ("left", "right"):
+        # Alike in all but their place in the trace, and refused one after the other.
+        same = {"trace_id": trace.id, "model": "m", "body_bytes": 9, "should_retry": True}
+        (ids[name],) = desk.record([50 - len(ids)], "rate_limited", **same)
+        sent += [call := trace.span(1, {}, parent=parent, error=True) | {"name": f"{name} call"}]
+        sent += [trace.call(call, 429, {"tellwhy.request_id": ids[name]})]
+        place = {"traceId": trace.id, "spanId": call["spanId"]}
+        sent += [otlp.log_record(f"{name} gave up", severity=17) | place]
+    for signal in ("traces", "logs"):
+        body = otlp.export_request(
+            *(one for one in sent if ("kind" in one) == (signal == "traces"))
+        )
+        httpx2.post(f"{desk.url}/v1/{signal}", json=body, trust_env=False).raise_for_status()
+
+    for ours, theirs in (("left", "right"), ("right", "left")):
+        page.goto(f"{desk.url}/requests/{ids[ours]}")
+        for section, text in (("#spans", "call"), ("#logs", "gave up")):
+            expect(page.locator(section)).to_contain_text(f"{ours} {text}")
+            expect(page.locator(section)).not_to_contain_text(theirs)
+            expect(page.locator("#others")).to_contain_text(f"{theirs} {text}")
+        expect(page.locator("#others h2")).to_contain_text("Another call")
+        expect(page.locator("#others .bad, #attempts")).to_have_count(0)
 
 
 def test_a_wide_incident_is_one_card_and_every_list_pages_both_ways(desk, page):
@@ -293,11 +313,16 @@ def test_the_chart_its_links_and_the_time_filters_agree(desk, page):
             page.locator(link).click()
         expect(page.locator(".pager span")).to_have_text(re.compile(rf"\b{count} requests?$"))
 
+    desk.record([15], None)
+    page.goto(desk.url)
+    expect(page.locator(".chart a:not([href]) rect")).to_have_class(["ok"])
+
     page.goto(f"{desk.url}/failures")
     latest, before = page.locator("tbody time").all_inner_texts()[:2]
     for since, until, shown in (
         (before, "", "2 requests"),
         (latest.split()[1], "", "1 request"),
+        ("yesterday", "today", "1 to 50 of 52"),
         (latest, before, "The range is backwards"),
     ):
         page.get_by_label("Since").fill(since)

@@ -88,6 +88,7 @@ def print_story(story: Story) -> None:
     if story.outcome != "succeeded":
         output.console().print()
     output.print_fields(_facts(story))
+    _section("Calls", _call_rows(story))
     title, caveat = formatting.about_attempts(story)
     if title:
         _section(title, _attempt_rows(story))
@@ -113,7 +114,7 @@ def print_requests(requests: Sequence[RequestSummary]) -> None:
         result = _result(one)
         when = text(formatting.date_and_time(one.time).removesuffix(" UTC"), QUIET)
         first = Text("  ").join([when, _line(one.request_id), result])
-        summary = f"{one.summary} (a guess)" if one.basis == "status" else one.summary
+        summary = f"{one.summary} (a guess)" if one.is_guess else one.summary
         about = (
             summary,
             one.account_name or one.account_id,
@@ -133,6 +134,7 @@ def _verdict(story: Story) -> list[tuple[str, object]]:
     again, guess = story.served_again_at, formatting.guess(story)
     return [
         ("Customer saw", story.sentence),
+        ("Status", formatting.statuses(story)),
         ("Waiting for", story.waited_for),
         ("Guessed cause" if guess else "True cause", formatting.true_cause(story)),
         ("Not certain", guess and text(f"{guess} See `tellwhy unrecognised`.", WARN)),
@@ -153,19 +155,35 @@ def _facts(story: Story) -> list[tuple[str, object]]:
         "Request": story.request_id,
         "Time": f"{formatting.date_and_time(story.time)}, {ago}{took}",
         "Account": f"{story.account_name} ({story.account_id})" if has_name else story.account_id,
+        "Key": formatting.callers_key(story),
         "Route": story.route,
         "Model": story.model and f"{story.model}{', streamed' if story.stream else ''}",
         "Connection": story.connection and f"{story.connection}{f', on {key}' if recorded else ''}",
-        "Passed over": formatting.passed_over(story),
         "Tokens": formatting.tokens(story),
         "Trace": story.trace_id,
+        "Trace link": story.trace_url,
         "Caller's id": story.client_request_id,
         "Provider's id": story.upstream_request_id,
         "Source": formatting.source(story),
         "Matched": story.matched,
     }
     # As wide as the verdict's labels, so that the two blocks line up.
-    return [(label.ljust(13), value and _line(value)) for label, value in facts.items()]
+    return [(label.ljust(13), value and _line(value, 2000)) for label, value in facts.items()]
+
+
+def _call_rows(story: Story) -> Iterator[list[Text]]:
+    for call in story.calls[:_MAX_LINES]:
+        style = {"served": GOOD, "failed": BAD}.get(call.outcome, WARN)
+        first = call.first_output_s
+        timing = "" if first is None else f", first output at {formatting.duration(first)}"
+        yield [
+            _line(" · ".join(filter(None, (call.connection, call.model))), 80),
+            text(f"took {formatting.duration(call.duration_s)}{timing}", QUIET),
+            _line(f"{call.status or ''} {call.summary}".strip(), style=style),
+            text(f"incident {call.incident_id}" if call.incident_id else "", WARN),
+        ]
+    if (left_out := len(story.calls) - _MAX_LINES) > 0:
+        yield [text(f"and {left_out:,} more, which --json gives", QUIET)]
 
 
 def _attempt_rows(story: Story) -> Iterator[list[Text]]:

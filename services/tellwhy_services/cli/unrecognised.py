@@ -23,7 +23,7 @@ _MAX_NAMES = 5
 @json_option
 @config_option
 def command(since: str | None, limit: int, as_json: bool) -> None:
-    """List upstream errors that only their status decided, each with a rule to paste.
+    """List upstream errors whose cause is a guess, each with a rule to paste.
 
     An error leaves the list once a rule in the config covers it.
     """
@@ -40,9 +40,9 @@ def command(since: str | None, limit: int, as_json: bool) -> None:
             click.echo(f"\n{error.rule}\n")
         click.echo("Paste a rule into the config, and set its reason to one of these:")
         click.echo(textwrap.fill(", ".join(Reason), initial_indent="  ", subsequent_indent="  "))
-        click.echo("Check it with `tellwhy diagnose --replay`, then restart the gateway.")
+        click.echo("Check it with `tellwhy diagnose --replay`, then reload the config.")
     else:
-        click.echo("No stored error was decided by its status alone.")
+        click.echo("No stored error's cause is a guess.")
     if len(errors) > limit:
         click.echo(f"These are the {limit:,} commonest. Raise --limit for more.", err=True)
 

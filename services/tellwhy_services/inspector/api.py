@@ -123,7 +123,7 @@ class Api:
         return list_sinks(self._settings, self._store)
 
     def unrecognised(self, given: parameters.Unrecognised) -> list[UnrecognisedError]:
-        """Upstream errors that only their status decided, grouped, each with a rule to paste."""
+        """Upstream errors whose cause is a guess, grouped, each with a rule to paste."""
         since, _ = parameters.time_range(given.since, None)
         rules, end = self._settings.diagnosis.as_rules(), given.offset + given.limit
         return list_unrecognised(self._store, rules, since=since, limit=end)[given.offset :]

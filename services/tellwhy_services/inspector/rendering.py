@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from tellwhy import Code, Reason
-from tellwhy._internal import dollars, printable
+from tellwhy._internal import printable
 from tellwhy_services.inspector.access import COOKIE
 from tellwhy_services.inspector.parameters import Window
 from tellwhy_services.queries import formatting
@@ -94,7 +94,7 @@ _templates.filters |= {
     "ago": lambda moment: formatting.ago(moment, time.time()),
     "age": lambda moment: in_words(time.time() - moment),
     "as_text": _as_text,
-    "dollars": dollars,
+    "dollars": formatting.dollars,
     "hue": _hue,
     "in_words": in_words,
     "iso": iso,

@@ -117,7 +117,8 @@ def _listed(settings: Settings, store: Store, ids: list[str]) -> list[Listed]:
 def _upstream_key(settings: Settings, account: Account) -> str:
     """Which key its requests go upstream with, in words."""
     if account.sealed_upstream_key:
-        return f"its own, on {account.connection}"
+        others = ", and shared ones elsewhere" if account.allow_shared_keys else ""
+        return f"its own, on {account.connection}{others}"
     forwarding = next((one.name for one in settings.connections if one.forward_keys), None)
     return (
         f"the caller's, forwarded to {forwarding}"

@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from tellwhy._internal import attributes as names
-from tellwhy._internal import dollars
 from tellwhy_services.queries.views import (
+    GUESSED,
     Event,
     Matches,
     Outcome,
@@ -58,6 +58,11 @@ def length_of_time(seconds: float) -> str:
     return in_words(seconds)
 
 
+def dollars(amount: float | None) -> str | None:
+    """`$30` or `$2.33`."""
+    return None if amount is None else f"${amount:,.2f}".removesuffix(".00")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -86,18 +91,18 @@ def span_place(span: Span) -> str:
     return " ".join(filter(None, (span.service, connection and f"to {str(connection)[:60]}")))
 
 
-def passed_over(story: Story) -> str | None:
-    """The tries that no upstream took, before the one that the record tells of."""
-    tries = [
-        span
-        for span in story.spans
-        if span.own and span.kind == "client" and span.request_id == story.request_id
-    ]
-    told = (
-        f"{get(names.CONNECTION)}: {get(names.ERROR_DETAIL) or get(names.ERROR_TYPE)}"
-        for get in (span.attributes.get for span in tries[:-1] if span.failed)
+def statuses(story: Story) -> str | None:
+    """For a failure: a stream, or a service that caught the error, may still have answered 200."""
+    if story.outcome != "failed" or not story.status:
+        return None
+    sent = f"{story.status} went out{', although the work failed' if story.status < 400 else ''}."
+    return (
+        f"{sent} The provider answered {story.upstream_status}." if story.upstream_status else sent
     )
-    return "; ".join(told) or None
+
+
+def callers_key(story: Story) -> str | None:
+    return f"{story.key_name} ({story.key_id})" if story.key_name else story.key_id
 
 
 def result(request: Story | RequestSummary) -> str:
@@ -128,9 +133,14 @@ def true_cause(story: Story) -> str | None:
 
 
 def guess(story: Story) -> str | None:
-    """The warning for a cause that rests on the status alone."""
-    if story.basis != "status":
+    """The warning for a cause that is not certain."""
+    if story.basis not in GUESSED:
         return None
+    if story.basis == "conflict":
+        return (
+            "This is a guess, because the upstream's status and words point to different causes. "
+            "Read the detail before you blame anyone."
+        )
     status = f"status {story.upstream_status}" if story.upstream_status else "status"
     return (
         f"This is a guess from the {status} alone, because no rule knows the upstream's words. "

@@ -3,10 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Connection, Row, func, literal_column, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Row,
+    Table,
+    func,
+    literal_column,
+    select,
+    true,
+    union,
+)
 
-from tellwhy import Code
-from tellwhy._internal import printable
+from tellwhy import Code, Reason
+from tellwhy._internal import GatewayReason, RequestRecord, printable
+from tellwhy_services.advice import summarise
 from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.queries import advice, formatting
 from tellwhy_services.queries.names import accounts_named, fold
@@ -14,7 +26,7 @@ from tellwhy_services.queries.paging import Cursor, newest_first
 from tellwhy_services.queries.views import FailurePage, Moment, Outcome, RequestSummary, Story
 from tellwhy_services.store import Store
 from tellwhy_services.store.database import is_among
-from tellwhy_services.store.schema import accounts, request_counts, requests
+from tellwhy_services.store.schema import accounts, failed_calls, request_counts, requests
 
 Record = Row[*tuple[Any, ...]]
 Condition = ColumnElement[bool]
@@ -23,7 +35,13 @@ RECORDS = select(requests, accounts.c.name.label("account_name")).outerjoin(
     accounts, accounts.c.id == requests.c.account_id
 )
 FAILED = requests.c.code.is_not(None)
-# Spelled as its index is: SQLite does not see that `cancelled = 1` is the same.
+# A caller with no key, on a route that serves no model, such as a scanner.
+_PROBE = (
+    ~requests.c.inference
+    & requests.c.account_id.is_(None)
+    & func.coalesce(requests.c.reason, "").in_((GatewayReason.MISSING_KEY, Reason.UNKNOWN_ROUTE))
+)
+# SQLite uses a partial index only if the condition is written exactly as in the index.
 CANCELLED = literal_column("requests.cancelled") & requests.c.code.is_(None)
 # What a filter gives to ask for requests that have no such value.
 NONE = "-"
@@ -47,20 +65,46 @@ class Filter:
 def list_failures(
     store: Store, wanted: Filter, limit: int, cursor: Cursor | None = None
 ) -> FailurePage:
-    """A filter that can match nothing, such as an unknown code, raises `InputError`."""
+    """A connection's failures include the requests whose failed call there was made up for.
+
+    A filter that can match nothing, such as an unknown code, raises `InputError`.
+    """
     among = _with_code(wanted.code)
-    conditions = [among, *_between(wanted.since, wanted.until)]
+    conditions = _between(wanted.since, wanted.until)
     with store.read() as db:
-        # First, so that a failure that is written meanwhile does not seem to be missing.
+        # Counted first, so that a failure that is written meanwhile does not seem to be missing.
         counted = _counted(db, wanted)
         if wanted.account:
             conditions.append(_of_account(db, wanted.account))
-        for name in ("cause", "reason", "connection", "model", "service"):
-            if value := getattr(wanted, name):
-                conditions.append(_named(db, requests.c[name], value, among))
-        page = page_of_requests(db, conditions, limit, cursor or Cursor())
+        if wanted.service:
+            conditions.append(_named(db, requests.c.service, wanted.service, among))
+        own = [among, ~_PROBE, *_with_labels(db, requests, wanted, among)]
+        on_connection = None
+        if wanted.connection and wanted.connection != NONE and not wanted.code:
+            on_connection = _with_labels(db, failed_calls, wanted, true())
+            ids = select(failed_calls.c.request_id).where(*on_connection)
+            failed = select(requests.c.id).where(*own, *conditions).correlate(None)
+            own = [requests.c.id.in_(union(ids, failed))]
+        page = page_of_requests(db, [*own, *conditions], limit, cursor or Cursor())
         page.not_stored = max(counted - page.total, 0)
+        if on_connection:
+            _name_covered_failures(db, page.failures, on_connection)
     return page
+
+
+def _with_labels(db: Connection, table: Table, wanted: Filter, among: Condition) -> list[Condition]:
+    given = {name: getattr(wanted, name) for name in ("cause", "reason", "connection", "model")}
+    return [_named(db, table.c[name], value, among) for name, value in given.items() if value]
+
+
+def _name_covered_failures(
+    db: Connection, listed: list[RequestSummary], conditions: list[Condition]
+) -> None:
+    served = {one.request_id: one for one in listed if one.outcome == "succeeded"}
+    query = select(failed_calls).where(is_among(db, failed_calls.c.request_id, served), *conditions)
+    for call in db.execute(query):
+        failure = summarise(call.reason, call.cause)
+        served[call.request_id].summary = f"{failure} on {call.connection}, and another call served"
 
 
 def page_of_requests(
@@ -95,11 +139,11 @@ def summary_of_story(story: Story) -> RequestSummary:
     return RequestSummary(**fields)
 
 
-def outcome_of(record: Record) -> Outcome:
+def outcome_of(record: Record | RequestRecord) -> Outcome:
     return "failed" if record.code else "cancelled" if record.cancelled else "succeeded"
 
 
-def in_one_line(record: Record) -> str:
+def in_one_line(record: Record | RequestRecord) -> str:
     if record.code:
         return advice.summary(record.code, record.cause, record.reason, record.transport_code)
     if record.cancelled:

@@ -27,7 +27,7 @@ from tellwhy_services.queries.requests import (
     summary_of,
     summary_of_story,
 )
-from tellwhy_services.queries.story import add_advice, story_of_request, story_of_trace
+from tellwhy_services.queries.story import add_context, story_of_request, story_of_trace
 from tellwhy_services.queries.views import Matches, Moment, RequestSummary, Story
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
@@ -97,7 +97,7 @@ def explain(
             if story := _story(db, found.ids[0]):
                 story.matched = None if found.certainty is Certainty.CERTAIN else found.matched
                 story.not_found = not_found
-                add_advice(db, story, settings)
+                add_context(db, story, settings)
                 return story
         matches = _matches(db, terms, found, offset)
         matches.not_found = not_found

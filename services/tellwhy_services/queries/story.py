@@ -7,7 +7,8 @@ from msgspec.structs import asdict
 from sqlalchemy import BindParameter, Connection, Executable, bindparam, select
 
 from tellwhy import Code
-from tellwhy._internal import whose_fault
+from tellwhy._internal import Call, RequestRecord
+from tellwhy_services.advice import summarise
 from tellwhy_services.ingest import unrecorded
 from tellwhy_services.queries import advice, formatting, span_tree
 from tellwhy_services.queries.attempts import attempts_of
@@ -18,6 +19,7 @@ from tellwhy_services.queries.requests import RECORDS, Record, in_one_line, outc
 from tellwhy_services.queries.views import (
     Attempt,
     LogLine,
+    ModelCall,
     Moment,
     Span,
     SpanEvent,
@@ -26,7 +28,9 @@ from tellwhy_services.queries.views import (
 )
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import schema
+from tellwhy_services.store.accounts.rows import ACCOUNTS, from_row
 from tellwhy_services.store.packed_spans import read_packed_spans
+from tellwhy_services.store.records import is_failed_call, record_of
 from tellwhy_services.store.schema import accounts, events, logs, requests
 
 MAX_SPANS = 20_000
@@ -35,7 +39,11 @@ _MAX_TRACES = 20
 _MAX_OTHER_SPANS = 200
 
 _spans = schema.spans
-_AS_RECORDED = [name for name in Story.__struct_fields__ if name in requests.c and name != "time"]
+_AS_RECORDED = {*Story.__struct_fields__} & {*RequestRecord.__struct_fields__} - {
+    "time",
+    "calls",
+    "unanswered_s",
+}
 
 # Built once, because building them takes longer than running them. The gateway's own spans and
 # lines come first, so that a flood from outside cannot push them out.
@@ -57,9 +65,7 @@ _LOGS_OF_TRACE = _LOGS.where(logs.c.trace_id.in_(_TRACES))
 _LOGS_OF_REQUEST = _LOGS.where(
     logs.c.request_id.in_(_IDS) | (logs.c.trace_id.in_(_TRACES) & logs.c.request_id.is_(None))
 )
-_OWN_KEY_FOR = select(accounts.c.connection).where(
-    accounts.c.id == bindparam("id"), accounts.c.sealed_upstream_key.is_not(None)
-)
+_ACCOUNT = ACCOUNTS.where(accounts.c.id == bindparam("id"))
 _EVENTS = select(events).where(events.c.request_id.in_(_IDS))
 
 
@@ -86,7 +92,7 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
         db.execute(_LOGS_OF_REQUEST, {"ids": ids, "traces": traces}), branch
     )
     if record and call:
-        story = _as_recorded(db, record, record.account_name)
+        story = _as_recorded(db, record_of(record), record.account_name)
         story.attempts = [_attempt(*numbered) for numbered in enumerate(call.attempts)]
         story.attempts_proven = call.proven
     elif spans or lines:
@@ -110,13 +116,19 @@ def story_of_trace(db: Connection, trace_id: str) -> Story | None:
     return _with(_without_record(db, None, spans, lines), spans, more, lines)
 
 
-def add_advice(db: Connection, story: Story, settings: Settings | None) -> None:
-    """A record does not say that its key was forwarded. The config and the account do."""
+def add_context(db: Connection, story: Story, settings: Settings | None) -> None:
+    """What the record does not hold, and the config and the account do."""
+    settings = settings or Settings()
+    row = db.execute(_ACCOUNT, {"id": story.account_id}).first()
+    account = from_row(row) if row else None
+    keys = account.keys if account else ()
+    story.key_name = next((key.name for key in keys if key.id == story.key_id), None)
+    story.trace_url = settings.inspector.trace_link(story.trace_id)
     if story.verdict_from == "gateway" and story.own_key:
-        connections = settings.connections if settings else ()
-        forwards = any(one.forward_keys and one.name == story.connection for one in connections)
+        forwarding = [one.name for one in settings.connections if one.forward_keys]
+        stored_for = account and account.sealed_upstream_key and account.connection
         story.forwarded_key = story.code == Code.KEY_INVALID or (
-            forwards and db.scalar(_OWN_KEY_FOR, {"id": story.account_id}) != story.connection
+            story.connection in forwarding and stored_for != story.connection
         )
     if story.code:
         story.what_to_check = advice.for_request(story)
@@ -135,23 +147,15 @@ def _with(story: Story, spans: list[Span], more_spans: bool, lines: list[LogLine
 
 
 def _root_span_id(record: Record, spans: list[Span]) -> str | None:
-    """Received spans need not carry a request id. The record began when its root span did."""
-    starting = (
-        one
-        for one in spans
-        if one.trace_id == record.trace_id
-        and (one.time == record.time or record.id.endswith(one.span_id))
-    )
-    root = min(
-        starting,
-        key=lambda one: (
-            not record.id.endswith(one.span_id),
-            one.duration_s != record.duration_s,
-            one.depth,
-        ),
-        default=None,
-    )
-    return root and root.span_id
+    """Received spans need not carry a request id, so the record names its own span."""
+    if record.span_id:
+        return str(record.span_id)
+    # Release 234a4a4 stored no span id, but a record has the times of its root span.
+    times = record.trace_id, record.time, record.duration_s
+    for span in spans:
+        if record.id.endswith(span.span_id) or (span.trace_id, span.time, span.duration_s) == times:
+            return span.span_id
+    return None
 
 
 def _split_logs(
@@ -189,8 +193,7 @@ def _as_row(span: Span) -> dict[str, Any]:
     return asdict(span) | {"events": list(map(asdict, span.events))}
 
 
-def _as_recorded(db: Connection, record: Any, account_name: str | None) -> Story:
-    """Of a stored row, or of a `RequestRecord`."""
+def _as_recorded(db: Connection, record: RequestRecord, account_name: str | None) -> Story:
     story = Story(
         request_id=record.id,
         time=Moment(record.time),
@@ -198,36 +201,62 @@ def _as_recorded(db: Connection, record: Any, account_name: str | None) -> Story
         outcome=outcome_of(record),
         summary=in_one_line(record),
         account_name=account_name,
+        calls=list(map(_call, record.calls)),
         **{name: getattr(record, name) for name in _AS_RECORDED},
     )
-    if record.code:
-        story.fault = whose_fault(record.code, record.cause, record.reason, record.transport_code)
-    elif record.cancelled and not record.service:
-        story.waited_for, story.what_to_check = _why_cancelled(record)
-    else:
+    if story.outcome == "succeeded":
         return story
+    if story.outcome == "cancelled":
+        last = record.calls[-1] if record.calls else None
+        if last and last.first_output_s is None:
+            story.unanswered_s = last.silent_s
+        if last or not record.service:
+            story.waited_for, story.what_to_check = _why_cancelled(last)
     story.served_again_at = served_again_at(db, record.account_id, record.time + record.duration_s)
     story.reply = formatting.reply_to_customer(story)
     return story
 
 
-def _why_cancelled(record: Record) -> tuple[str, str]:
+def _call(call: Call) -> ModelCall:
+    copied = ("duration_s", "outcome", "connection", "model", "operation", "first_output_s")
+    shown = ModelCall(
+        time=Moment(call.time),
+        summary="Served" if call.outcome == "served" else "The caller gave up",
+        status=call.status,
+        request_id=call.request_id,
+        detail=call.detail,
+        **{name: getattr(call, name) for name in copied},
+    )
+    if verdict := call.verdict:
+        shown.summary = summarise(verdict.reason, verdict.cause, call.transport_code)
+        shown.cause, shown.reason, shown.fault = verdict.cause, verdict.reason, verdict.fault
+    elif call.silent_s:
+        shown.summary += f" after {formatting.duration(call.silent_s)} of silence"
+    return shown
+
+
+def _why_cancelled(last: Call | None) -> tuple[str, str]:
     """What the caller was waiting for, and what to check."""
-    source = f"connection {record.connection}"
-    if record.unanswered_s is not None:
-        silence = formatting.duration(record.unanswered_s)
+    if last is None:
+        return "Nothing upstream: no connection had been called.", "Check the caller's own network."
+    source = f"connection {last.connection}" if last.connection else "the provider"
+    silence = formatting.duration(last.silent_s or 0)
+    if last.silent_s is not None and last.first_output_s is None:
         return (
             f"An answer from {source}, which sent no output in {silence}.",
             "If the model is only slow, the caller needs a longer timeout, or to stream. "
             f"If other callers give up too, check the server behind {source}, and any proxy.",
         )
-    if record.connection:
+    if is_failed_call(last):
         return (
-            f"The rest of the answer from {source}.",
-            "Often someone pressed stop. If not, check the caller's timeout, and any proxy "
-            "between the caller and the gateway.",
+            f"The rest of the answer from {source}, which had stalled for {silence}.",
+            f"Check the server behind {source}, and any proxy that buffers streams.",
         )
-    return "Nothing upstream: no connection had been called.", "Check the caller's own network."
+    return (
+        f"The rest of the answer from {source}.",
+        "Often someone pressed stop. If not, check the caller's timeout, and any proxy "
+        "between the caller and the service.",
+    )
 
 
 def _read_spans(db: Connection, query: Executable, **values: list[str]) -> tuple[list[Span], bool]:

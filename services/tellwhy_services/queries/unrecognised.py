@@ -79,12 +79,12 @@ def list_unrecognised(
     until: float | None = None,
     limit: int = 50,
 ) -> list[UnrecognisedError]:
-    """Errors that only their status decided, and that no rule covers now. The commonest first."""
+    """Errors whose cause was a guess, and that no rule covers now. The commonest first."""
     guessed = func.coalesce(requests.c.basis, "").not_in(("field", "wording"))
     unrecognised = (
         _with_rule(group, now.reason)
         for group, now in _replay(store, rules, [guessed], since, until, by_reason=False)
-        if now.basis == "status"
+        if now.is_guess
     )
     return list(islice(unrecognised, limit))
 
@@ -159,8 +159,8 @@ def _replay(
     by_reason: bool,
 ) -> Iterator[tuple[_Group, Diagnosis]]:
     it = requests.c
-    query = select(it.id, it.time, it.detail, it.upstream_status, it.reason, it.basis)
-    query = query.add_columns(it.account_id, it.connection)
+    names = "id", "time", "detail", "upstream_status", "reason", "basis", "account_id", "connection"
+    query = select(*it[names])
     # A refusal during a cooldown repeats an earlier error's detail, and no upstream sent it.
     was_sent = it.upstream_status.is_not(None) | it.basis.is_not(None)
     was_sent &= func.coalesce(it.source, "") != "cooldown"

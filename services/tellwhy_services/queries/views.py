@@ -6,11 +6,13 @@ from typing import Any, Literal, Self, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tellwhy._internal import Fault
 from tellwhy_services.times import iso
 
 View = TypeVar("View", bound=Struct)
+Fault = Literal["customer", "operator", "upstream"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
+# The values of `basis` that make a cause a guess.
+GUESSED = ("status", "conflict")
 
 
 class Moment(float):
@@ -54,11 +56,38 @@ class RequestSummary(Struct, kw_only=True):
     trace_id: str | None = None
     service: str | None = None
 
+    @property
+    def is_guess(self) -> bool:
+        return self.basis in GUESSED
+
 
 class Attempt(RequestSummary, kw_only=True):
     """`number` counts from 1."""
 
     number: int
+
+
+class ModelCall(Struct, kw_only=True):
+    """One attempt at a provider. `status` and `request_id` are the provider's.
+
+    A failed one has its verdict, even if a retry or a backup made up for it.
+    """
+
+    time: Moment
+    duration_s: float
+    outcome: Literal["served", "failed", "abandoned"]
+    summary: str
+    connection: str | None
+    model: str | None
+    operation: str | None
+    first_output_s: float | None
+    status: int | None
+    request_id: str | None
+    detail: str | None
+    cause: str | None = None
+    reason: str | None = None
+    fault: Fault | None = None
+    incident_id: str | None = None
 
 
 class SpanEvent(Struct):
@@ -111,7 +140,7 @@ class Story(Struct, kw_only=True):
     """One request's whole story.
 
     The verdict is the gateway's own record. Only where it has none is `verdict_from` "spans", and
-    `service` then names who sent them. A `basis` of "status" makes the cause a guess.
+    `service` then names who sent them. A `basis` of "status" or "conflict" marks a guess.
     `attempts` includes this request. Unless `attempts_proven`, the others only look like retries
     of it, and their spans and logs are left out. `spans` is in tree order.
     With `forwarded_key`, the `own_key` was the caller's, passed on to another gateway.
@@ -122,6 +151,7 @@ class Story(Struct, kw_only=True):
 
     request_id: str | None
     trace_id: str | None = None
+    trace_url: str | None = None
     time: Moment
     duration_s: float | None = None
     verdict_from: Literal["gateway", "spans"]
@@ -136,6 +166,7 @@ class Story(Struct, kw_only=True):
     unanswered_s: float | None = None
     waited_for: str | None = None
     fault: Fault | None = None
+    lasting: bool = False
     what_to_check: str | None = None
     reply: str | None = None
     should_retry: bool | None = None
@@ -144,6 +175,8 @@ class Story(Struct, kw_only=True):
     transport_code: str | None = None
     account_id: str | None = None
     account_name: str | None = None
+    key_id: str | None = None
+    key_name: str | None = None
     connection: str | None = None
     own_key: bool = False
     forwarded_key: bool = False
@@ -158,6 +191,7 @@ class Story(Struct, kw_only=True):
     served_again_at: Moment | None = None
     matched: str | None = None
     not_found: list[str] = []
+    calls: list[ModelCall] = []
     attempts: list[Attempt] = []
     attempts_proven: bool = True
     spans: list[Span] = []

@@ -77,6 +77,7 @@ def test_a_cause_from_the_status_alone_is_a_guess_on_the_page_and_the_terminal(
 ):
     (cli.folder / "tellwhy.toml").write_text(store_toml)
     fields = {"cause": "request", "reason": "bad_request", "upstream_status": 400}
+    fields["fault"] = "customer"
     guessed = record_request(store, START, "bad_request", basis="status", **fields)
     known = record_request(store, START, "bad_request", basis="field", **fields)
 
@@ -116,7 +117,7 @@ def test_another_services_failure_gets_no_advice_about_our_gateway(store, own_ke
         request_id = record_request(store, START, "upstream_unavailable", service="shop", **known)
         told[reason, transport_code] = explain(store, request_id).what_to_check or ""
     assert not re.findall(r"tellwhy|gateway|base_url|_env|connection\w* would", str(told))
-    assert told["bad_key", None] == "Check the key with which shop calls the provider."
+    assert ("own key" if own_key else "with which shop calls") in told["bad_key", None]
     assert told["no_balance", None] == "Top up the account at the provider."
 
 
