@@ -1,10 +1,11 @@
 """`/metrics` for Prometheus. The counts come from the store, so they cover every process.
 
-Each label is a word of our own or a name in the config. Callers choose none.
+Labels are bounded. Those that callers and senders can name are limited in number.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import accumulate, product
 
 from prometheus_client import CollectorRegistry
@@ -22,13 +23,24 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tellwhy import Cause, Code
+from tellwhy_services.alerts.incident import Incident
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.queries.views import Connection, Sink
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, tally
+from tellwhy_services.store import Store, call_metrics, tally
+from tellwhy_services.store.incidents import read_incidents
+from tellwhy_services.store.requests import ingest_lags
+from tellwhy_services.store.retention import read_pressure
+
+_Totals = Mapping[str, Mapping[str, float]]
+_OUTCOMES = (
+    ("served", ""),
+    ("abandoned", ""),
+    *(("failed", fault) for fault in ("customer", "operator", "upstream")),
+)
 
 
 def routes(store: Store, settings: Settings) -> list[Route]:
@@ -52,17 +64,28 @@ class _FromStore(Collector):
             connections = list_connections(self._settings, self._store)
             dark = dark_accounts(self._settings, self._store, time.time(), limit=0).total
             sinks = list_sinks(self._settings, self._store)
-            is_up = self._store.can_be_written() and self._publish()
+            is_up = self._publish() and self._store.can_be_written()
             with self._store.read() as db:
                 totals = tally.read_totals(db, published=True)
+                incidents = read_incidents(db, only_open=True)
+                lags, pressure = ingest_lags(db, time.time()), read_pressure(db)
         except StoreUnavailable:
             # No counters at all, because zeros would be read as a reset.
             yield _store_up(False)
             return
         yield _store_up(is_up)
+        yield GaugeMetricFamily(
+            "tellwhy_store_full",
+            "1 if the store is over retention.max_size, or has removed failures early.",
+            value=bool(pressure.over_size or pressure.failures_since),
+        )
+        configured = [one.name for one in self._settings.connections]
         yield _requests(totals[tally.REQUESTS])
-        yield _failures(totals[tally.FAILURES], [one.name for one in connections])
+        yield _failures(totals[tally.FAILURES], configured)
         yield _durations(totals[tally.DURATION_BUCKET], totals[tally.DURATION_SUM].get("", 0))
+        yield from _calls(totals)
+        yield _incidents(incidents, configured, call_metrics.pairs_in(totals).values())
+        yield _lags(lags)
         yield from _connections(connections)
         yield GaugeMetricFamily("tellwhy_dark_accounts", "How many accounts are dark.", value=dark)
         yield from _sinks(sinks)
@@ -105,13 +128,67 @@ def _failures(counts: Mapping[str, float], connections: list[str]) -> Metric:
 
 def _durations(counts: Mapping[str, float], total_s: float) -> Metric:
     bounds = tally.DURATION_BOUNDS_S
-    running = accumulate(counts.get(str(bound), 0) for bound in bounds)
     return HistogramMetricFamily(
         "tellwhy_request_duration_seconds",
         "Time from a request's arrival to the end of its response.",
-        buckets=list(zip(map(floatToGoString, bounds), running, strict=True)),
+        buckets=_buckets(bounds, (counts.get(str(bound), 0) for bound in bounds)),
         sum_value=total_s,
     )
+
+
+def _buckets(bounds: Iterable[float], counts: Iterable[float]) -> list[tuple[str, float]]:
+    return list(zip(map(floatToGoString, bounds), accumulate(counts), strict=True))
+
+
+def _calls(totals: _Totals) -> list[Metric]:
+    calls = CounterMetricFamily(
+        "tellwhy_calls",
+        "Model calls, also those that a retry or a backup made up for. Failed ones have a fault.",
+        labels=["connection", "model", "outcome", "fault"],
+    )
+    first_output = HistogramMetricFamily(
+        "tellwhy_call_first_output_seconds",
+        "Time from the start of a model call to its first output.",
+        labels=["connection", "model"],
+    )
+    for label, pair in call_metrics.pairs_in(totals).items():
+        for outcome, fault in _OUTCOMES:
+            metric = call_metrics.CALLS.format(outcome=outcome, fault=fault)
+            calls.add_metric([*pair, outcome, fault], totals[metric].get(label, 0))
+        counts = (totals[metric].get(label, 0) for metric in call_metrics.FIRST_OUTPUT_BUCKETS)
+        buckets = _buckets(call_metrics.FIRST_OUTPUT_BOUNDS_S, counts)
+        first_output.add_metric(pair, buckets, totals[call_metrics.FIRST_OUTPUT_SUM].get(label, 0))
+    return [calls, first_output]
+
+
+def _incidents(
+    incidents: list[Incident], configured: list[str], pairs: Collection[call_metrics.Pair]
+) -> Metric:
+    family = GaugeMetricFamily(
+        "tellwhy_open_incidents",
+        "Open incidents. The model is empty where one has reached several.",
+        labels=["connection", "model", "kind"],
+    )
+    connections = {*configured, *(connection for connection, _ in pairs)}
+    counts = Counter({(name, "", "errors"): 0 for name in configured})
+    for one in incidents:
+        connection = one.connection if one.connection in connections else call_metrics.OTHER
+        is_named = one.model is None or (connection, one.model) in pairs
+        counts[connection, (one.model or "") if is_named else call_metrics.OTHER, one.kind] += 1
+    for labels, count in sorted(counts.items()):
+        family.add_metric(labels, count)
+    return family
+
+
+def _lags(lags: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(
+        "tellwhy_ingest_lag_seconds",
+        "How long after their end a service's latest requests arrived.",
+        labels=["service"],
+    )
+    for service, lag_s in sorted(lags.items()):
+        family.add_metric([service], lag_s)
+    return family
 
 
 def _connections(connections: list[Connection]) -> list[Metric]:

@@ -26,9 +26,8 @@ _DAY_S = 86_400
 # In `totals`, each of these metrics has the label of a pair: its two names as a JSON array.
 _LAST_SEEN = "call_pair"
 CALLS = "calls {outcome} {fault}"
-FIRST_OUTPUT_BUCKET = "first_output_bucket {bound}"
+FIRST_OUTPUT_BUCKETS = [f"first_output_bucket {bound}" for bound in FIRST_OUTPUT_BOUNDS_S]
 FIRST_OUTPUT_SUM = "first_output_sum"
-_BUCKETS = [FIRST_OUTPUT_BUCKET.format(bound=bound) for bound in FIRST_OUTPUT_BOUNDS_S]
 _SERVED = CALLS.format(outcome="served", fault="")
 
 Pair = tuple[str, str]
@@ -47,13 +46,16 @@ class CallMetrics:
             if not call.operation:
                 continue
             pair = call.connection or "", call.model or ""
-            amounts, fault = self._amounts[pair], call.verdict.fault if call.verdict else ""
+            amounts, fault = self._amounts[pair], ""
+            if call.outcome == "failed":
+                fault = call.verdict.fault if call.verdict else "upstream"
             if call.outcome == "served":
                 amounts[_SERVED] += times
             else:
                 amounts[CALLS.format(outcome=call.outcome, fault=fault)] += times
             if call.first_output_s is not None:
-                amounts[_BUCKETS[bisect_left(FIRST_OUTPUT_BOUNDS_S, call.first_output_s)]] += times
+                bucket = bisect_left(FIRST_OUTPUT_BOUNDS_S, call.first_output_s)
+                amounts[FIRST_OUTPUT_BUCKETS[bucket]] += times
                 amounts[FIRST_OUTPUT_SUM] += call.first_output_s * times
             if call.outcome == "served" or fault in ("operator", "upstream"):
                 self._real.add(pair)
@@ -66,7 +68,7 @@ class CallMetrics:
             return
         now, renewed = time.time(), {}
         listed = select(totals.c.label, totals.c.value).filter_by(metric=_LAST_SEEN)
-        last_seen = {label: at for label, at in db.execute(listed).all()}  # noqa: C416
+        last_seen = dict(db.execute(listed).all())
         for pair, amounts in self._amounts.items():
             fallback = _label((pair[0], OTHER))
             if (label := _label(pair)) not in last_seen:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, delete, update
+from sqlalchemy import Connection, delete, func, select, update
 
 from tellwhy._internal import RequestRecord
 from tellwhy_services.store.database import Lookup, is_among
@@ -20,6 +20,7 @@ from tellwhy_services.store.writes import insert_new, insert_new_ids
 HISTORY_AFTER_S = 3600
 # A success from the future would clear every failure until then.
 _MAX_CLOCK_LEAD_S = 60
+_LAG_WINDOW_S, _LAG_SAMPLE, _MAX_LAGGING_SERVICES = 300, 5000, 20
 _with_ids = Lookup(RECORD_ROWS, requests.c.id)
 # Locked in one order, so that two replicas cannot deadlock.
 _received_for_update = Lookup(
@@ -80,6 +81,26 @@ def withdraw_requests(db: Connection, ids: Collection[str]) -> None:
 def read_requests(db: Connection, ids: Iterable[str]) -> dict[str, RequestRecord]:
     """Those that are stored, by id, with their verdicts and calls."""
     return {row.id: record_of(row) for row in _with_ids(db, ids)}
+
+
+def ingest_lags(db: Connection, now: float) -> dict[str, float]:
+    """For the services that lag most: the longest that their latest requests took to arrive."""
+    columns = requests.c
+    latest = (
+        select(
+            columns.service,
+            (columns.received_at - columns.time - columns.duration_s).label("lag"),
+            columns.imported,
+        )
+        .where(columns.received_at > now - _LAG_WINDOW_S)
+        .order_by(columns.received_at.desc())
+        .limit(_LAG_SAMPLE)
+        .subquery()
+    )
+    lag = func.max(latest.c.lag)
+    query = select(latest.c.service, lag).where(~latest.c.imported).group_by(latest.c.service)
+    rows = db.execute(query.order_by(lag.desc()).limit(_MAX_LAGGING_SERVICES))
+    return {service: max(lag_s, 0) for service, lag_s in rows}
 
 
 def _replace_received(
