@@ -1,5 +1,6 @@
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import click
 from rich.progress import Progress
@@ -7,14 +8,14 @@ from rich.progress import Progress
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.delivery import operations
-from tellwhy_services.delivery.sinks import SinkError, open_sink
+from tellwhy_services.delivery.opening import open_sink
+from tellwhy_services.delivery.sink import SinkError
 from tellwhy_services.errors import InputError, NotFound, SetupError
 from tellwhy_services.queries import formatting, views
 from tellwhy_services.queries.sinks import list_sinks, sink_status
 from tellwhy_services.settings import Settings, load_settings
 from tellwhy_services.settings.analytics import SinkSection
 from tellwhy_services.store import open_store
-from tellwhy_services.store.events import Selection, backlog
 from tellwhy_services.store.sinks import make_due
 from tellwhy_services.times import from_iso, in_words, parse_duration
 
@@ -71,6 +72,10 @@ def test(name: str | None, as_json: bool) -> None:
     with ExitStack() as stack:
         sinks = [(each, stack.enter_context(open_sink(settings, each))) for each in sections]
         outcomes = [operations.send_test_event(section, sink) for section, sink in sinks]
+    if mended := [each for each, outcome in zip(sections, outcomes, strict=True) if outcome.ok]:
+        with open_store(settings) as store:
+            for section in mended:
+                make_due(store, section)
     if as_json:
         output.print_json([outcome._asdict() for outcome in outcomes])
     else:
@@ -81,27 +86,35 @@ def test(name: str | None, as_json: bool) -> None:
 
 @command.command()
 @click.argument("name")
-@click.option("--since", type=_TimeArgument(), required=True, help="Like 2h, or 2026-03-01T09:30Z.")
+@click.option("--since", type=_TimeArgument(), help="Like 2h, or 2026-03-01T09:30Z.")
 @click.option("--until", type=_TimeArgument(), help="The end, which is left out.  [default: now]")
+@click.option("--set-aside", is_flag=True, help="Send the events that the sink has refused.")
 @json_option
 @config_option
-def replay(name: str, since: float, until: float | None, as_json: bool) -> None:
-    """Send the stored events of a time range to a sink again, under the same ids."""
-    if until is not None and until <= since:
+def replay(
+    name: str, since: float | None, until: float | None, set_aside: bool, as_json: bool
+) -> None:
+    """Send a sink the events of a time range, or those set aside, again under the same ids."""
+    if set_aside == (since is not None) or (set_aside and until):
+        raise InputError("Give either --since, as in --since 2h, or --set-aside.")
+    if since is not None and until is not None and until <= since:
         raise InputError("--until must be later than --since, as in --since 2h --until 1h.")
     settings = load_settings(config_path())
-    section = _named(settings, name)
-    selection = Selection(section.wanted_events, since=since, until=until or time.time())
+    section, end = _named(settings, name), until or time.time()
     console, sent, failure = output.console(stderr=True), 0, None
     with (
         open_store(settings) as store,
         open_sink(settings, section) as sink,
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
-        task = progress.add_task("Sending", total=(total := backlog(store, 0, selection).size))
+        if since is None:
+            pages = partial(operations.set_aside_pages, store, section)
+        else:
+            pages = partial(operations.stored_pages, store, section, since, end, sink.batch_size)
+        task = progress.add_task("Sending", total=(total := sum(map(len, pages()))))
         try:
-            for events in operations.replay(store, sink, selection):
-                progress.update(task, completed=(sent := sent + len(events)))
+            for arrived in operations.replay(store, section, sink, pages()):
+                progress.update(task, completed=(sent := sent + arrived))
         except SinkError as error:
             failure = error
     detail = f"Events sent again: {sent} of {total}. {failure.problem if failure else ''}".strip()
@@ -124,7 +137,7 @@ def resume(name: str, as_json: bool) -> None:
     settings = load_settings(config_path())
     section = _named(settings, name)
     with open_store(settings) as store:
-        make_due(store, section.id)
+        make_due(store, section)
         status = sink_status(store, section)
     if as_json:
         output.print_json(views.as_json(status))
@@ -137,7 +150,7 @@ def resume(name: str, as_json: bool) -> None:
 @json_option
 @config_option
 def skip(name: str, as_json: bool) -> None:
-    """Pass over the one event that a sink keeps refusing. It stays in the store."""
+    """Set aside the one event that a sink keeps failing on, so that the rest can go."""
     settings = load_settings(config_path())
     section = _named(settings, name)
     with open_store(settings) as store:
@@ -170,6 +183,14 @@ def _print_outcome(outcome: operations.SinkResult) -> None:
         output.print_fields([("  What to do", outcome.advice)])
 
 
+def _set_aside(sink: views.Sink) -> str | None:
+    if not sink.set_aside:
+        return None
+    lines = [f"{one.event} {one.id}: {one.error}" for one in sink.set_aside_events[:3]]
+    again = f"{sink.set_aside}. To send them again: tellwhy sinks replay {sink.name} --set-aside"
+    return "\n".join([again, *lines])
+
+
 def _print_status(sink: views.Sink) -> None:
     now = time.time()
 
@@ -184,6 +205,7 @@ def _print_status(sink: views.Sink) -> None:
         [
             ("  Sends to", sink.destination),
             ("  Backlog", f"{sink.backlog}{oldest}"),
+            ("  Set aside", _set_aside(sink)),
             ("  Last delivery", ago(sink.last_delivered_at) or "never"),
             ("  Last error", sink.last_error and f"{ago(sink.last_error_at)}: {sink.last_error}"),
             ("  Next attempt", next_at and f"in {in_words(next_at - now)}"),

@@ -12,25 +12,26 @@ import aiohttp
 from yarl import URL
 
 from tellwhy import describe_failure, diagnose
-from tellwhy._internal import transport_code, what_to_check
-from tellwhy_services.delivery.sinks import TIMEOUT_S, SinkError
+from tellwhy._internal import transport_code
+from tellwhy_services.advice import what_to_check
+from tellwhy_services.delivery.sink import REFUSED_ADVICE, TIMEOUT_S, SinkError
 from tellwhy_services.settings.base import is_loopback
 
 _MAX_RESPONSE_BYTES = 16_384
-SKIP = "If it can never take this event, pass over it with `tellwhy sinks skip`."
+# These speak of what was sent. Any other status speaks of the sink or its secret.
+REFUSING_STATUSES = (400, 409, 413, 415, 422)
 _CREDENTIALS = "Check that the sink's secret is the one that the receiver knows."
 _BY_STATUS = {
     401: _CREDENTIALS,
     403: _CREDENTIALS,
     404: "Check the sink's url.",
     405: "Check the sink's url: it must take POST.",
-    410: "Sending has stopped. To go on, run `tellwhy sinks resume`, or restart.",
+    410: "Sending has stopped. To go on, restart or run: tellwhy sinks resume NAME",
     429: "It is tried again later. If this lasts, raise the receiver's rate limit.",
 }
 _BY_CLASS = {
     2: "Check the sink's url: something else answers there.",
     3: "Redirects are not followed. Set the sink's url to the final address.",
-    4: f"Check the receiver's log. {SKIP}",
 }
 
 
@@ -45,8 +46,12 @@ class SinkResponse(NamedTuple):
     text: str
     wait_s: float | None
 
-    def refusal(self) -> SinkError:
-        return refusal(*self)
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+    def error(self) -> SinkError:
+        return error_of(*self)
 
 
 class Endpoint:
@@ -110,11 +115,15 @@ async def _read_head(body: aiohttp.StreamReader) -> bytes:
         return shorter.partial
 
 
-def refusal(status: int, body: str, wait_s: float | None = None) -> SinkError:
+def error_of(status: int, body: str, wait_s: float | None = None) -> SinkError:
     found = diagnose(status, body) if body.strip() else None
-    problem = f"It answered {status}: {found.detail}" if found else f"It answered {status}"
+    problem = f"It answered with {found.detail if found else f'status {status}'}"
     advice = _BY_STATUS.get(status) or _BY_CLASS.get(status // 100, "Check the receiver's log.")
     return SinkError(problem, advice, wait_s=wait_s, gone=status == 410)
+
+
+def refusal_of(status: int, body: str) -> SinkError:
+    return SinkError(error_of(status, body).problem, REFUSED_ADVICE)
 
 
 def no_answer(error: BaseException) -> SinkError:
@@ -122,6 +131,6 @@ def no_answer(error: BaseException) -> SinkError:
     if code == "ETIMEDOUT":
         problem = f"It did not answer within {TIMEOUT_S} s (ETIMEDOUT)"
         return SinkError(problem, "Check the firewall, and that the receiver answers at once.")
-    advice = what_to_check(None, code) or "Check that an HTTP server answers at base_url."
+    advice = what_to_check(None, code, service="tellwhy", url="the sink's url")
     problem = describe_failure(error, type(error).__name__, 300)
-    return SinkError(problem, advice.replace("base_url", "the sink's url"))
+    return SinkError(problem, advice or "Check that an HTTP server answers at the sink's url.")

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from tellwhy import Event
 from tellwhy._internal import to_wire
-from tellwhy_services.delivery.sinks import Sink, SinkError, send
+from tellwhy_services.delivery.sink import Sink, SinkError, send
 from tellwhy_services.delivery.worker import backoff_s
 from tellwhy_services.errors import Conflict
 from tellwhy_services.settings.analytics import SinkSection
-from tellwhy_services.store import Store
-from tellwhy_services.store.events import PAGE_SIZE, Selection, WireEvent, read_page, read_pages
-from tellwhy_services.store.sinks import Lease
+from tellwhy_services.store import Store, set_aside
+from tellwhy_services.store.events import PAGE_SIZE, Selection, WireEvent, read_pages
+from tellwhy_services.store.sinks import Lease, read_cursor
 
 _REPLAY_ATTEMPTS = 3
 _MAX_REPLAY_WAIT_S = 60
@@ -36,27 +36,52 @@ class SinkResult(NamedTuple):
 def send_test_event(section: SinkSection, sink: Sink) -> SinkResult:
     event = to_wire(SinkTest(section.id))
     try:
-        send(sink, [event])
+        if refusal := send(sink, [event]).get(event["id"]):
+            return SinkResult(section.id, False, refusal.problem, "Check the receiver's log.")
     except SinkError as failure:
         return SinkResult(section.id, False, failure.problem, failure.advice)
     return SinkResult(section.id, True, f"It took the test event {event['id']}.")
 
 
-def replay(store: Store, sink: Sink, selection: Selection) -> Iterator[list[WireEvent]]:
-    """Send stored events again, under their own ids, and yield those that arrived.
+def stored_pages(
+    store: Store, section: SinkSection, since: float, until: float, size: int
+) -> Iterator[list[WireEvent]]:
+    selection = Selection(section.wanted_events, since=since, until=until)
+    for page in read_pages(store, 0, selection, max(size, PAGE_SIZE)):
+        yield list(filter(section.wants, page.events))
 
-    The sink's cursor in the stream is not touched. Raises `SinkError`.
+
+def set_aside_pages(store: Store, section: SinkSection) -> Iterator[list[WireEvent]]:
+    after = 0
+    while entries := set_aside.read(store, section.lane_names, PAGE_SIZE, after):
+        yield [entry.event for entry in entries]
+        after = entries[-1].seq
+
+
+def replay(
+    store: Store, section: SinkSection, sink: Sink, pages: Iterator[list[WireEvent]]
+) -> Iterator[int]:
+    """Send events again, under their own ids, and yield how many of each batch arrived.
+
+    The sink's cursors are not touched. Raises `SinkError`, for a refusal only at the end.
     """
-    for page in read_pages(store, 0, selection, max(sink.batch_size, PAGE_SIZE)):
-        for start in range(0, len(page.events), sink.batch_size):
+    refusals: list[SinkError] = []
+    for page in pages:
+        for start in range(0, len(page), sink.batch_size):
             time.sleep(min(sink.pause_s(), 1))
-            yield from _send_patiently(sink, page.events[start : start + sink.batch_size])
+            for arrived in _send_patiently(sink, page[start : start + sink.batch_size], refusals):
+                set_aside.remove(store, section.lane_names, [event["id"] for event in arrived])
+                yield len(arrived)
+    if refusals:
+        raise SinkError(refusals[-1].problem, "Check the receiver's log.")
 
 
-def _send_patiently(sink: Sink, events: list[WireEvent]) -> Iterator[list[WireEvent]]:
+def _send_patiently(
+    sink: Sink, events: list[WireEvent], refusals: list[SinkError]
+) -> Iterator[list[WireEvent]]:
     for attempt in range(1, _REPLAY_ATTEMPTS + 1):
         try:
-            send(sink, events)
+            refused = send(sink, events)
         except SinkError as failure:
             yield events[: failure.delivered]
             events = events[failure.delivered :]
@@ -65,18 +90,25 @@ def _send_patiently(sink: Sink, events: list[WireEvent]) -> Iterator[list[WireEv
                 raise
             time.sleep(min(backoff_s(attempt, failure.wait_s), _MAX_REPLAY_WAIT_S))
         else:
-            yield events
+            refusals += refused.values()
+            yield [event for event in events if event["id"] not in refused]
             return
 
 
 def skip_stuck_event(store: Store, section: SinkSection) -> WireEvent:
-    """Move a failing sink past the event that it fails on. The event stays in the store."""
-    lease = Lease(store, section.id)
-    if not (position := lease.take()):
-        raise Conflict(f"{section.id} is being served just now. Try again in a few seconds.")
-    page = read_page(store, position.cursor, 1, Selection(section.wanted_events))
-    if not (position.attempts and page.events):
+    """Set aside the event that a sink keeps failing on, as if the sink had refused it."""
+    for lane in section.lanes:
+        if not read_cursor(store, lane).attempts:
+            continue
+        lease = Lease(store, lane.name)
+        if not (position := lease.take()):
+            raise Conflict(f"{section.id} is being served just now. Try again in a few seconds.")
+        for page in read_pages(store, position.cursor, Selection(lane.events)):
+            for number, event in zip(page.numbers, page.events, strict=True):
+                if lane.carries(event):
+                    skipped = set_aside.Refused(number, event, "It was skipped", time.time(), True)
+                    set_aside.put(store, lane.name, [skipped])
+                    lease.release(cursor=number, attempts=0, next_attempt_at=None)
+                    return event
         lease.release()
-        raise Conflict(f"{section.id} is not failing on any event, so none was skipped.")
-    lease.release(cursor=page.numbers[0], attempts=0, next_attempt_at=None)
-    return page.events[0]
+    raise Conflict(f"{section.id} is not failing on any event, so none was skipped.")

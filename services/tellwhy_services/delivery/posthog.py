@@ -7,8 +7,14 @@ from datetime import datetime
 from posthog import Posthog
 from posthog.capture_send import CaptureError
 
-from tellwhy_services.delivery.http import SKIP, Endpoint, no_answer, refusal
-from tellwhy_services.delivery.sinks import TIMEOUT_S, Sink, SinkError
+from tellwhy_services.delivery.http import (
+    REFUSING_STATUSES,
+    Endpoint,
+    error_of,
+    no_answer,
+    refusal_of,
+)
+from tellwhy_services.delivery.sink import REFUSED_ADVICE, TIMEOUT_S, Refusals, Sink, SinkError
 from tellwhy_services.store.events import WireEvent
 
 # For events that belong to no account, such as a connection's.
@@ -22,11 +28,13 @@ class PostHogSink(Sink):
 
     def __init__(self, host: str, token: str) -> None:
         self._host = host
-        self._errors: list[Exception] = []
+        self._errors: list[tuple[Exception, list[str]]] = []
         self._client = Posthog(
             token,
             host,
-            on_error=lambda error, _: self._errors.append(error),
+            on_error=lambda error, batch: self._errors.append(
+                (error, [it["uuid"] for it in batch])
+            ),
             flush_at=self.batch_size,
             max_retries=0,
             timeout=TIMEOUT_S,
@@ -34,24 +42,19 @@ class PostHogSink(Sink):
             enable_local_evaluation=False,
         )
 
-    def send(self, events: Sequence[WireEvent]) -> None:
+    def send(self, events: Sequence[WireEvent]) -> Refusals:
         self._errors.clear()
-        queued = next((n for n, event in enumerate(events) if not self._queue(event)), len(events))
+        too_large = SinkError("PostHog's client does not take so large an event", REFUSED_ADVICE)
+        refusals = {event["id"]: too_large for event in events if not self._queue(event)}
         self._client.flush(timeout_seconds=None)
-        if self._errors:
-            failure = _sink_error(self._errors[0])
-            failure.delivered = _accepted(self._errors, events[:queued])
-            raise failure
-        if queued < len(events):
-            problem = f"PostHog's client does not take the event {events[queued]['id']}"
-            failure = SinkError(problem, f"It may be too large. {SKIP}")
-            failure.delivered = queued
-            raise failure
+        for error, ids in self._errors:
+            refusals |= _refusals(error, ids)
+        return refusals
 
     def probe(self) -> str:
         endpoint = Endpoint(self._host)
         try:
-            return f"{endpoint.probe()} Only `tellwhy sinks test` tries the token."
+            return f"{endpoint.probe()} Only tellwhy sinks test tries the token."
         finally:
             endpoint.close()
 
@@ -73,17 +76,18 @@ class PostHogSink(Sink):
         return queued_id is not None
 
 
-def _sink_error(error: Exception) -> SinkError:
+def _refusals(error: Exception, ids: Sequence[str]) -> Refusals:
+    """Raises unless PostHog has said of each event that it kept it or dropped it."""
     if not isinstance(error, CaptureError) or not error.status:
-        return no_answer(error.__cause__ or error)
-    if verdicts := error.verdict_summary():
-        advice = f"Check the project's billing limits and ingestion warnings. {SKIP}"
-        return SinkError(f"PostHog did not keep every event: {verdicts}", advice)
-    return refusal(int(error.status), str(error.message), error.retry_after)
-
-
-def _accepted(errors: Sequence[Exception], events: Sequence[WireEvent]) -> int:
-    """How many events, from the first on, PostHog is known to have kept."""
-    results = errors[0].event_results if isinstance(errors[0], CaptureError) else {}
-    kept = {uuid for uuid, found in results.items() if found.result in ("ok", "warning")}
-    return next((n for n, event in enumerate(events) if event["id"] not in kept), 0)
+        raise no_answer(error.__cause__ or error)
+    status, results = int(error.status), error.event_results
+    if status in REFUSING_STATUSES:
+        return dict.fromkeys(ids, refusal_of(status, str(error.message)))
+    if not (verdicts := error.verdict_summary()):
+        raise error_of(status, str(error.message), error.retry_after)
+    problem = f"PostHog did not keep every event: {verdicts}"
+    advice = "Check the project's billing limits and ingestion warnings."
+    if any(one not in results or results[one].result == "retry" for one in ids):
+        raise SinkError(problem, advice)
+    dropped = SinkError(problem, f"{advice} {REFUSED_ADVICE}")
+    return {one: dropped for one in ids if results[one].result == "drop"}

@@ -7,8 +7,14 @@ import time
 from collections.abc import Sequence
 
 from tellwhy import register_secret
-from tellwhy_services.delivery.http import Endpoint, SinkRequest, SinkResponse
-from tellwhy_services.delivery.sinks import Sink
+from tellwhy_services.delivery.http import (
+    REFUSING_STATUSES,
+    Endpoint,
+    SinkRequest,
+    SinkResponse,
+    refusal_of,
+)
+from tellwhy_services.delivery.sink import Refusals, Sink
 from tellwhy_services.errors import SetupError
 from tellwhy_services.keys import value_from_env
 from tellwhy_services.store.events import WireEvent
@@ -38,14 +44,18 @@ class WebhookSink(Sink):
         self._endpoint = endpoint
         self._keys = keys
 
-    def send(self, events: Sequence[WireEvent]) -> None:
+    def send(self, events: Sequence[WireEvent]) -> Refusals:
         outcomes = self._endpoint.call_together([self._signed(event) for event in events])
-        for index, outcome in enumerate(outcomes):
-            if isinstance(outcome, SinkResponse) and 200 <= outcome.status < 300:
-                continue
-            failure = outcome.refusal() if isinstance(outcome, SinkResponse) else outcome
-            failure.delivered = index
-            raise failure
+        taken = [isinstance(one, SinkResponse) and one.is_success for one in outcomes]
+        refusals = {}
+        for event, outcome, is_taken in zip(events, outcomes, taken, strict=True):
+            if isinstance(outcome, SinkResponse) and outcome.status in REFUSING_STATUSES:
+                refusals[event["id"]] = refusal_of(outcome.status, outcome.text)
+            elif not is_taken:
+                failure = outcome.error() if isinstance(outcome, SinkResponse) else outcome
+                failure.delivered = taken.index(False)
+                raise failure
+        return refusals
 
     def probe(self) -> str:
         return self._endpoint.probe()

@@ -6,19 +6,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from tellwhy_services.background import Outage, repeat
-from tellwhy_services.delivery.sinks import Sink, SinkError, open_sink, send
+from tellwhy_services.delivery.opening import open_sink
+from tellwhy_services.delivery.sink import Refusals, Sink, SinkError, send
+from tellwhy_services.delivery.watchdog import watch_store
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.settings import Settings
-from tellwhy_services.settings.analytics import SinkSection
-from tellwhy_services.store import Store
+from tellwhy_services.settings.analytics import Lane
+from tellwhy_services.store import Store, set_aside
 from tellwhy_services.store.events import PAGE_SIZE, Selection, WireEvent, read_page, read_pages
-from tellwhy_services.store.sinks import Lease, SinkCursor, make_due, read_cursor
+from tellwhy_services.store.sinks import MAX_WAIT_S, Lease, SinkCursor, make_due, read_cursor
 
 _POLL_S = 0.25
 _MAX_BACKOFF_S = 300
-_MAX_RETRY_AFTER_S = 3600
 # A send that takes longer is given up at a stop. Its events stay in the store.
 _GRACE_S = 2
 
@@ -26,72 +28,86 @@ _GRACE_S = 2
 def backoff_s(attempts: int, retry_after: float | None = None) -> float:
     """The wait after so many failures in a row."""
     own = min(2.0 ** min(attempts - 1, 20), _MAX_BACKOFF_S) * random.uniform(0.75, 1)
-    return max(own, min(retry_after or 0, _MAX_RETRY_AFTER_S))
+    return max(own, min(retry_after or 0, MAX_WAIT_S))
 
 
 @dataclass
 class _Progress:
-    """What happened while the lease was held: new values for the sink's row."""
+    """What happened while the lease was held: new values for the lane's row."""
 
     attempts: int
+    last_delivered_at: float | None
     changes: dict[str, object] = field(default_factory=dict)
 
     def note(self, **values: object) -> None:
         # Replaced whole, because another thread saves it.
         self.changes = self.changes | values
 
-    def delivered(self, cursor: int) -> None:
-        self.attempts = 0
-        self.note(cursor=cursor, attempts=0, last_delivered_at=time.time(), next_attempt_at=None)
+    def delivered(self, now: float) -> None:
+        self.attempts, self.last_delivered_at = 0, now
+        self.note(attempts=0, last_delivered_at=now, next_attempt_at=None)
+
+    def refused(self, refusal: SinkError) -> None:
+        """The receiver is up, so the next event need not wait."""
+        self._note_error(refusal, next_attempt_at=0)
 
     def failed(self, failure: SinkError) -> None:
-        now = time.time()
+        wait_s = backoff_s(self.attempts + 1, failure.wait_s)
+        self._note_error(failure, next_attempt_at=None if failure.gone else time.time() + wait_s)
+
+    def _note_error(self, error: SinkError, next_attempt_at: float | None) -> None:
         self.attempts += 1
         self.note(
             attempts=self.attempts,
-            last_error=str(failure),
-            last_error_at=now,
-            next_attempt_at=None
-            if failure.gone
-            else now + backoff_s(self.attempts, failure.wait_s),
+            last_error=str(error),
+            last_error_at=time.time(),
+            next_attempt_at=next_attempt_at,
         )
 
 
 class DeliveryWorker:
-    def __init__(self, store: Store, section: SinkSection, sink: Sink, lease: Lease) -> None:
+    """Serves one lane of one sink.
+
+    A refused event is set aside and the rest go on. It is offered again until the receiver has
+    taken some other event in between: only that shows the event, and not the receiver, at fault.
+    """
+
+    def __init__(self, store: Store, lane: Lane, sink: Sink, keep_refused_s: float) -> None:
         self._store = store
-        self._name = section.id
-        self._selection = Selection(section.wanted_events)
+        self._lane = lane
         self._sink = sink
-        self._lease = lease
+        self._keep_refused_s = keep_refused_s
+        self._lease = Lease(store, lane.name)
         self._progress: _Progress | None = None
-        # Keeps a late save from undoing a later one.
+        # Orders the two threads' writes of the progress.
         self._saving = threading.Lock()
         self._started = False
-        self._outage = Outage(f"Delivery to {self._name}", "WARNING")
+        self._outage = Outage(f"Delivery to {lane.name}", "WARNING")
 
     def run(self, stop: threading.Event) -> None:
         with self._sink:
-            repeat(f"Reading events for {self._name}", lambda: self.step(stop), _POLL_S, stop)
+            repeat(f"Reading events for {self._lane.name}", lambda: self.step(stop), _POLL_S, stop)
 
     def keep_lease(self, stop: threading.Event) -> None:
         """Runs beside `run`, because one send can take longer than a lease lasts."""
         interval_s = self._lease.duration_s / 8
-        repeat(f"Keeping the lease of {self._name}", self._save, interval_s, stop)
+        repeat(f"Keeping the lease of {self._lane.name}", self._save, interval_s, stop)
 
     def step(self, stop: threading.Event) -> None:
         """Deliver what is waiting, if it is due and no other process is at it."""
         if not self._started:
-            # A start often follows a repair, so what was decided before it does not hold.
-            make_due(self._store, self._name)
+            # A start often follows a repair, so an earlier backoff no longer applies.
+            make_due(self._store, self._lane.section)
+            set_aside.forget_final(self._store, time.time() - self._keep_refused_s)
             self._started = True
-        if not self._has_work(read_cursor(self._store, self._name)):
+        if not self._has_work(read_cursor(self._store, self._lane)):
             return
         if not (position := self._lease.take()):
             return
-        self._progress = progress = _Progress(position.attempts)
+        self._progress = progress = _Progress(position.attempts, position.last_delivered_at)
         try:
             if position.is_due(time.time()):
+                self._offer_again(progress, stop)
                 self._deliver(position.cursor, progress, stop)
         except SinkError as failure:
             progress.failed(failure)
@@ -112,43 +128,89 @@ class DeliveryWorker:
                 self._lease.renew(**self._progress.changes)
 
     def _has_work(self, position: SinkCursor) -> bool:
-        return (
-            position.is_due(time.time()) and read_page(self._store, position.cursor, limit=0).more
-        )
+        if not position.is_due(time.time()):
+            return False
+        if read_page(self._store, position.cursor, limit=0).more:
+            return True
+        has_refused = position.last_error is not None and _may_offer_again(position)
+        return has_refused and set_aside.next_to_offer(self._store, self._lane.name) is not None
 
     def _deliver(self, cursor: int, progress: _Progress, stop: threading.Event) -> None:
-        page_size = max(self._sink.batch_size, PAGE_SIZE)
-        for page in read_pages(self._store, cursor, self._selection, page_size):
-            for start in range(0, len(page.events), self._sink.batch_size):
+        size, selection = self._sink.batch_size, Selection(self._lane.events)
+        for page in read_pages(self._store, cursor, selection, max(size, PAGE_SIZE)):
+            pairs = zip(page.numbers, page.events, strict=True)
+            wanted = [(number, event) for number, event in pairs if self._lane.carries(event)]
+            for start in range(0, len(wanted), size):
                 if stop.is_set() or not self._lease.held:
                     return
-                batch = slice(start, start + self._sink.batch_size)
-                self._send(page.events[batch], page.numbers[batch], progress)
+                self._send(dict(wanted[start : start + size]), progress)
                 if pause_s := self._sink.pause_s():
                     progress.note(next_attempt_at=time.time() + pause_s)
                     return
             progress.note(cursor=page.cursor)
 
-    def _send(self, events: list[WireEvent], numbers: list[int], progress: _Progress) -> None:
+    def _send(self, batch: dict[int, WireEvent], progress: _Progress) -> None:
         try:
-            send(self._sink, events)
+            refusals = send(self._sink, [*batch.values()])
         except SinkError as failure:
             if failure.delivered:
-                progress.delivered(numbers[failure.delivered - 1])
+                progress.delivered(time.time())
+                progress.note(cursor=[*batch][failure.delivered - 1])
             raise
-        progress.delivered(numbers[-1])
-        self._outage.ended()
+        now = time.time()
+        refused = [
+            set_aside.Refused(number, event, refusals[event["id"]].problem, now)
+            for number, event in batch.items()
+            if event["id"] in refusals
+        ]
+        set_aside.put(self._store, self._lane.name, refused)
+        self._note_answer(refusals if len(refused) == len(batch) else {}, progress, now)
+        if refused:
+            progress.note(last_error=str(next(iter(refusals.values()))), last_error_at=now)
+        progress.note(cursor=max(batch))
+
+    def _offer_again(self, progress: _Progress, stop: threading.Event) -> None:
+        """Oldest first and before any new event, so that a mended receiver gets them in order."""
+        while self._lease.held and not stop.is_set():
+            if not (entry := set_aside.next_to_offer(self._store, self._lane.name)):
+                return
+            refusals, now = send(self._sink, [entry.event]), time.time()
+            if refusals and (progress.last_delivered_at or 0) >= entry.refused_at:
+                set_aside.put(self._store, self._lane.name, [entry._replace(final=True)])
+                continue
+            self._note_answer(refusals, progress, now)
+            if refusals:
+                return
+            set_aside.remove(self._store, [self._lane.name], [entry.event["id"]])
+
+    def _note_answer(self, refusals: Refusals, progress: _Progress, now: float) -> None:
+        if refusal := next(iter(refusals.values()), None):
+            progress.refused(refusal)
+            self._outage.began(refusal)
+        else:
+            progress.delivered(now)
+            self._outage.ended()
+
+
+def _may_offer_again(position: SinkCursor) -> bool:
+    waited_s = abs(time.time() - (position.last_error_at or 0))
+    return not position.attempts or waited_s >= backoff_s(position.attempts)
 
 
 def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
-    """Serves each sink in threads of its own. A mistake in the set-up raises `SetupError` here."""
+    """Serves each lane in threads of its own. A mistake in the set-up raises `SetupError` here."""
+    sections, keep_s = settings.analytics.sinks, settings.retention.events.total_seconds()
     workers = [
-        DeliveryWorker(store, section, open_sink(settings, section), Lease(store, section.id))
-        for section in settings.analytics.sinks
+        DeliveryWorker(store, lane, open_sink(settings, section), keep_s)
+        for section in sections
+        for lane in section.lanes
     ]
 
     def run(stop: threading.Event) -> None:
-        tasks = [task for worker in workers for task in (worker.run, worker.keep_lease)]
+        tasks: list[Callable[[threading.Event], None]] = [
+            *(task for worker in workers for task in (worker.run, worker.keep_lease)),
+            *(partial(watch_store, settings, store, section) for section in sections),
+        ]
         threads = [threading.Thread(target=task, args=(stop,), daemon=True) for task in tasks]
         for thread in threads:
             thread.start()

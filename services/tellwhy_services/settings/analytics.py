@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
@@ -11,21 +12,41 @@ from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_
 from tellwhy._internal import EVENT_NAME
 from tellwhy_services.settings.base import HttpUrl, Section, VariableName, is_loopback
 
-SinkType = Literal["webhook", "posthog", "jsonl", "slack"]
+SinkType = Literal["webhook", "posthog", "jsonl", "slack", "pagerduty", "apprise"]
 
 _KEYS_OF = {
-    "webhook": ("url", "url_env", "secret_env", "events", "concurrency"),
-    "posthog": ("url", "url_env", "secret_env", "events"),
-    "slack": ("url", "url_env", "events"),
-    "jsonl": ("path", "events"),
+    "webhook": ("url", "url_env", "secret_env", "concurrency"),
+    "posthog": ("url", "url_env", "secret_env"),
+    "slack": ("url", "url_env"),
+    "pagerduty": ("secret_env", "url", "url_env"),
+    "apprise": ("url_env",),
+    "jsonl": ("path",),
 }
 _URL_HINTS = {
     "webhook": "your endpoint's address",
     "posthog": 'your PostHog host, like "https://eu.i.posthog.com"',
     "slack": "the incoming webhook's address (or name its variable in url_env)",
 }
-_SECRET_HINTS = {"webhook": "signing secret", "posthog": "project token"}
-SLACK_EVENTS = ("account_dark", "account_recovered", "connection_dark", "connection_recovered")
+_SECRET_HINTS = {
+    "webhook": "signing secret",
+    "posthog": "project token",
+    "pagerduty": "integration key",
+}
+_OPENING_EVENTS = ("incident_opened", "account_dark", "connection_dark", "store_unavailable")
+CLOSING_EVENTS = (
+    "incident_resolved",
+    "account_recovered",
+    "connection_recovered",
+    "store_recovered",
+)
+ALERT_EVENTS = (*_OPENING_EVENTS, "incident_updated", *CLOSING_EVENTS)
+_CAP_EVENT = "pro_inference_cap_exhausted"
+# An update would be a second message in a chat, but PagerDuty adds it to the open alert.
+_EVENTS_FOR_PEOPLE: dict[str, tuple[str, ...]] = {
+    "slack": (*_OPENING_EVENTS, *CLOSING_EVENTS),
+    "apprise": (*_OPENING_EVENTS, *CLOSING_EVENTS),
+    "pagerduty": ALERT_EVENTS,
+}
 
 
 def _encrypted(url: str) -> str:
@@ -47,6 +68,9 @@ class SinkSection(Section):
     secret_env: VariableName | None = None
     path: Path | None = None
     events: tuple[str, ...] | None = None
+    faults: Annotated[
+        tuple[Literal["customer", "operator", "upstream"], ...], Field(min_length=1)
+    ] = ()
     concurrency: int = Field(1, ge=1, le=64)
 
     @property
@@ -55,14 +79,34 @@ class SinkSection(Section):
         so that adding, removing or moving one never hands its place to another.
         """
         destination = self.url or self.url_env or (self.path or Path()).as_posix()
-        if self.type == "posthog":
+        if self.type in ("posthog", "pagerduty"):
             destination += f" {self.secret_env}"
         return self.name or f"{self.type}-{hashlib.sha256(destination.encode()).hexdigest()[:6]}"
 
     @property
     def wanted_events(self) -> tuple[str, ...]:
         """Empty for all of them."""
-        return self.events or (SLACK_EVENTS if self.type == "slack" else ())
+        return self.events or _EVENTS_FOR_PEOPLE.get(self.type, ())
+
+    @property
+    def lanes(self) -> list["Lane"]:
+        wanted = self.wanted_events
+        alerts = tuple(name for name in ALERT_EVENTS if name in wanted or not wanted)
+        others = tuple(name for name in wanted if name not in ALERT_EVENTS)
+        lanes = [Lane(f"{self.id} alerts", self, alerts)] if alerts else []
+        return [*lanes, Lane(self.id, self, others)] if others or not wanted else lanes
+
+    @property
+    def lane_names(self) -> list[str]:
+        return [lane.name for lane in self.lanes]
+
+    def wants(self, event: Mapping[str, Any]) -> bool:
+        name = event["event"]
+        if self.wanted_events and name not in self.wanted_events:
+            return False
+        fault = "customer" if name == _CAP_EVENT else event["properties"].get("fault")
+        # An alert that does not say whose fault it is must still reach someone.
+        return not self.faults or fault in self.faults or (fault is None and name in ALERT_EVENTS)
 
     @field_validator("name")
     @classmethod
@@ -81,20 +125,37 @@ class SinkSection(Section):
     @model_validator(mode="after")
     def _keys_fit_type(self) -> Self:
         keys = _KEYS_OF[self.type]
-        if foreign := sorted(self.model_fields_set - {"type", "name", *keys}):
+        if foreign := sorted(self.model_fields_set - {"type", "name", "events", "faults", *keys}):
             raise ValueError(f"a {self.type} sink has no {foreign[0]}. Use: {', '.join(keys)}")
         if self.url and self.url_env:
             raise ValueError("url and url_env are both set. Keep one of them")
-        if "url" in keys and not (self.url or self.url_env):
+        if self.type in _URL_HINTS and not (self.url or self.url_env):
             raise ValueError(f"url is missing. Set it to {_URL_HINTS[self.type]}")
+        if self.type == "apprise" and not self.url_env:
+            raise ValueError("url_env is missing. Name the variable that holds the Apprise URL")
         if "secret_env" in keys and not self.secret_env:
             secret = _SECRET_HINTS[self.type]
             raise ValueError(f"secret_env is missing. Name the variable that holds the {secret}")
         if "path" in keys and not (self.path and self.path.name):
             raise ValueError('path is missing. Name the file, like "events.jsonl"')
-        if self.type == "slack" and not set(self.wanted_events) <= set(SLACK_EVENTS):
-            raise ValueError(f"events: Slack takes only {', '.join(SLACK_EVENTS)}")
+        if self.type in _EVENTS_FOR_PEOPLE and not set(self.wanted_events) <= set(ALERT_EVENTS):
+            raise ValueError(f"events: a {self.type} sink takes only {', '.join(ALERT_EVENTS)}")
         return self
+
+
+class Lane(NamedTuple):
+    """A sink's alerts, or its other events. Each has its own cursor, so no flood delays an alert.
+
+    No `events` means all that are not alerts.
+    """
+
+    name: str
+    section: SinkSection
+    events: tuple[str, ...]
+
+    def carries(self, event: Mapping[str, Any]) -> bool:
+        is_listed = event["event"] in (self.events or ALERT_EVENTS)
+        return is_listed == bool(self.events) and self.section.wants(event)
 
 
 class AnalyticsSection(Section):
@@ -102,7 +163,7 @@ class AnalyticsSection(Section):
 
     def sink_names(self) -> list[str]:
         """The keys of the `sinks` table."""
-        return [sink.id for sink in self.sinks]
+        return [name for sink in self.sinks for name in sink.lane_names]
 
     @field_validator("sinks")
     @classmethod

@@ -1,4 +1,4 @@
-"""Each sink's cursor in the stream, and the lease that lets one process at a time move it."""
+"""Each lane's cursor in the stream, and the lease that lets one process at a time move it."""
 
 import time
 import uuid
@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Double, cast, func, literal, or_, select, update
 
+from tellwhy_services.settings.analytics import Lane, SinkSection
 from tellwhy_services.store.database import Store
 from tellwhy_services.store.schema import sinks
 from tellwhy_services.store.writes import insert_new
 
 # Short, because a killed process's successor has to wait this long.
 LEASE_S = 8.0
+MAX_WAIT_S = 3600
 
 
 class SinkCursor(NamedTuple):
@@ -32,21 +34,29 @@ class SinkCursor(NamedTuple):
         return self.attempts > 0 and self.next_attempt_at is None
 
     def is_due(self, now: float) -> bool:
-        return not self.stopped and (self.next_attempt_at or 0) <= now
+        # A wait that is longer than any we set was set while the clock was ahead.
+        return not self.stopped and not 0 < (self.next_attempt_at or 0) - now <= MAX_WAIT_S + 1
 
 
-def read_cursor(store: Store, name: str) -> SinkCursor:
-    """A new sink stands before the oldest stored event."""
+def read_cursor(store: Store, lane: Lane) -> SinkCursor:
     with store.read() as db:
-        row = db.execute(select(sinks).where(sinks.c.name == name)).mappings().first()
-    return SinkCursor(**row) if row else SinkCursor(name)
+        return _read_cursor(db, lane)
 
 
-def make_due(store: Store, name: str) -> None:
-    """End a backoff or a stop."""
+def make_due(store: Store, section: SinkSection) -> None:
+    """End a backoff or a stop, in every lane."""
     with store.write() as db:
-        insert_new(db, sinks, [SinkCursor(name)._asdict()])
-        db.execute(update(sinks).where(sinks.c.name == name).values(next_attempt_at=0))
+        insert_new(db, sinks, [_read_cursor(db, lane)._asdict() for lane in section.lanes])
+        lanes = update(sinks).where(sinks.c.name.in_(section.lane_names))
+        db.execute(lanes.values(attempts=0, next_attempt_at=None))
+
+
+def _read_cursor(db: Connection, lane: Lane) -> SinkCursor:
+    """A lane with no row starts where its sink stands, and a new sink before the oldest event."""
+    query = select(sinks).where(sinks.c.name.in_([lane.name, lane.section.id]))
+    rows = {row["name"]: SinkCursor(**row) for row in db.execute(query).mappings()}
+    start = rows.get(lane.section.id, SinkCursor(lane.name))
+    return rows.get(lane.name) or start._replace(name=lane.name, lease_owner=None, lease_until=None)
 
 
 class Lease:

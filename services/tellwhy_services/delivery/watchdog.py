@@ -1,0 +1,77 @@
+"""Tells the sinks that the store cannot be written. Every other event goes through that store."""
+
+import threading
+import time
+from datetime import UTC, datetime
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from tellwhy import Event
+from tellwhy._internal import to_wire
+from tellwhy_services.background import Outage
+from tellwhy_services.delivery.opening import open_sink
+from tellwhy_services.delivery.sink import SinkError, send
+from tellwhy_services.settings import Settings
+from tellwhy_services.settings.analytics import SinkSection
+from tellwhy_services.store import Store
+from tellwhy_services.store.events import WireEvent
+
+# A failover or a restart of the database is over sooner.
+BLIND_AFTER_S = 45.0
+_POLL_S = 1
+_RETRY_S = 10
+
+
+class StoreUnavailable(Event, name="store_unavailable"):
+    """A server cannot write to its store, so it raises no alert. This event is never stored."""
+
+    since: datetime
+    fault: str = "operator"
+
+
+class StoreRecovered(Event, name="store_recovered"):
+    """That server can write to its store again. This event is never stored."""
+
+    blind_for_s: float
+    fault: str = "operator"
+
+
+class _Announcement(NamedTuple):
+    """`since` is by the monotonic clock, and is None once the store works again."""
+
+    since: float | None
+    unsent: list[WireEvent]
+
+
+# By sink. Kept beside the store and not in the job, because a reload makes a new job.
+_announcements: WeakKeyDictionary[Store, dict[str, _Announcement]] = WeakKeyDictionary()
+
+
+def watch_store(
+    settings: Settings, store: Store, section: SinkSection, stop: threading.Event
+) -> None:
+    announcements = _announcements.setdefault(store, {})
+    outage = Outage(f"Telling {section.id} of the store", "WARNING")
+    while not stop.wait(_POLL_S):
+        since, unsent = announcements.get(section.id) or (None, [])
+        blind_for_s, event = store.unwritable_for_s(), None
+        if since is None and blind_for_s >= BLIND_AFTER_S:
+            since = time.monotonic() - blind_for_s
+            began = datetime.fromtimestamp(time.time() - blind_for_s, UTC)
+            event = to_wire(StoreUnavailable(began))
+        elif since is not None and not blind_for_s:
+            since, event = None, to_wire(StoreRecovered(round(time.monotonic() - since, 3)))
+        if event and section.wants(event):
+            unsent.append(event)
+        announcements[section.id] = _Announcement(since, unsent)
+        if not unsent:
+            continue
+        try:
+            with open_sink(settings, section) as sink:
+                send(sink, unsent[:1])
+        except SinkError as failure:
+            outage.began(failure)
+            stop.wait(_RETRY_S)
+        else:
+            outage.ended()
+            del unsent[0]
