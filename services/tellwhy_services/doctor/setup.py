@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Iterator
 
 from tellwhy import describe_failure
-from tellwhy_services.delivery.sinks import SinkError, open_sink
+from tellwhy_services.delivery.opening import open_sink
+from tellwhy_services.delivery.sink import SinkError
 from tellwhy_services.doctor.check import CheckResult, State
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.gateway.callers import unusable_keys

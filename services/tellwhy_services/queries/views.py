@@ -356,6 +356,15 @@ class Connection(Struct, kw_only=True):
     troubles: list[Trouble]
 
 
+class SetAsideEvent(Struct):
+    """An event that a sink has refused, with what the sink said."""
+
+    id: str
+    event: str
+    error: str
+    refused_at: Moment
+
+
 class Sink(Struct, kw_only=True):
     """`backlog` counts the events that wait for it, and `attempts` the failures in a row."""
 
@@ -370,6 +379,9 @@ class Sink(Struct, kw_only=True):
     last_delivered_at: Moment | None
     last_error_at: Moment | None
     next_attempt_at: Moment | None
+    set_aside: int
+    # The oldest of them.
+    set_aside_events: list[SetAsideEvent]
 
     @property
     def is_failing(self) -> bool:

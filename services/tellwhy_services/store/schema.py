@@ -425,6 +425,20 @@ revoked_sessions = Table(
     Column("expires_at", Double, nullable=False),
 )
 
+# See `Refused`. `lane` is a name in `sinks`.
+set_aside = Table(
+    "set_aside",
+    metadata,
+    Column("lane", Text, primary_key=True),
+    Column("id", Id, primary_key=True),
+    Column("seq", BigInteger, nullable=False),
+    Column("event", JsonText, nullable=False),
+    Column("error", Text, nullable=False),
+    Column("refused_at", Double, nullable=False),
+    Column("final", Boolean, nullable=False),
+    Index("ix_set_aside_waiting", "lane", "final", "seq"),
+)
+
 # A sink has had every event up to `cursor`. One process serves it, while its lease lasts.
 sinks = Table(
     "sinks",
