@@ -1,4 +1,4 @@
-"""Work that goes on beside the requests, and how it reports trouble without a flood."""
+"""Background jobs, and logging their failures once for each outage."""
 
 import threading
 from collections.abc import Callable

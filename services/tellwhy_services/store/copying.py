@@ -1,4 +1,4 @@
-"""Whole copies of a SQLite store, each of one moment, taken while it is in use."""
+"""Consistent copies of a SQLite store, taken while it is in use."""
 
 import sqlite3
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _USERS_DATA = (schema.accounts, schema.requests, schema.spans, schema.logs, sche
 
 
 def back_up(source: Path, target: Path) -> None:
-    """The target appears only when it is whole."""
+    """Written to a temporary file, which is renamed once it is complete."""
     if target.exists():
         raise Conflict(f"{target} exists. Name a new file.")
     draft = target.with_name(f"{target.name}.part")
@@ -33,7 +33,7 @@ def back_up(source: Path, target: Path) -> None:
 
 
 def copy_store(source: Store, target: Store, on_rows: Callable[[int], object]) -> dict[str, int]:
-    """All or nothing, into an empty PostgreSQL store. Gives each table's count of rows."""
+    """All or nothing, into an empty PostgreSQL store. Returns each table's count of rows."""
     with source.read() as old, target.write(patient=True) as new:
         old.exec_driver_sql("BEGIN")
         for table in _USERS_DATA:

@@ -237,9 +237,6 @@ def lock_aggregates(db: Connection) -> None:
         db.info["write"].has_aggregates_lock = True
 
 
-take_turn = lock_aggregates
-
-
 def take_numbers(connection: Connection, sequence: str, count: int = 1) -> range:
     """The next numbers of a sequence. Other takers wait until this transaction ends."""
     taking = (

@@ -1,6 +1,6 @@
 """Reading the stream of events. A cursor is the number of the last event that a reader has seen.
 
-Numbers become visible in order (see `take_numbers`), so a reader that follows them misses nothing.
+Numbers become visible in order (see `schema.sequences`), so a reader that follows them misses nothing.
 """
 
 from collections.abc import Collection, Iterator
@@ -61,7 +61,7 @@ def read_page(
     """The next events in their wire form, oldest first."""
     after = min(after, _HIGHEST_CURSOR)
     with store.read() as db:
-        # Read first, so that the cursor can pass unwanted events and never one that came later.
+        # Read the end first, so that the cursor skips only filtered events, never a newer one.
         end = _last_number(db)
         wanted = (events.c.seq > after, events.c.seq <= end, *selection.conditions())
         query = select(events).where(*wanted).order_by(events.c.seq).limit(limit + 1)

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 class BoundedConnection(psycopg.Connection[Any]):
-    """Gives up on a server that hangs. Its kernel still answers, so TCP would never notice."""
+    """Has a client-side timeout. TCP keepalives miss a hung server, as its kernel still answers."""
 
     limit_s: float = MAX_STATEMENT_S
 

@@ -37,7 +37,7 @@ class _Queued(NamedTuple):
 
 
 class Recorder(SpanProcessor):
-    """While the store is away, items wait in three bounded queues, so that a flood of successes
+    """While the store is unavailable, items wait in three bounded queues, so that a flood of successes
     pushes out no failure, and a flood of failures no event. What does not fit is counted, and a
     request that gets no row still counts in the metrics and the streaks.
     """
@@ -50,8 +50,8 @@ class Recorder(SpanProcessor):
         self._failures: deque[_Queued] = deque()
         self._routine: deque[_Queued] = deque()
         self._unstored = Tally()
-        # Once offered to the store, a tally stays as it is, under its number, until it is in.
-        self._offered = Tally()
+        # A tally whose commit may have failed is retried unchanged, under the same batch number.
+        self._sending = Tally()
         self._batch_number = 0
         self._lost = self._lost_logged = 0
         self._loss_log_due = 0.0
@@ -85,7 +85,7 @@ class Recorder(SpanProcessor):
         while not stop.wait(INTERVAL_S):
             self.write_waiting()
             self._log_loss()
-        while self.write_waiting() and self._offered:
+        while self.write_waiting() and self._sending:
             # Another replica holds the aggregates lock, and these counts are only in memory.
             time.sleep(0.05)
         if lost := self.unwritten():
@@ -100,7 +100,7 @@ class Recorder(SpanProcessor):
         return self._lost + sum(item.signal != "logs" for queue in queues for item in queue.copy())
 
     def write_waiting(self) -> bool:
-        """False if the store is away. What was not written goes on waiting."""
+        """False if the store is unavailable. What was not written goes on waiting."""
         with self._write_lock:
             began = time.monotonic()
             try:
@@ -150,10 +150,10 @@ class Recorder(SpanProcessor):
             taken.append((queue, count := min(len(queue), room)))
             room -= count
         items = [queue[index] for queue, count in taken for index in range(count)]
-        if not (is_retry := bool(self._offered)):
-            self._offered = self._take_tally()
+        if not (is_retry := bool(self._sending)):
+            self._sending = self._take_tally()
             self._batch_number += 1
-        refused = self._commit(items, self._offered) if items or self._offered else []
+        refused = self._commit(items, self._sending) if items or self._sending else []
         for queue, count in taken:
             for _ in range(count):
                 queue.popleft()
@@ -163,7 +163,7 @@ class Recorder(SpanProcessor):
                 with self._tally_lock:
                     self._unstored.add(value)
         has_counts = is_retry or any(signal == "requests" for signal, _ in refused)
-        return room == 0 or (has_counts and not self._offered)
+        return room == 0 or (has_counts and not self._sending)
 
     def _take_tally(self) -> Tally:
         with self._tally_lock:
@@ -185,18 +185,18 @@ class Recorder(SpanProcessor):
             self._packer.forget()
             if isinstance(error, StoreUnavailable):
                 raise
-            # Halve the batch until the item that the database refuses stands alone.
+            # Bisect the batch to find the item that the database refuses.
             if len(items) + bool(tally) > 1:
                 middle = (len(items) + 1) // 2
                 return self._commit(items[:middle], Tally()) + self._commit(items[middle:], tally)
             signal, value = items[0] if items else ("counts", None)
             if tally:
-                self._offered = Tally()
+                self._sending = Tally()
             if signal != "logs":
                 logger.opt(exception=error).error("The store refused one of the {}.", signal)
             return [_Queued(signal, value)]
         if is_counted:
-            self._offered = Tally()
+            self._sending = Tally()
         return []
 
     def _insert(self, db: Connection, items: list[_Queued]) -> None:

@@ -92,7 +92,7 @@ def ingest_lags(db: Connection, now: float) -> dict[str, float]:
             (columns.received_at - columns.time - columns.duration_s).label("lag"),
             columns.imported,
         )
-        .where(columns.received_at > now - _LAG_WINDOW_S)
+        .where(columns.received_at.between(now - _LAG_WINDOW_S, now + _MAX_CLOCK_LEAD_S))
         .order_by(columns.received_at.desc())
         .limit(_LAG_SAMPLE)
         .subquery()

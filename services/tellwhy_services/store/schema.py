@@ -55,13 +55,13 @@ def _index_where(name: str, condition: str, *columns: str) -> Index:
 
 # SQLite makes a primary key its rowid only if the type is exactly INTEGER.
 RowNumber = BigInteger().with_variant(Integer, "sqlite")
-# Byte order, so that a range of ids is the ids with a prefix.
+# Compared bytewise, so that a prefix search is a range scan.
 Id = Text().with_variant(Text(collation="C"), "postgresql")
 
 metadata = MetaData()
 
-# Taking a number locks its row until the commit, so numbers become visible in order and a reader
-# that follows them misses none. A database's own sequences do not promise that.
+# Counters and other single numbers. Incrementing one locks its row until the commit, so its numbers
+# become visible in order and a reader misses none. Native sequences do not guarantee that.
 sequences = Table(
     "sequences",
     metadata,
@@ -69,7 +69,7 @@ sequences = Table(
     Column("value", BigInteger, nullable=False),
 )
 
-# A removed account keeps its row, without name or keys, so that every gateway sees it go.
+# A removed account leaves a tombstone without name or keys, so that every gateway sees the change.
 accounts = Table(
     "accounts",
     metadata,
@@ -84,7 +84,7 @@ accounts = Table(
     Column("revision", BigInteger, nullable=False, index=True),
     Column("rate_limit", Text),
     Column("minted", Boolean, nullable=False, server_default=true()),
-    # Parted by spaces.
+    # Separated by spaces.
     Column("retired_key_hashes", Text),
     # JSON: every key with its name and state. Null where the three columns above say it all.
     Column("customer_keys", Text),
@@ -93,7 +93,7 @@ accounts = Table(
     _index_where("ix_accounts_keys", "customer_keys IS NOT NULL", "id"),
 )
 
-# Of each secret that the gateway last started with. `source` is a variable's name or a path.
+# Fingerprints of the gateway's secrets at its last start. `source` is a variable's name or a path.
 secret_fingerprints = Table(
     "secret_fingerprints",
     metadata,
@@ -187,7 +187,7 @@ span_templates = Table(
     Column("spans", JsonText, nullable=False),
 )
 
-# Whose each response is that an upstream keeps, and where it is kept.
+# The account and connection that own each id of upstream state.
 stored_responses = Table(
     "stored_responses",
     metadata,
@@ -228,7 +228,7 @@ spans = Table(
     _index_where("ix_spans_request", "request_id IS NOT NULL", "request_id"),
 )
 
-# A log record has no id, so `digest` stands in: one that is sent twice is stored once.
+# A log record has no id, so duplicates are recognised by `digest`.
 logs = Table(
     "logs",
     metadata,
@@ -301,7 +301,7 @@ writers = Table(
     Column("written_at", Double, nullable=False),
 )
 
-# Each account and connection that has had a call. `state` is its `Activity` in JSON.
+# Written by release 234a4a4 only. The alert job moves its rows to `streaks`.
 activity = Table(
     "activity",
     metadata,
@@ -404,7 +404,7 @@ connection_health = Table(
     Column("blocking", Boolean, nullable=False),
 )
 
-# A row for each account or connection that has been announced as dark, and not yet as recovered.
+# Written by release 234a4a4 only: its open alerts, which also move to `streaks`.
 alerts = Table(
     "alerts",
     metadata,

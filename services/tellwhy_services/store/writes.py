@@ -1,7 +1,7 @@
 """Many rows in one statement, written so that a batch can always be tried again.
 
-A driver gives up the GIL for each statement. Under load it waits so long to get it back that, row
-by row, writing would fall behind the requests. The SQL is text, which both databases read alike,
+A driver releases the GIL for each statement, and under load waits long to get it back. So row by
+row, writing would fall behind the requests. The SQL is text, which both databases read alike,
 because building it with SQLAlchemy cost more than running it.
 """
 
@@ -39,10 +39,10 @@ def insert_new(db: Connection, table: Table, rows: Rows) -> None:
 
 
 def insert_new_ids(db: Connection, table: Table, rows: Rows) -> Collection[str]:
-    """`insert_new`, which also gives the `id` of each row that was new."""
+    """`insert_new`, which also returns the `id` of each row that was new."""
     if db.dialect.name != "sqlite":
         return set(_insert_from_json(db, table, rows, "DO NOTHING RETURNING id").scalars())
-    # Its driver would give up the GIL for each returned row, and nobody else is writing.
+    # RETURNING would release the GIL for each row. With one writer, reading first is as exact.
     ids = [row["id"] for row in rows]
     asking = f"SELECT id FROM {table.name} WHERE id IN (SELECT value FROM json_each(?))"
     stored = set(db.exec_driver_sql(asking, (msgspec.json.encode(ids).decode(),)).scalars())
@@ -51,7 +51,7 @@ def insert_new_ids(db: Connection, table: Table, rows: Rows) -> Collection[str]:
 
 
 def replace_rows(db: Connection, table: Table, rows: Rows) -> None:
-    """Each takes the place of the row with its primary key, if there is one."""
+    """An upsert by primary key."""
     if rows:
         _insert(db, table, rows, _overwriting(table.primary_key.columns.keys(), rows[0]))
 
@@ -99,7 +99,7 @@ def _insert(
     if db.dialect.name == "sqlite":
         for at in range(0, len(rows), _ROWS_PER_STATEMENT):
             some = rows[at : at + _ROWS_PER_STATEMENT]
-            # The last row is repeated up to a round number, so that a few statements serve all.
+            # Padded to a power of two by repeating the last row, to reuse prepared statements.
             count = 1 << (len(some) - 1).bit_length() if may_repeat else len(some)
             _insert_values(db, table, some, count, on_conflict)
     elif rows:
@@ -115,7 +115,7 @@ def _insert_values(db: Connection, table: Table, rows: Rows, count: int, on_conf
         values[column] = _as_json_texts(values[column])
     values += values[-len(names) :] * (count - len(rows))
     row = f"({','.join('?' * len(names))})"
-    # An error ends the whole transaction. Told so, SQLite copies no page to undo one statement.
+    # OR FAIL spares SQLite a statement journal. An error rolls the whole transaction back anyway.
     db.exec_driver_sql(
         f"INSERT OR FAIL INTO {table.name} ({','.join(names)}) VALUES {','.join([row] * count)} "
         f"ON CONFLICT {on_conflict}",
