@@ -1,6 +1,6 @@
 """Reading the stream of events. A cursor is the number of the last event that a reader has seen.
 
-Numbers become visible in order (see `schema.sequences`), so a reader that follows them misses nothing.
+Numbers become visible in order (see `schema.sequences`), so a reader misses none.
 """
 
 from collections.abc import Collection, Iterator

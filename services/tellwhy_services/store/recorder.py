@@ -37,9 +37,9 @@ class _Queued(NamedTuple):
 
 
 class Recorder(SpanProcessor):
-    """While the store is unavailable, items wait in three bounded queues, so that a flood of successes
-    pushes out no failure, and a flood of failures no event. What does not fit is counted, and a
-    request that gets no row still counts in the metrics and the streaks.
+    """While the store is unavailable, items wait in three bounded queues, so that a flood of
+    successes pushes out no failure, and a flood of failures no event. What does not fit is counted,
+    and a request that gets no row still counts in the metrics and the streaks.
     """
 
     def __init__(self, store: Store, queue_size: int = 20_000) -> None:
