@@ -19,7 +19,7 @@ from tellwhy import Failure, Kind, Reason
 from tellwhy._internal import Route, one_line
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.worker.batch_files import Job, JobFile, Results, open_results
-from tellwhy_services.worker.calls import Call, log_failure, log_problem, outlasts_retries
+from tellwhy_services.worker.calls import RetriedCall, log_failure, log_problem, outlasts_retries
 from tellwhy_services.worker.clients import exchange_async, open_http
 from tellwhy_services.worker.ledger import Ledger
 from tellwhy_services.worker.settings import WorkerSettings
@@ -114,7 +114,7 @@ class Run:
             if self._stop.is_set():
                 raise _Abandoned
 
-        call = Call(job.request, self._settings, self._ledger, partial(self._failed, job))
+        call = RetriedCall(job.request, self._settings, self._ledger, partial(self._failed, job))
         async with aclosing(exchange_async(http, call, wait_for_retry)) as answers:
             async for answer in answers:
                 self._results.add_answer(job.custom_id, answer)
@@ -149,17 +149,9 @@ def _is_a_wrong_setting(job: Job, failure: Failure) -> bool:
     """Whether a refusal is about the base URL or the default model, which no job can help."""
     if failure.kind is not Kind.UNRECOVERABLE:
         return False
-    if _means(failure, Reason.UNKNOWN_MODEL) or failure.parameter == "model":
+    if failure.reason is Reason.UNKNOWN_MODEL or failure.parameter == "model":
         return not job.names_its_model
-    return _means(failure, Reason.UNKNOWN_ROUTE)
-
-
-def _means(failure: Failure, reason: Reason) -> bool:
-    if failure.code is None:
-        return failure.reason is reason
-    # An envelope does not carry its reason, but it has that reason's words.
-    words = Failure.from_catalogue(reason.entry)
-    return failure.message.startswith(words.message) or failure.action == words.action
+    return failure.reason is Reason.UNKNOWN_ROUTE
 
 
 @dataclass(frozen=True, slots=True)

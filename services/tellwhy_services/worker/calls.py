@@ -3,7 +3,9 @@
 Sending and waiting are in `clients`, so both clients share everything that is decided here.
 """
 
+import math
 import random
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -124,7 +126,7 @@ def log_problem(text: str) -> None:
     logger.warning("{}", text)
 
 
-class Call:
+class RetriedCall:
     """Make the attempts inside a `with` block. `on_failure` runs once, if the call is given up.
 
     `last_failure` is the failure of the attempt that is being waited out.
@@ -144,7 +146,8 @@ class Call:
         self._ledger = ledger
         self._on_failure = on_failure
         self._attempts = 0
-        self._sent_at = 0.0
+        self._sent_at = self._heard_at = 0.0
+        self._timeout_s = math.inf
         self._reader: ResponseReader | None = None
         self._request_id: str | None = None
         self._has_answered = False
@@ -166,12 +169,16 @@ class Call:
         self._sent_at = self._ledger.clock()
         self._reader = self._request_id = None
         with self._spans.sending(repeats=self._attempts - 1) as headers:
+            # As the stock SDKs do, so that the inspector shows the attempts as one call.
+            headers["x-stainless-retry-count"] = str(self._attempts - 1)
             yield headers | _CLIENT_HEADERS.get(self.request.route.protocol.client_header, {})
 
     def start_reading(self, response: httpx2.Response) -> None:
         """Then `feed` it the body until that ends or it `has_read_enough`, and `close` it."""
         status, headers, request = response.status_code, response.headers, self.request
         self._reader = ResponseReader(status, headers, route=request.route, request=request.content)
+        self._heard_at = time.monotonic()
+        self._timeout_s = response.request.extensions["timeout"]["read"] or math.inf
         # A server may send back as the id whatever it was sent, the key included.
         found = upstream_request_id(headers)
         self._request_id = found if found and scrub(found) == found else None
@@ -183,8 +190,16 @@ class Call:
         return not reader or reader.done or (reader.completion.ended and reader.status < 300)
 
     def feed(self, chunk: bytes) -> Iterator[Answer]:
+        """Comments, pings and blank lines keep a socket busy, but do not put off the timeout."""
         assert self._reader
-        return self._answers(self._reader, self._reader.feed(chunk))
+        reader, events = self._reader, self._reader.events
+        good = reader.feed(chunk)
+        if reader.events > events or (not reader.is_stream and chunk.strip()):
+            # Timed from when the caller has taken the answers, as it may be slow to.
+            yield from self._answers(reader, good)
+            self._heard_at = time.monotonic()
+        elif time.monotonic() - self._heard_at > self._timeout_s and not self.has_read_enough:
+            raise httpx2.ReadTimeout(f"Only keep-alives came for {self._timeout_s:g} s")
 
     def close(self) -> Iterator[Answer]:
         """Raises `Failure` unless the response was a success."""

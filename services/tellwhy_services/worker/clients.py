@@ -17,8 +17,8 @@ from tellwhy_services.worker.calls import (
     CHAT,
     EMBEDDINGS,
     Answer,
-    Call,
     EncodedRequest,
+    RetriedCall,
     log_problem,
 )
 from tellwhy_services.worker.ledger import Ledger
@@ -36,19 +36,21 @@ class _CallFactory:
         self._settings = settings
         self._ledger = Ledger(settings.home, log_problem)
 
-    def chat(self, messages: Messages, parameters: Mapping[str, Any], *, stream: bool) -> Call:
+    def chat(
+        self, messages: Messages, parameters: Mapping[str, Any], *, stream: bool
+    ) -> RetriedCall:
         if "stream" in parameters:
             raise TypeError("There is no `stream` argument. Call chat() or chat_stream().")
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         return self._call(CHAT, {"messages": messages, **parameters}, stream)
 
-    def embeddings(self, input: object, parameters: Mapping[str, Any]) -> Call:
+    def embeddings(self, input: object, parameters: Mapping[str, Any]) -> RetriedCall:
         return self._call(EMBEDDINGS, {"input": input, **parameters}, stream=False)
 
-    def _call(self, route: Route, body: Mapping[str, Any], stream: bool) -> Call:
+    def _call(self, route: Route, body: Mapping[str, Any], stream: bool) -> RetriedCall:
         request = EncodedRequest.build(route, body, self._settings.model, stream=stream)
-        return Call(request, self._settings, self._ledger)
+        return RetriedCall(request, self._settings, self._ledger)
 
 
 class Client:
@@ -98,7 +100,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, call: Call) -> Generator[Answer, None, None]:
+    def _send(self, call: RetriedCall) -> Generator[Answer, None, None]:
         return exchange(self._http, call, self._sleep)
 
 
@@ -142,7 +144,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _send(self, call: Call) -> AsyncGenerator[Answer, None]:
+    def _send(self, call: RetriedCall) -> AsyncGenerator[Answer, None]:
         return exchange_async(self._http, call, self._sleep)
 
 
@@ -165,7 +167,7 @@ def open_http(kind: type[Http], settings: WorkerSettings, timeout: float) -> Htt
 
 
 def exchange(
-    http: httpx2.Client, call: Call, sleep: Callable[[float], object]
+    http: httpx2.Client, call: RetriedCall, sleep: Callable[[float], object]
 ) -> Generator[Answer, None, None]:
     with call:
         while True:
@@ -193,7 +195,7 @@ def exchange(
 
 
 async def exchange_async(
-    http: httpx2.AsyncClient, call: Call, sleep: Callable[[float], Awaitable[object]]
+    http: httpx2.AsyncClient, call: RetriedCall, sleep: Callable[[float], Awaitable[object]]
 ) -> AsyncGenerator[Answer, None]:
     with call:
         while True:
@@ -224,7 +226,7 @@ async def exchange_async(
 
 
 def _build(
-    http: httpx2.Client | httpx2.AsyncClient, call: Call, headers: dict[str, str]
+    http: httpx2.Client | httpx2.AsyncClient, call: RetriedCall, headers: dict[str, str]
 ) -> httpx2.Request:
     trace = _keep_alive if isinstance(http, httpx2.Client) else _keep_alive_async
     return http.build_request(

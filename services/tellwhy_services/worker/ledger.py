@@ -48,7 +48,7 @@ class Ledger:
         self._report = report
         self._reported: set[str] = set()
         self._lock_is_stuck = False
-        self._threads_turn = threading.Lock()
+        self._thread_lock = threading.Lock()
 
     def read(self) -> dict[str, Any]:
         """The whole ledger, scrubbed; an empty one if it cannot be read."""
@@ -89,7 +89,7 @@ class Ledger:
     def _update(self, change: Callable[[list[Record]], None]) -> None:
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._threads_turn, self._locked():
+            with self._thread_lock, self._locked():
                 document = self._load_or_start_again()
                 change(document["keys"])
                 forget_oldest(document["keys"], keep=_MAX_RECORDS)

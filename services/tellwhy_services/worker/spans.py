@@ -12,7 +12,8 @@ from opentelemetry import propagate, trace
 from opentelemetry.instrumentation.utils import suppress_http_instrumentation
 
 from tellwhy import Failure
-from tellwhy._internal import CANCELLED, REQUEST_ID, Completion, Route, record_failure
+from tellwhy._internal import Completion, Route
+from tellwhy._internal import attributes as names
 
 _tracer = trace.get_tracer("tellwhy.worker")
 
@@ -68,7 +69,7 @@ class CallSpans:
         """A failure that a retry overcomes stays off the call's span."""
         self._request_id = failure.request_id
         for span in (self._attempt, self._call) if is_final else (self._attempt,):
-            record_failure(span, failure)
+            names.record_failure(span, failure)
             span.set_status(trace.StatusCode.ERROR, failure.sentence)
         self._end(self._attempt)
         self._attempt = trace.INVALID_SPAN
@@ -84,12 +85,12 @@ class CallSpans:
         self._call.set_attributes({name: one for name, one in facts.items() if one is not None})
         for span in (self._attempt, self._call):
             if cancelled:
-                span.set_attribute(CANCELLED, True)
+                span.set_attribute(names.CANCELLED, True)
             self._end(span)
 
     def _end(self, span: trace.Span) -> None:
         if self._request_id:
-            span.set_attribute(REQUEST_ID, self._request_id)
+            span.set_attribute(names.REQUEST_ID, self._request_id)
         span.end()
 
 

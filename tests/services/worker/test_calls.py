@@ -143,3 +143,12 @@ def test_a_redirect_is_followed_only_within_the_server(ask, upstream, status):
             with pytest.raises(Failure, match=str(status)):
                 ask()
         assert other.requests == []
+
+
+@pytest.mark.parametrize("filler", [": working\n\n", 'data: {"type": "ping"}\n\n', "\n"])
+def test_keep_alives_do_not_put_off_the_timeout(upstream, tmp_path, filler):
+    upstream.script(Reply(200, [filler, 0.02] * 10_000, {"content-type": "text/event-stream"}))
+    client = Client(upstream.url, KEY, "test-model", tmp_path, timeout=0.2, sleep=lambda _: None)
+    with client, pytest.raises(Failure, match="ETIMEDOUT"):
+        list(client.chat_stream("Hi"))
+    assert [one.headers["x-stainless-retry-count"] for one in upstream.requests] == ["0", "1", "2"]

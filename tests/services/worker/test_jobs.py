@@ -47,6 +47,7 @@ def test_a_wrong_setting_or_an_outage_gives_no_job_up(cli, serve, upstream, jobs
         config(
             connection("main", upstream.url, 'models = ["test-*"]'),
             gateway="quote_request_errors = true",
+            rest='[catalogue.unknown_route]\nmessage = "Lost?"\naction = "Ask us."',
         ),
         "--only",
         "gateway",
