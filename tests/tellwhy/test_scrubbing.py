@@ -34,6 +34,13 @@ RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
             "AIza{}",
             "tw_{}",
         ),
+        *("vck_{}", "tvly-dev-{}", "AQ.Ab8{}", "pcsk_7aBc_{}", "pa-{}", "LLM|1234567890|{}"),
+        *(
+            "newco_live_{0}{0}",
+            "0123456789abcdef0123456789abcdef.{}",
+            "--api-key {}",
+            "-token '{}'",
+        ),
         *("ghp_{}", "xoxb-{}", "whsec_{}", "Bearer {}", "Basic {}", "eyJhbGciOiJI.{}.c2ln"),
         *("password={}", '{{"api_key": "{}"}}', "{{'x-api-key': '{}'}}", "('authorization', '{}')"),
         *("https://ann:{}@db.example/x", "https://a.example/?key={}&page=2"),
@@ -52,6 +59,8 @@ def test_a_credential_is_removed_by_its_shape_and_leaves_a_mark(shape):
 @pytest.mark.parametrize(
     "text",
     [
+        "--max-tokens 200000 --api-key-env OPENAI_KEY --sort-key name",
+        f"resp_{RANDOM * 2} chatcmpl-{RANDOM * 2} user_{RANDOM[:32]} spa-Treatment-Booking-2026-A",
         "max_tokens: 200000, prompt_tokens=9000, token: 12",
         "model meta-llama/Llama-3.3-70B-Instruct-Turbo on task-runner-12345678",
         "(req 3e9f1f38-e113-4a6e-a9a8-02b717cbcc16) req_011CSHoEeqs5C35K2UUqR7Fy",
@@ -209,3 +218,11 @@ def test_every_exit_of_a_host_app_is_scrubbed_and_the_rest_is_named(cli):
     ):
         assert part in said
     assert RANDOM[::-1][:10] not in said
+
+
+@pytest.mark.parametrize("sequence", [list, tuple])
+@pytest.mark.parametrize("flag", ["--api-key", "--openai_api_key", "--key", "-password", "--token"])
+def test_the_argument_after_a_credentials_flag_is_removed(sequence, flag):
+    arguments = sequence(["serve", flag, "X", "--max-tokens", "5"])
+    (cleaned,) = scrub_attributes({"process.command_args": arguments}).values()
+    assert cleaned == sequence(["serve", flag, "[redacted]", "--max-tokens", "5"])

@@ -61,6 +61,12 @@ def _has_digit_or_capital(value: str) -> bool:
     return re.search(r"[A-Z0-9]", value) is not None
 
 
+def _is_mixed(value: str) -> bool:
+    """Whether it has digits and letters of both cases, as base62 does and no name or hash."""
+    tail = value[3:]
+    return tail != tail.lower() and tail != tail.upper() and any(map(str.isdigit, tail))
+
+
 def _key(kind: str, prefixes: str, shortest: int) -> Shape:
     starts = prefixes.split()
     either = "|".join(map(re.escape, starts))
@@ -86,7 +92,21 @@ SHAPES = (
         lambda key: len(key) >= 46 or _has_digit_or_capital(key),
     ),
     _key("API key", "gsk_ xai- hf_ r8_ pplx- fw_ sk_ lsv2_pt_ lsv2_sk_", 20),
-    Shape("API key", ("nvapi-", "tgp_v1_"), r"(?<![A-Za-z0-9])(?:nvapi-|tgp_v1_)[\w-]{20,}"),
+    _key("API key", "vck_ tvly- tvly-dev- tvly-prod- jina_ rpa_ cpk_ flp_ sess- ek_ LTAI", 20),
+    _key("API key", "dapi fc- dop_v1_ doo_v1_ cfut_ cfat_ glc_ glsa_ sntrys_ sntryu_ npm_", 32),
+    Shape(
+        "API key",
+        ("nvapi-", "tgp_v1_", "pcsk_", "pylf_v", "wandb_v1_", "aq.", "pa-", "bce-v3/"),
+        r"(?<![A-Za-z0-9])(?:nvapi-|tgp_v1_|pcsk_|pylf_v\d_|wandb_v1_|AQ\.|pa-|bce-v3/ALTAK-)"
+        r"[\w/-]{20,}",
+        _is_mixed,
+    ),
+    Shape("API key", ("llm|",), r"LLM\|\d{6,}\|[\w-]{16,}"),
+    Shape(
+        "API key",
+        ("ark-", "ms-"),
+        r"(?<![\w-])(?:ark|ms)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}[\w-]*",
+    ),
     Shape("Google key", ("aiza", "gocspx-"), r"(?:AIza|GOCSPX-)[\w-]{20,}"),
     Shape("Google token", ("ya29.",), r"ya29\.[\w.-]{20,}"),
     Shape("AWS key", ("akia", "asia"), r"(?<![A-Za-z0-9])A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])"),
@@ -142,6 +162,12 @@ SHAPES = (
         r"/(?:web)?hooks?/(?:[\w-]{1,19}/){0,3}([\w-]{20,})",
         _has_digit_or_capital,
     ),
+    Shape(
+        "credential",
+        ("key ", "token ", "secret ", "password "),
+        r"(?i)(?<![\w-])--?[\w-]{0,40}?(?:key|token|secret|password) +[\"']?([^\s\"'-][^\s\"']*+)",
+        looks_random,
+    ),
     # What HTTP clients say about a key with a stray newline, or a password with a slash.
     Shape(
         "header value",
@@ -157,10 +183,27 @@ _BY_HINT = tuple((hint, shape) for shape in SHAPES for hint in shape.hints)
 _MAY_HAVE_SHAPE = screen(hint for hint, _ in _BY_HINT)
 
 
+# A provider that we have not heard of: a short prefix and 40 characters of base62, which is more
+# than ids have, or 32 hex digits, a dot and a secret. The APIs' own ids have any length.
+_UNKNOWN_KEY = Shape(
+    "API key",
+    (),
+    r"(?<![\w./+-])(?:(?!(?:resp|req|msg|call|rs|fc|item|file|cntr|chatcmpl|cmpl|gen)[_-])"
+    r"[a-z][a-z0-9]{1,7}(?:[_-][a-z0-9]{1,7}){0,2}[_-][A-Za-z0-9]{40,}+[\w-]*+"
+    r"|[0-9a-f]{32}\.[\w-]{16,}+)",
+    _is_mixed,
+)
+_LONG_RUN = re.compile(r"[a-z0-9]{32}")
+
+
 def find_shapes(text: str, lowered: str) -> list[Found]:
-    if not _MAY_HAVE_SHAPE.search(lowered):
+    hinted: dict[int, Shape] = {}
+    if _MAY_HAVE_SHAPE.search(lowered):
+        hinted = {id(shape): shape for hint, shape in _BY_HINT if hint in lowered}
+    if len(text) > 42 and lowered != text and _LONG_RUN.search(lowered):
+        hinted[0] = _UNKNOWN_KEY
+    if not hinted:
         return []
-    hinted = {id(shape): shape for hint, shape in _BY_HINT if hint in lowered}
     return [
         Found(*match.span(match.lastindex or 0), shape.kind)
         for shape in hinted.values()
@@ -258,6 +301,13 @@ def _holds_secret(name: re.Match[str], value: str) -> bool:
 @lru_cache(maxsize=4096)
 def _secret_name(key: str) -> re.Match[str] | None:
     return _KEY_NAME.search(key)
+
+
+def is_secret_flag(argument: object) -> bool:
+    """Whether the next item of a command line is a credential, as after `--api-key`."""
+    if not (isinstance(argument, str) and argument.startswith("-")):
+        return False
+    return names_secret(argument) or argument.endswith("-key")
 
 
 def names_secret(key: str) -> bool:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from tellwhy._scrubbing.prompts import is_content_attribute
-from tellwhy._scrubbing.shapes import MARK, is_secret_field, names_secret
+from tellwhy._scrubbing.shapes import MARK, is_secret_field, is_secret_flag, names_secret
 from tellwhy._scrubbing.text import are_clean, scrub, scrub_emails
 
 _MAX_DEPTH = 32
@@ -88,6 +88,8 @@ def _needs_no_change(attributes: dict[str, Any]) -> bool:
         if type(value) is str:
             texts.append(value)
         elif type(value) is tuple and all(type(item) is str for item in value):
+            if any(map(is_secret_flag, value)):
+                return False
             texts += value
         elif type(value) not in _NUMBERS:
             return False
@@ -117,7 +119,10 @@ def _walk(value: Any, clean: Callable[[str], str], keep: bool, parents: tuple[in
         ]
         return value if keep and _are_same(chain(*pairs), chain(*cleaned)) else dict(cleaned)
     before = list(value)
-    after = list(map(walk, before))
+    flags = [None, *before]
+    after = [
+        MARK if is_secret_flag(flag) else walk(it) for flag, it in zip(flags, before, strict=False)
+    ]
     if keep and _are_same(before, after):
         return value
     if isinstance(value, tuple):

@@ -79,7 +79,6 @@ def revision() -> int:
 
 
 def presented_secrets() -> Sequence[str]:
-    # A thread that has outlived its request sees it as false, and may still hold its keys.
     request = work_context.get()
     return () if request is None else request.secrets
 
