@@ -5,8 +5,9 @@ from typing import BinaryIO
 
 import click
 
-from tellwhy import Diagnosis, diagnose
-from tellwhy._internal import Key, Plan, entry_for, render_sentence, wait_in_words, what_to_check
+from tellwhy import diagnose
+from tellwhy._internal import Evidence, failure_from_evidence
+from tellwhy_services.advice import what_to_check
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import InputError
@@ -17,6 +18,7 @@ _BASES = {
     "field": "a code or a field",
     "wording": "the wording",
     "status": "the status alone, so this is a guess",
+    "conflict": "signs that disagree, so this is a guess",
 }
 _HEAD = re.compile(rb"(?:\xef\xbb\xbf)?\s*HTTP/[\d.]+ (\d{3}).*\n((?:[^\r\n].*\n?)*)(?:\r?\n)?")
 
@@ -53,7 +55,8 @@ def command(
     if diagnosis is None:
         click.echo("null" if as_json else "This is a success.")
         return
-    own, shared = (_told(diagnosis, settings, "own"), _told(diagnosis, settings, "shared"))
+    own = _told(Evidence("provider", diagnosis, status, "own"), settings)
+    shared = _told(Evidence("provider", diagnosis, status, "shared"), settings)
     advice = what_to_check(diagnosis.reason)
     if as_json:
         customer = {"own_key": own, "shared_key": shared}
@@ -121,8 +124,6 @@ def _response(words: tuple[str, ...], file: BinaryIO) -> tuple[int, bytes, dict[
     return status, body[end:], headers
 
 
-def _told(diagnosis: Diagnosis, settings: Settings, key: Key) -> dict[str, object]:
-    entry, facts = entry_for(diagnosis, key, Plan())
-    words = settings.wording().word(entry, {"wait": wait_in_words(diagnosis.retry_after), **facts})
-    sentence = render_sentence(words.message, words.action, words.url, None)
-    return {"status": words.code.status, "code": words.code, "sentence": sentence}
+def _told(evidence: Evidence, settings: Settings) -> dict[str, object]:
+    failure = failure_from_evidence(evidence, catalogue=settings.wording())
+    return {"status": failure.status, "code": failure.code, "sentence": failure.sentence}
