@@ -1,9 +1,15 @@
-"""What the gateway and the worker both do on the network: TCP keep-alive, and redirects."""
+"""What servers and clients share of the network: limits, TCP keep-alive and redirects."""
 
 import re
 import socket
 
 from yarl import URL
+
+MAX_HEAD_BYTES = 256 << 10
+# Two things that our server may put in an ASGI scope: a future that ends if the client hangs up,
+# which saves a task, and a function that sends a chunk of the response with no `await`.
+HANG_UP = "tellwhy.hang_up"
+WRITE_CHUNK = "tellwhy.write_chunk"
 
 MAX_REDIRECTS = 5
 # Such an address is sent exactly as it came, because it may be signed.

@@ -1,3 +1,6 @@
+import signal
+from functools import partial
+
 import click
 
 from tellwhy_services.cli.options import config_option, config_path
@@ -18,9 +21,11 @@ def command(only: str | None, workers: int) -> None:
     """Run the gateway and the inspector until SIGTERM or Ctrl-C.
 
     Requests in flight then get gateway.grace_s to finish, and all that is waiting is stored.
-    It exits 1 if something could not be stored.
+    It exits 1 if something could not be stored. SIGHUP reloads the config.
     """
-    from tellwhy_services.serving.process import serve
+    # The import takes a second, and the config is read only after it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    from tellwhy_services.serving.server import serve
 
-    if not serve(load_settings(config_path()), only, workers):
+    if not serve(partial(load_settings, config_path()), only, workers):
         raise SystemExit(1)

@@ -40,6 +40,8 @@ from tellwhy_services.store.recorder import Recorder
 
 # Refusals ahead of the rate limit cost their sender nothing. Past this rate they are only counted.
 _STORED_REFUSALS = Rate(1000, 100)
+# What Python adds to each header in memory.
+_HEADER_OVERHEAD_BYTES = 128
 _PROBES = ("/healthz", "/readyz")
 _REASON_OF_STATUS = {
     Status.PAST_DUE: GatewayReason.SUBSCRIPTION_PAST_DUE,
@@ -163,6 +165,12 @@ class Gateway:
             request, named_id, identity, reservation = await self._admit(generation, scope)
             with Downstream(scope, receive, send, reservation) as downstream:
                 limits = generation.settings.gateway
+                reservation.hold(
+                    sum(
+                        len(name) + len(value) + _HEADER_OVERHEAD_BYTES
+                        for name, value in scope["headers"]
+                    )
+                )
                 if request.route.method != "GET":
                     headers = dict(scope["headers"])
                     body = await read_body(receive, headers, reservation, limits.client_timeout_s)

@@ -44,7 +44,7 @@ async def read_body(
                 body = await _decompress(body, encoding, reservation)
     except TimeoutError:
         reservation.raise_if_evicted()
-        detail = f"the body stopped after {reservation.held} bytes"
+        detail = f"the request stopped after about {reservation.held} bytes"
         problem = f"it did not arrive within {timeout_s:g} seconds"
         raise refusal(GatewayReason.SLOW_CLIENT, detail, problem=problem) from None
     finally:

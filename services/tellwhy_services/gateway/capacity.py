@@ -109,8 +109,7 @@ class Reservation:
     def _take(self, pool: _Pool, amount: int) -> None:
         uploads = self._capacity.unverified_uploads
         while not pool.take(self._account_id, amount):
-            needs_bytes = pool is self._capacity.bytes
-            oldest = next((one for one in uploads if one.held or not needs_bytes), self)
+            oldest = next(iter(uploads), self)
             if self._account_id is not None or oldest is self:
                 raise pool.refusal_for(self._account_id)
             uploads[oldest]()

@@ -10,13 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from tellwhy_services.gateway.capacity import Reservation
 from tellwhy_services.gateway.request import RawHeaders
+from tellwhy_services.network import HANG_UP, WRITE_CHUNK
 
 # An answer larger than this is sent in pieces, and counts against its account until it has left.
 PIECE_BYTES = 256 << 10
-# Two things that our server may put in the scope. One is a future that ends if the caller hangs
-# up, which saves a task. The other is `Downstream.write_chunk`.
-HANG_UP = "tellwhy.hang_up"
-WRITE_CHUNK = "tellwhy.write_chunk"
 # Where the scope keeps the `send` that no middleware has wrapped.
 SERVERS_SEND = "tellwhy.send"
 

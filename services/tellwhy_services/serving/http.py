@@ -8,17 +8,22 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import uvicorn
-from starlette.types import ASGIApp
+from loguru import logger
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tellwhy import describe_failure
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import SetupError
-from tellwhy_services.network import KEEP_ALIVE_OPTIONS
-from tellwhy_services.serving.protocol import HttpProtocol
+from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_HEAD_BYTES
 from tellwhy_services.serving.workers import WorkerStatus
 from tellwhy_services.settings.base import Address
 from tellwhy_services.settings.gateway import GatewaySection
+
+if TYPE_CHECKING:
+    from tellwhy_services.internals.uvicorn_server import Connections
 
 _BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
@@ -29,6 +34,7 @@ _WAIT_FOR_ROOM_S = 0.05
 # A connection that was used a moment ago is likely to be used again just as we close it.
 _IDLE_S = 2
 _PROBES_ARE_RECENT_S = 60
+_TICK_S = 0.1
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -64,12 +70,8 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{Address(*listener.getsockname()[:2])}"
 
 
-class HttpServer(uvicorn.Server):
-    """It accepts connections itself, because the event loop would take every one that it sees.
-
-    Those past `max_connections`, and those that a less busy worker should have, stay in the
-    kernel's queue, where they cost no file.
-    """
+class HttpServer:
+    """It runs on our own protocol if that passes its check, and otherwise on plain uvicorn."""
 
     def __init__(
         self,
@@ -80,136 +82,191 @@ class HttpServer(uvicorn.Server):
         max_connections: float = math.inf,
         status: WorkerStatus | None = None,
     ) -> None:
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            http=HttpProtocol,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-        )
-        super().__init__(config)
         self.name = name
         self.url = url_of(listener)
+        self.limits = limits
+        self._app = app
         self._listener = listener
-        self._limits = limits
         self._max_connections = max_connections
         self._status = status or WorkerStatus.alone()
-        self._opening: set[asyncio.Task[None]] = set()
-        self._accepting = Outage(f"Accepting connections to the {name}")
+        self._requests: set[asyncio.Task[None]] = set()
         self._draining_since: float | None = None
+        # When the requests under way are cancelled. It is finite once `stop` has been called.
+        self._deadline = math.inf
 
     async def run_until_stopped(self) -> None:
-        await self.serve(sockets=[])
-        # uvicorn does not wait for the last words of what it cancels, nor cancel on Ctrl-C.
-        if late := self.server_state.tasks:
+        try:
+            from tellwhy_services.internals import uvicorn_server
+
+            await uvicorn_server.self_check(_config)
+        except Exception as error:
+            logger.warning(
+                "The {} runs on plain uvicorn, which is slower and limits clients less, because "
+                "uvicorn {} is not as expected: {}",
+                *(self.name, uvicorn.__version__, describe_failure(error, type(error).__name__)),
+            )
+            await self._run_plain()
+        else:
+            config, timeout_s = _config(self._app), self.limits.client_timeout_s
+            await self._run_own(uvicorn_server.Connections(config, timeout_s, self._on_request))
+        if late := list(self._requests):
             for task in late:
-                if not task.cancelling():
-                    task.cancel()
+                task.cancel()
+            # Each still sends its caller an error.
             await asyncio.wait(late, timeout=1)
 
     async def drain(self) -> None:
         """Go on serving for `gateway.drain_s`, while load balancers learn that we are stopping.
 
-        With no request under way and nobody who asks `/readyz`, there is nobody to wait for.
+        It ends early if no request is under way and nothing has asked for `/readyz` lately.
         """
         self._draining_since = time.monotonic()
-        until = self._draining_since + min(self._limits.drain_s, self._limits.grace_s)
-        while not self.should_exit and (left_s := until - time.monotonic()) > 0:
-            await asyncio.sleep(min(left_s, 0.1))
-            if not (self.server_state.tasks or self._status.was_probed(_PROBES_ARE_RECENT_S)):
+        until = self._draining_since + min(self.limits.drain_s, self.limits.grace_s)
+        while self._deadline == math.inf and (left_s := until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, _TICK_S))
+            if not (self._requests or self._status.was_probed(_PROBES_ARE_RECENT_S)):
                 break
 
     def stop(self, *, at_once: bool = False) -> None:
         """Close the port. Requests under way get what is left of `gateway.grace_s`."""
-        spent_s = time.monotonic() - self._draining_since if self._draining_since else 0
-        self.config.timeout_graceful_shutdown = max(self._limits.grace_s - spent_s, 0)  # type: ignore[assignment]
-        self.force_exit |= at_once
-        self.should_exit = True
+        deadline = (self._draining_since or time.monotonic()) + self.limits.grace_s
+        self._deadline = 0 if at_once else min(deadline, self._deadline)
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._listener.setblocking(False)
-        self._watch_listener()
-
-    async def on_tick(self, counter: int) -> bool:
-        self._status.report(self._connection_count())
-        return await super().on_tick(counter)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().remove_reader(self._listener.fileno())
-        self._listener.close()
-        await asyncio.gather(*self._opening)
-        await super().shutdown(sockets)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again at the end, before the last writes."""
-        yield
-
-    def _watch_listener(self) -> None:
-        if not self.should_exit:
-            asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
-
-    def _pause_accepting(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        loop.remove_reader(self._listener.fileno())
-        loop.call_later(seconds, self._watch_listener)
-
-    def _accept(self) -> None:
-        for _ in range(_MAX_ACCEPTS_AT_ONCE):
-            self._status.report(count := self._connection_count())
-            if count >= self._max_connections:
-                self._close_idle_connections()
-                self._pause_accepting(_WAIT_FOR_ROOM_S)
-                return
-            if self._status.has_more_than_its_share():
-                self._pause_accepting(_WAIT_FOR_PEER_S)
-                return
-            try:
-                client = self._listener.accept()[0]
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:
-                self._accepting.began(SetupError(f"{error.strerror}."))
-                self._close_idle_connections()
-                self._pause_accepting(_WAIT_FOR_ROOM_S)
-                return
-            self._accepting.ended()
-            self._opening.add(task := asyncio.create_task(self._open(client)))
-            task.add_done_callback(self._opening.discard)
-
-    async def _open(self, client: socket.socket) -> None:
-        try:
-            await asyncio.get_running_loop().connect_accepted_socket(self._new_protocol, client)
-        except OSError:
-            client.close()
-
-    def _new_protocol(self) -> HttpProtocol:
-        return HttpProtocol(
-            self._limits.client_timeout_s,
-            self._on_request,
-            config=self.config,
-            server_state=self.server_state,
-            app_state={},
+    async def _run_own(self, connections: "Connections") -> None:
+        self._requests = connections.requests
+        connections.refresh_date_header()
+        acceptor = _Acceptor(
+            self.name, self._listener, connections, self._max_connections, self._status
         )
+        while self._deadline == math.inf:
+            self._status.report(acceptor.count())
+            await asyncio.sleep(_TICK_S)
+            connections.refresh_date_header()
+        await acceptor.close()
+        connections.close_after_responses()
+        while (len(connections) or self._requests) and time.monotonic() < self._deadline:
+            await asyncio.sleep(_TICK_S / 5)
+
+    async def _run_plain(self) -> None:
+        server = _PlainServer(_config(self._serve_plainly))
+        serving = asyncio.create_task(server.serve([self._listener]))
+        while not serving.done():
+            self._status.report(0)
+            server.should_exit = self._deadline < math.inf
+            server.force_exit = time.monotonic() >= self._deadline
+            await asyncio.wait([serving], timeout=_TICK_S)
+        serving.result()
+
+    async def _serve_plainly(self, scope: Scope, receive: Receive, send: Send) -> None:
+        may_keep_alive = self._on_request(scope["path"])
+
+        async def send_and_close(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            await send(message)
+
+        if task := asyncio.current_task():
+            self._requests.add(task)
+            task.add_done_callback(self._requests.discard)
+        await self._app(scope, receive, send if may_keep_alive else send_and_close)
 
     def _on_request(self, path: str) -> bool:
         """Whether the client may keep its connection after this request."""
         if path == "/readyz":
             self._status.note_probe()
-        is_nearly_full = self._connection_count() > 0.9 * self._max_connections
+        is_nearly_full = self._status.connections > 0.9 * self._max_connections
         return not (is_nearly_full or self._draining_since)
 
-    def _connection_count(self) -> int:
-        return len(self.server_state.connections) + len(self._opening)
 
-    def _close_idle_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            if isinstance(connection, HttpProtocol) and connection.is_idle_for(_IDLE_S):
-                connection.transport.close()
+class _Acceptor:
+    """Accepts connections itself, because the event loop would take every one that it sees.
+
+    Those past `max_connections`, and those that a less busy worker should have, stay in the
+    kernel's queue, where they cost no file.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        listener: socket.socket,
+        connections: "Connections",
+        max_connections: float,
+        status: WorkerStatus,
+    ) -> None:
+        self._listener = listener
+        self._connections = connections
+        self._max_connections = max_connections
+        self._status = status
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._outage = Outage(f"Accepting connections to the {name}")
+        self._is_closed = False
+        listener.setblocking(False)
+        self._resume()
+
+    def count(self) -> int:
+        return len(self._connections) + len(self._opening)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        await asyncio.gather(*self._opening)
+
+    def _resume(self) -> None:
+        if not self._is_closed:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _pause(self, seconds: float) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._loop.call_later(seconds, self._resume)
+
+    def _accept(self) -> None:
+        for _ in range(_MAX_ACCEPTS_AT_ONCE):
+            self._status.report(count := self.count())
+            if count >= self._max_connections:
+                return self._make_room()
+            if self._status.has_more_than_its_share():
+                return self._pause(_WAIT_FOR_PEER_S)
+            try:
+                client = self._listener.accept()[0]
+            except (BlockingIOError, ConnectionAbortedError):
+                return None
+            except OSError as error:
+                self._outage.began(SetupError(f"{error.strerror}."))
+                return self._make_room()
+            self._outage.ended()
+            self._opening.add(task := asyncio.create_task(self._connections.add(client)))
+            task.add_done_callback(self._opening.discard)
+        return None
+
+    def _make_room(self) -> None:
+        self._connections.close_idle(_IDLE_S)
+        self._pause(_WAIT_FOR_ROOM_S)
+
+
+class _PlainServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again at the end, before the last writes."""
+        yield
+
+
+def _config(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        interface="asgi3",
+        # For the plain path. uvicorn's other parser loses the body after `Upgrade: h2c`, and reads
+        # pipelined requests ahead without limit.
+        http="h11",
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+    )

@@ -10,13 +10,17 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Self
 
 from loguru import logger
 
+from tellwhy_services.settings import Settings
+
 _CHECK_S = 1
 _FROZEN_AFTER_CHECKS = 60
+_RELOAD_WITHIN_S = 30
 # A worker reports ten times a second. One that is later than this is not waited for.
 _LATE_AFTER_S = 0.3
 # Not forked: this process has threads and open databases.
@@ -42,6 +46,11 @@ class WorkerStatus:
     def alone(cls) -> Self:
         return cls([_Row()], 0)
 
+    @property
+    def connections(self) -> int:
+        """As last reported."""
+        return int(self._own.connections)
+
     def report(self, connections: int) -> None:
         self._own.connections, self._own.reported_at = connections, time.monotonic()
 
@@ -59,12 +68,14 @@ class WorkerStatus:
         return any(row.connections < fewer and row.reported_at > awake_since for row in self._rows)
 
 
-Work = Callable[[socket.socket, WorkerStatus], None]
+# The last argument brings each new config, and takes the answer once that is in use.
+Work = Callable[[Settings, socket.socket, WorkerStatus, Connection], None]
 
 
 @dataclass
 class _Worker:
     process: BaseProcess
+    pipe: Connection
     reported_at: float = 0
     silent_checks: int = 0
 
@@ -72,8 +83,9 @@ class _Worker:
 class Supervisor:
     """Keeps `count` processes doing `work`, and replaces one that ends or freezes."""
 
-    def __init__(self, work: Work, count: int, listener: socket.socket) -> None:
+    def __init__(self, work: Work, settings: Settings, count: int, listener: socket.socket) -> None:
         self._work = work
+        self._settings = settings
         self._listener = listener
         self._table = _processes.RawArray(_Row, count)
         self._workers = [self._start(index) for index in range(count)]
@@ -90,6 +102,17 @@ class Supervisor:
                 elif self._is_frozen(worker, self._table[index]):
                     logger.error("A worker has done nothing for a minute, so it is killed.")
                     worker.process.kill()
+
+    async def reload(self, settings: Settings) -> None:
+        """Every worker gets these very settings, and so does any that replaces one."""
+        self._settings = settings
+        sending = (asyncio.to_thread(_send_and_wait, one.pipe, settings) for one in self._workers)
+        for worker, has_reloaded in zip(
+            list(self._workers), await asyncio.gather(*sending), strict=True
+        ):
+            if not has_reloaded and worker.process.is_alive():
+                logger.error("A worker did not take the new config, so it is replaced.")
+                worker.process.terminate()
 
     def pass_on(self, number: int) -> None:
         """Give every worker the signal that stops us."""
@@ -112,10 +135,12 @@ class Supervisor:
         return all(one.exitcode in (0, -signal.SIGTERM, -signal.SIGINT) for one in processes)
 
     def _start(self, index: int) -> _Worker:
-        arguments = (self._work, self._listener, self._table, index)
+        ours, theirs = _processes.Pipe()
+        arguments = (self._work, self._settings, self._listener, self._table, index, theirs)
         process = _processes.Process(target=_run_worker, args=arguments, daemon=True)
         process.start()
-        return _Worker(process)
+        theirs.close()
+        return _Worker(process, ours)
 
     def _is_frozen(self, worker: _Worker, row: _Row) -> bool:
         # Checks are counted rather than seconds, so that a paused machine kills nobody on waking.
@@ -125,12 +150,29 @@ class Supervisor:
         return worker.silent_checks >= _FROZEN_AFTER_CHECKS
 
 
-def _run_worker(work: Work, listener: socket.socket, table: Sequence[_Row], index: int) -> None:
-    # Out of the terminal's reach, or Ctrl-C and the supervisor's signal would count as two.
+def _send_and_wait(pipe: Connection, settings: Settings) -> bool:
+    try:
+        pipe.send(settings)
+        return pipe.poll(_RELOAD_WITHIN_S) and pipe.recv()
+    except (OSError, EOFError):
+        return False
+
+
+def _run_worker(
+    work: Work,
+    settings: Settings,
+    listener: socket.socket,
+    table: Sequence[_Row],
+    index: int,
+    pipe: Connection,
+) -> None:
+    # The supervisor reads the config for all.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # In its own process group, or Ctrl-C and the supervisor's signal would count as two.
     os.setpgrp()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    work(listener, WorkerStatus(table, index))
+    work(settings, listener, WorkerStatus(table, index), pipe)
 
 
 def _end_with_parent() -> None:

@@ -1,6 +1,7 @@
 """`tellwhy.toml`: one module per section, and one function that reads the file."""
 
 import tomllib
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,12 @@ from tellwhy_services.settings.rules import DiagnosisSection
 from tellwhy_services.settings.validation import describe_errors
 
 DEFAULT_PATH = Path("tellwhy.toml")
+# What a server has opened or sized at its start, and a reload cannot change.
+RESTART_KEYS = (
+    *("data_dir", "database_url", "database_url_env", "redis_url", "redis_url_env"),
+    *("gateway.listen", "gateway.max_requests", "gateway.client_timeout_s", "gateway.store_spans"),
+    *("inspector.listen", "inspector.grpc_listen"),
+)
 
 
 class Settings(Section):
@@ -72,12 +79,27 @@ class Settings(Section):
         """A path of the config, which means the same from whichever folder a command runs."""
         return (self._folder / path.expanduser()).absolute()
 
+    def with_value(self, key: str, value: object) -> Self:
+        """A copy with another value, unchecked, for a key such as `gateway.listen`."""
+        name, _, inner = key.partition(".")
+        if inner:
+            value = getattr(self, name).model_copy(update={inner: value})
+        return self.model_copy(update={name: value})
+
     def connection(self, name: str) -> ConnectionSection:
         for connection in self.connections:
             if connection.name == name:
                 return connection
         known = ", ".join(connection.name for connection in self.connections) or "none"
         raise SetupError(f'No connection is named "{name}". The config has: {known}.')
+
+
+def keep_restart_keys(running: Settings, loaded: Settings) -> tuple[Settings, list[str]]:
+    """`loaded` with the running values of `RESTART_KEYS`, and those of them that had changed."""
+    changed = [key for key in RESTART_KEYS if attrgetter(key)(loaded) != attrgetter(key)(running)]
+    for key in changed:
+        loaded = loaded.with_value(key, attrgetter(key)(running))
+    return loaded, changed
 
 
 def load_settings(path: Path | None = None, *, required: bool = True) -> Settings:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tellwhy.testing import Reply
-from tests.services.serving.test_connections import connect, head, read
+from tests.services.serving.test_connections import OTHER_UVICORN, before_start, connect, head, read
 from tests.support.gateway import CHAT, config, connection
 from tests.support.processes import eventually
 
@@ -23,17 +23,10 @@ if "serve" in sys.orig_argv:
 """
 
 
-def before_start(cli, code):
-    """The environment in which each of the server's processes runs `code` first."""
-    (cli.folder / "hooks").mkdir()
-    (cli.folder / "hooks/sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": "hooks"}
-
-
 def status_of(gateway, path):
     """On a new connection, as a load balancer asks. None once the port is closed."""
     with contextlib.suppress(ConnectionError), connect(gateway.url) as client:
-        client.sendall(f"GET {path} HTTP/1.1\r\n\r\n".encode())
+        client.sendall(f"GET {path} HTTP/1.1\r\nhost: a\r\n\r\n".encode())
         return read(client).status
 
 
@@ -57,10 +50,12 @@ def callers_of(process):
     return sum(one.status == psutil.CONN_ESTABLISHED for one in process.net_connections("tcp"))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_after_sigterm_readiness_fails_while_requests_are_still_served(serve, upstream, workers):
-    limits = "drain_s = 600\ngrace_s = 600"
-    gateway = serve(config(connection("main", upstream.url), gateway=limits), "--workers", workers)
+@pytest.mark.parametrize(("workers", "hook"), [(1, OTHER_UVICORN), (2, "")], ids=["plain", "own"])
+def test_after_sigterm_readiness_fails_while_requests_are_still_served(
+    serve, cli, upstream, workers, hook
+):
+    toml = config(connection("main", upstream.url), gateway="drain_s = 600\ngrace_s = 600")
+    gateway = serve(toml, "--workers", workers, env=before_start(cli, hook))
     key = gateway.add_account()[1]
     assert status_of(gateway, "/readyz") == 200
     gateway.process.terminate()
