@@ -109,6 +109,9 @@ def _insert(
 def _insert_values(db: Connection, table: Table, rows: Rows, count: int, on_conflict: str) -> None:
     """For SQLite, which would take twice as long to pick the rows out of JSON."""
     names = tuple(rows[0])
+    if on_conflict == "DO NOTHING":
+        # Binding costs more than storing, and half of a success's columns are null.
+        names = tuple(name for name in names if not _is_all_null(rows, name))
     values = list(chain.from_iterable(map(itemgetter(*names), rows)))
     for name in _nested(table, names):
         column = slice(names.index(name), None, len(names))
@@ -121,6 +124,10 @@ def _insert_values(db: Connection, table: Table, rows: Rows, count: int, on_conf
         f"ON CONFLICT {on_conflict}",
         tuple(values),
     )
+
+
+def _is_all_null(rows: Rows, name: str) -> bool:
+    return all(map(is_, map(itemgetter(name), rows), repeat(None)))
 
 
 def _as_json_texts(values: list[Any]) -> list[str | None]:
