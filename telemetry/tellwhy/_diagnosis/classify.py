@@ -134,8 +134,6 @@ class Reading:
             one_line(detail, details.MAX_DETAIL),
             match.rule,
             basis=match.basis,
-            only_wording=match.span is not None
-            and reason.cause is not self._reason_of_status().cause,
             relayed=is_relayed(self.error, self.headers),
             status=None if self.inner_status == _NO_STATUS else self.inner_status,
         )

@@ -38,7 +38,6 @@ class Diagnosis:
     basis: Basis | None = None
     relayed: bool = False
     quote: str | None = None
-    only_wording: bool = False
     transport_code: str | None = None
     status: int | None = None
     # The part of the error by which the caller's SDK repairs its request.
