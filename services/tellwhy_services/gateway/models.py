@@ -36,27 +36,39 @@ def read_page(body: bytes) -> Page:
 
 
 def merge(lists: Sequence[tuple[ConnectionSection, Sequence[Page]]]) -> Page:
-    """What each connection has and may serve, and the names that its config spells out."""
-    found: dict[str, Page] = {}
+    """What each connection has and may serve, and the names that its config spells out.
+
+    Every list of models is merged so, as Codex and Ollama's clients read `models` and not `data`.
+    Of any other field, the first connection's value is kept.
+    """
+    fields: Page = {}
+    merged: dict[str, dict[str, Page]] = {"data": {}}
     for section, pages in lists:
-        for page in pages:
-            for model in page["data"] if isinstance(page.get("data"), list) else ():
-                name = model.get("id") if isinstance(model, dict) else None
-                if isinstance(name, str) and section.serves(name):
-                    found.setdefault(name, model)
+        for field, value in (item for page in pages for item in page.items()):
+            fields.setdefault(field, value)
+            for model in value if isinstance(value, list) else ():
+                if (name := _name_of(model, field)) is not None:
+                    kept = merged.setdefault(field, {})
+                    if section.serves(name):
+                        kept.setdefault(name, model)
     for section, _ in lists:
         for name in section.models:
             if not _GLOB.search(name):
-                found.setdefault(
-                    name, {"id": name, "object": "model", "created": 0, "owned_by": ""}
-                )
-    listing: Page = {"object": "list"}
-    match lists:
-        case [(section, [page])] if section.models == ("*",):
-            # Nothing was left out, so whatever else the upstream says of its models still holds.
-            listing = page
-    listing |= {"data": list(found.values())}
-    return listing | {"has_more": False} if "has_more" in listing else listing
+                made_up = {"id": name, "object": "model", "created": 0, "owned_by": ""}
+                merged["data"].setdefault(name, made_up)
+    ids = list(merged["data"]) or [None]
+    paging = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return {
+        "object": "list",
+        **{field: paging.get(field, value) for field, value in fields.items()},
+        **{field: list(models.values()) for field, models in merged.items()},
+    }
+
+
+def _name_of(model: object, field: str) -> str | None:
+    keys = ("id",) if field == "data" else ("slug", "model", "id", "name")
+    names = (model.get(key) for key in keys) if isinstance(model, dict) else ()
+    return next((name for name in names if isinstance(name, str)), None)
 
 
 def find(listing: Page, name: str) -> Page | None:

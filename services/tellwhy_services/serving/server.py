@@ -13,7 +13,8 @@ from loguru import logger
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tellwhy import describe_failure
-from tellwhy_services import alerts, delivery
+from tellwhy_services import delivery
+from tellwhy_services.alerts import watch
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.gateway.app import Gateway
 from tellwhy_services.gateway.rate_limit import SharedLimit
@@ -69,7 +70,7 @@ class _Server:
 
     def _build(self, settings: Settings) -> tuple[list[Job], ASGIApp | None]:
         store = self._process.store
-        jobs = [module.job(settings, store) for module in (delivery, alerts, retention, settling)]
+        jobs = [module.job(settings, store) for module in (delivery, watch, retention, settling)]
         if not self._has_inspector:
             return jobs, None
         from tellwhy_services.inspector.app import create_app

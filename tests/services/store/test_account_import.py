@@ -181,6 +181,29 @@ def test_a_forwarded_keys_past_follows_it_to_the_operators_id(accounts, store, k
     assert [(one["account_id"], one["code"]) for one in dark] == [("cus_1", cap["code"])]
 
 
+def test_only_a_change_that_mends_or_cancels_an_account_ends_its_dark_spell(accounts, store):
+    client = TestClient(create_app(SETTINGS, store), "http://localhost")
+    cap = {"code": "allowance_exhausted", "cause": "quota", "reason": "key_cap", "own_key": True}
+    changes = {
+        "renamed": {"name": "Other"},
+        "late": {"status": Status.PAST_DUE},
+        "faster": {"rate_limit": Rate(1, 1)},
+        "paying": {"status": Status.ACTIVE},
+        "cancelled": {"status": Status.CANCELLED},
+        "raised": {"limit_usd": 60},
+        "rekeyed": {"upstream_key": "fake-other-upstream-key"},
+        "shared": {"upstream_key": None},
+    }
+    for name in changes:
+        accounts.add(id=name, name=name, status=Status.TRIALING, limit_usd=30, **OWN)
+        record_request(store, time.time() - 5, account_id=name, **cap)
+
+    load(accounts, *({"id": name, "name": name} | one for name, one in changes.items()))
+
+    dark = client.get("/api/dark?for=0").json()
+    assert {one["account_id"] for one in dark} == {"renamed", "late", "faster"}
+
+
 def test_ids_can_be_added_to_accounts_that_were_imported_without(accounts):
     load(accounts, {"name": "Ann", "key": ANN, "status": Status.CANCELLED})
     assert load(accounts, {"id": "cus_1", "name": "Ann", "key": ANN}) == ["updated"]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple, TypedDict, cast
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from tellwhy_services.store.accounts import customer_keys
 from tellwhy_services.store.accounts.customer_keys import KeyConflict, check_name
 from tellwhy_services.store.accounts.model import (
     ID_PREFIX,
+    SERVED,
     Account,
     Key,
     Status,
@@ -28,6 +30,7 @@ from tellwhy_services.store.encryption import Cipher
 MAX_ID_LENGTH = 200
 _PLAIN_FIELDS = ("name", "status", "rate_limit", "limit_usd", "connection", "allow_shared_keys")
 _KEY_FIELDS = ("key", "key_sha256", "key_name")
+_upstream_access = attrgetter("connection", "sealed_upstream_key", "allow_shared_keys")
 _WITHOUT_UPSTREAM_KEY = {"connection": None, "limit_usd": None, "allow_shared_keys": False}
 
 
@@ -113,13 +116,13 @@ class ChangeSet:
 
     `writes` lists the results in an order in which no two accounts ever share a name or a key.
     `merged` maps the id of each account that was merged away to the id that took its keys.
-    `left_their_cap` has the ids of those that gave up a key which an upstream may have capped.
+    `mended` has the ids of those whose failures so far no longer say how they would be served.
     """
 
     def __init__(self, accounts: Iterable[Account], settings: Settings, cipher: Cipher) -> None:
         self.writes: list[Account] = []
         self.merged: dict[str, str] = {}
-        self.left_their_cap: list[str] = []
+        self.mended: list[str] = []
         self._settings = settings
         self._cipher = cipher
         self._forwards_keys = any(one.forward_keys for one in settings.connections)
@@ -205,7 +208,9 @@ class ChangeSet:
         self._check_unique(after, duplicates)
         if before and self._may_be_capped(before) and not self._may_be_capped(after):
             after = replace(after, limit_usd=None)
-            self.left_their_cap.append(after.id)
+        # A merged account's spell goes on under its new id.
+        if before and not duplicates and self._is_mended(before, after):
+            self.mended.append(after.id)
 
         for duplicate in duplicates:
             if duplicate.id != after.id:
@@ -214,6 +219,21 @@ class ChangeSet:
         if after != before:
             self._write(self._by_id.get(after.id), after)
         return Outcome(before, after)
+
+    def _is_mended(self, before: Account, after: Account) -> bool:
+        """Or cancelled. A change that lifts no refusal, such as a new name, hides no failure."""
+        if after.status != before.status and after.status in (*SERVED, Status.CANCELLED):
+            return True
+        if None not in (before.limit_usd, after.limit_usd) and before.limit_usd != after.limit_usd:
+            return True
+        if _upstream_access(before) != _upstream_access(after):
+            return True
+        active = {key.hash for key in after.active_keys}
+        if any(key.hash in active for key in before.keys if not key.is_active):
+            return True
+        # A forwarded key takes its spent budget with it.
+        gone = (key for key in before.active_keys if key.hash not in active)
+        return self._forwards_keys and not all(key.minted for key in gone)
 
     def _may_be_capped(self, account: Account) -> bool:
         """Whether an upstream sees a key that is this account's alone."""

@@ -15,10 +15,16 @@ from tellwhy_services.store.accounts import customer_keys
 from tellwhy_services.store.accounts.changes import Changes, ChangeSet, Outcome, keys_in
 from tellwhy_services.store.accounts.model import Account, Key, Status, forwarded_account_id
 from tellwhy_services.store.accounts.rows import ACCOUNTS, from_row, has_key, to_row
-from tellwhy_services.store.activity import forget_account, forget_own_key, merge_accounts
+from tellwhy_services.store.activity import end_spells_of, forget_account, merge_accounts
 from tellwhy_services.store.database import Store, is_among, take_numbers
 from tellwhy_services.store.encryption import Cipher
-from tellwhy_services.store.schema import accounts, requests, sequences, stored_responses
+from tellwhy_services.store.schema import (
+    accounts,
+    failed_calls,
+    requests,
+    sequences,
+    stored_responses,
+)
 from tellwhy_services.store.writes import replace_rows
 
 _BATCH_ROWS = 2000
@@ -201,11 +207,14 @@ class Accounts:
                 room = _BATCH_ROWS
                 while waiting and room > 0:
                     old, new = waiting[-1]
-                    some = select(requests.c.seq).filter_by(account_id=old).limit(_BATCH_ROWS)
-                    moving = update(requests).where(requests.c.seq.in_(some)).values(account_id=new)
-                    if (moved := db.execute(moving).rowcount) < _BATCH_ROWS:
+                    some = select(requests.c.id).filter_by(account_id=old).limit(_BATCH_ROWS)
+                    ids = db.scalars(some).all()
+                    for column in (requests.c.id, failed_calls.c.request_id) if ids else ():
+                        moving = update(column.table).where(is_among(db, column, ids))
+                        db.execute(moving.values(account_id=new))
+                    if len(ids) < _BATCH_ROWS:
                         waiting.pop()
-                    room -= moved + 1
+                    room -= len(ids) + 1
 
 
 def _given_or_minted(
@@ -231,8 +240,8 @@ def _save(db: Connection, changes: ChangeSet) -> list[Account]:
     saved = _write(db, changes.writes)
     if changes.merged:
         _hand_over(db, changes.merged)
-    for account_id in changes.left_their_cap:
-        forget_own_key(db, account_id)
+    if changes.mended:
+        end_spells_of(db, changes.mended)
     return saved
 
 
