@@ -274,5 +274,10 @@ def _of_connection(record: RequestRecord, call: Call) -> StreakFailure | None:
     return StreakFailure(at, False, None, *words, record.id, why.fault, call.connection, call.model)
 
 
+def is_for_key(work: str, key_id: str) -> bool:
+    """False if the work went with another of the account's keys."""
+    return work.partition(_SEPARATOR)[2].partition(" ")[2] in ("", ".", f"{key_id}.")
+
+
 def without_key(work: str) -> str:
     return work.rpartition(_SEPARATOR)[0] + _SEPARATOR

@@ -2,7 +2,7 @@
 
 import time
 
-from tellwhy_services.alerts.activity import Activities
+from tellwhy_services.alerts.activity import Activities, is_for_key
 from tellwhy_services.alerts.dark import joined, spells
 from tellwhy_services.alerts.incident import Incident
 from tellwhy_services.alerts.streaks import StreakFailure
@@ -37,9 +37,10 @@ class StatusCache:
         reaching = [one for one in self.incidents if one.reaches(connection, model)]
         return min(reaching, key=lambda one: one.kind != "errors", default=None)
 
-    def blocked(self, account_id: str) -> StreakFailure | None:
-        """Its failure that cannot pass by itself, unless that is cleared or mended."""
+    def blocked(self, account_id: str, key_id: str) -> StreakFailure | None:
+        """That key's failure that cannot pass by itself, unless that is cleared or mended."""
         if (activity := self._accounts.get(("account", account_id))) is None:
             return None
         found = spells(activity, self._connections, dark_after_s=0)
-        return joined(one for one in found if not (one.ended_at or one.imported)).latest_lasting
+        ongoing = (one for one in found if not (one.ended_at or one.imported))
+        return joined(one for one in ongoing if is_for_key(one.work, key_id)).latest_lasting

@@ -72,17 +72,18 @@ def adopt_old_activities(db: Connection) -> None:
         format_0005.delete_activities(db)
 
 
-def end_spell(db: Connection, account_id: str) -> None:
-    """The operator has mended or cancelled the account, so its failures so far are over."""
-    mark_mended(db, ("account", account_id))
+def end_spells_of(db: Connection, account_ids: Iterable[str]) -> None:
+    """The operator has mended or cancelled these accounts, so their failures so far are over."""
+    mark_mended(db, *(("account", account_id) for account_id in account_ids))
 
 
-def mark_mended(db: Connection, subject: Subject) -> None:
+def mark_mended(db: Connection, *subjects: Subject) -> None:
     lock_aggregates(db)
     adopt_old_activities(db)
-    if activity := read_for_update(db, [subject]).get(subject):
+    activities = read_for_update(db, subjects).values()
+    for activity in activities:
         activity.mended_at = time.time()
-        write_activities(db, [activity])
+    write_activities(db, activities)
 
 
 def forget_account(db: Connection, account_id: str) -> None:
@@ -102,9 +103,6 @@ def merge_accounts(db: Connection, new_ids: Mapping[str, str]) -> None:
         changed[kind, new_ids[old]].merge(one)
         changed[kind, old] = Activity((kind, old), alert=one.alert, merged_into=new_ids[old])
     write_activities(db, changed.values())
-
-
-forget_own_key = end_spell
 
 
 def _decoded(states: str | None) -> Activities:
