@@ -13,7 +13,8 @@ from typing import NamedTuple
 import aiohttp
 
 from tellwhy import Cause, Diagnosis, Reason, diagnose
-from tellwhy._internal import PROTOCOLS, Route, find_route, what_to_check
+from tellwhy._internal import PROTOCOLS, Route, find_route
+from tellwhy_services.advice import what_to_check
 from tellwhy_services.doctor.check import CheckResult, State
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.request import ClientRequest
@@ -100,10 +101,9 @@ async def _check(session: aiohttp.ClientSession, section: ConnectionSection) -> 
     except SetupError as error:
         return [CheckResult(name, State.FAULT, str(error))]
     except TRANSPORT_ERRORS as error:
-        diagnosis, code = diagnose_aiohttp(error, _TIMEOUT_S)
-        return [
-            CheckResult(name, State.FAULT, diagnosis.detail, what_to_check(diagnosis.reason, code))
-        ]
+        diagnosis = diagnose_aiohttp(error, _TIMEOUT_S)
+        advice = what_to_check(diagnosis.reason, diagnosis.transport_code)
+        return [CheckResult(name, State.FAULT, diagnosis.detail, advice)]
     return list(_checks(name, section, shared, made_up))
 
 

@@ -1,9 +1,10 @@
 """What one failure does to a connection's health. No I/O, and the time is passed in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from tellwhy import Cause, Diagnosis, Reason, Scope
-from tellwhy._internal import GatewayReason, wait_seconds
+from tellwhy._internal import GatewayReason, Verdict, wait_seconds
 from tellwhy_services.store.health import Health
 
 # The first cooldown and the longest, in seconds. Each level doubles it.
@@ -12,8 +13,9 @@ _RANGE_OF_CAUSE = {
     Cause.RATE: (2, 60),
     Cause.QUOTA: (30, 900),
     Cause.CREDENTIAL: (30, 900),
+    Cause.REQUEST: (30, 900),
 }
-_RANGE_OF_REASON: dict[str, tuple[int, int]] = {
+_RANGE_OF_REASON: dict[str | None, tuple[int, int]] = {
     Reason.DAILY_CAP: (300, 3600),
     Reason.WEEKLY_CAP: (300, 3600),
     GatewayReason.WRONG_PATH: (30, 900),
@@ -21,30 +23,32 @@ _RANGE_OF_REASON: dict[str, tuple[int, int]] = {
     # Each probe of such a connection costs a customer a whole timeout.
     GatewayReason.NOT_ANSWERING: (60, 900),
 }
+# Calling again cannot help with these, so with no other connection the caller is refused.
+_BLOCKING_CAUSES = (Cause.RATE, Cause.QUOTA, Cause.CREDENTIAL)
 _MAX_LEVEL = 16
 
 
-@dataclass(frozen=True, slots=True)
-class FailedCall:
-    """`reason` is the diagnosis's own, unless the gateway knows better."""
-
-    diagnosis: Diagnosis
-    reason: Reason | GatewayReason
+class FailedCall(NamedTuple):
+    verdict: Verdict
+    detail: str
     source: str
     started_at: float
+    retry_after: float | None = None
     status: int | None = None
     transport_code: str | None = None
+    # No byte of the request was sent, so nothing in it can have caused the failure.
+    never_connected: bool = False
     request_id: str | None = None
 
     @property
     def cause(self) -> Cause:
-        return self.reason.cause or Cause.OUTAGE
+        return self.verdict.cause or Cause.OUTAGE
 
 
 def noted(call: FailedCall, health: Health, now: float) -> Health:
-    """The error is shown, and nobody is turned away for it."""
-    # Callers get a blocking cooldown's cause, so a lesser failure must not overwrite it.
-    return health if health.blocking else _with_error(call, health, now)
+    """The error is shown to the operator, and no request is routed by it."""
+    # A running cooldown keeps the error that it rests on.
+    return health if now < health.cools_until else _with_error(call, health, now)
 
 
 def cooled(call: FailedCall, health: Health, now: float) -> Health:
@@ -54,10 +58,10 @@ def cooled(call: FailedCall, health: Health, now: float) -> Health:
     # Counted from the burst's first failure, so that whoever was told to wait then is let in.
     raised_at = (health.raised_at or now) if same_burst else now
     until = (raised_at if call.cause is Cause.RATE else now) + _length_s(call, level)
-    blocking = call.cause is not Cause.OUTAGE and call.diagnosis.scope is not Scope.UNKNOWN
-    running_until = health.cooldown_until or 0
-    if until < running_until or (health.blocking and not blocking and now < running_until):
-        return noted(call, health, now)
+    blocking = call.cause in _BLOCKING_CAUSES and call.verdict.scope is not Scope.UNKNOWN
+    is_weaker = health.blocking and not blocking and now < health.cools_until
+    if until < health.cools_until or is_weaker:
+        return health
     return replace(
         _with_error(call, health, now),
         backoff_level=level,
@@ -71,9 +75,10 @@ def standing_diagnosis(health: Health, now: float) -> Diagnosis:
     """The original cause, for a caller who is answered without a call."""
     reason = Reason(health.reason or "")
     scope = Scope.MODEL if health.model else Scope.KEY
-    wait = (health.cooldown_until or now) - now
     detail = f"not called, because the connection is cooling down after: {health.last_error}"
-    return Diagnosis(reason.cause, reason, scope, wait, detail[:500], "cooldown")
+    return Diagnosis(
+        reason.cause, reason, scope, health.cools_until - now, detail[:500], "cooldown"
+    )
 
 
 def _with_error(call: FailedCall, health: Health, now: float) -> Health:
@@ -81,21 +86,20 @@ def _with_error(call: FailedCall, health: Health, now: float) -> Health:
         health,
         updated_at=now,
         failing_since=health.failing_since or now,
-        last_error=call.diagnosis.detail,
+        last_error=call.detail,
         last_error_at=now,
         last_error_type=call.cause.value,
         last_error_source=call.source,
         last_status=call.status,
         last_request_id=call.request_id,
-        reason=call.reason.value,
+        reason=call.verdict.reason and str(call.verdict.reason),
         transport_code=call.transport_code,
     )
 
 
 def _length_s(call: FailedCall, level: int) -> float:
-    hint = call.diagnosis.retry_after
-    if call.cause is Cause.RATE and hint is not None:
+    if call.cause is Cause.RATE and call.retry_after is not None:
         # Exactly what the caller is told, so that their retry is let through.
-        return wait_seconds(hint)
-    first, longest = _RANGE_OF_REASON.get(call.reason) or _RANGE_OF_CAUSE[call.cause]
+        return wait_seconds(call.retry_after)
+    first, longest = _RANGE_OF_REASON.get(call.verdict.reason) or _RANGE_OF_CAUSE[call.cause]
     return float(min(first << (level - 1), longest))

@@ -1,10 +1,10 @@
-"""Keeps stored responses their owner's. To the upstream, accounts that share a key are one user."""
+"""Keeps stored state its owner's. To the upstream, accounts that share a key are one user."""
 
 import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from tellwhy import Reason
+from tellwhy import Failure, Reason
 from tellwhy._internal import GatewayReason, References, count_drop, is_id, refusal
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
@@ -25,26 +25,27 @@ class Ownership:
         self._next_save = asyncio.Event()
         self._outage = Outage("Noting whose stored responses are")
 
-    async def check(self, account_id: str, references: References) -> Owner | None:
-        """Where what the request names is kept. Raises a `Failure` unless it is this account's."""
-        ids = [*references.responses, *references.items]
-        if len(ids) > _MAX_REFERENCES:
+    async def look_up(self, account_id: str, references: References) -> dict[str, Owner]:
+        """The owners that we know of. Raises a `Failure` if any named thing is another's."""
+        named = [*references.ids, *references.labels]
+        if len(named) > _MAX_REFERENCES:
             detail = f"the request names over {_MAX_REFERENCES} stored items"
             raise refusal(Reason.INVALID_PARAMETER, detail, parameter="input")
-        possible = set(filter(is_id, ids))
-        owners = {one: self._unsaved[one] for one in possible if one in self._unsaved}
-        if unknown := possible - owners.keys():
+        wanted = set(filter(is_id, [*named, references.encrypted or ""]))
+        owners = {one: self._unsaved[one] for one in wanted if one in self._unsaved}
+        if unknown := wanted - owners.keys():
             try:
                 async with asyncio.timeout(_MAX_WAIT_S):
                     owners |= await asyncio.to_thread(read_owners, self._store, unknown)
             except (StoreUnavailable, TimeoutError):
-                detail = "the store cannot be read, so the response's owner cannot be checked"
-                raise refusal(GatewayReason.STORE_UNAVAILABLE, detail) from None
-        # An item that we never saw may be the caller's own input, which has ids too.
-        is_known = all(one in owners for one in references.responses)
-        if not is_known or any(owner.account_id != account_id for owner in owners.values()):
-            raise refusal(GatewayReason.UNKNOWN_RESPONSE, "the account has no such stored response")
-        return next((owners[one] for one in ids if one in owners), None)
+                # An agent that sends its whole history and stores nothing goes on working.
+                if references.ids or references.stores:
+                    detail = "the store cannot be read, so the owner of an id cannot be checked"
+                    raise refusal(GatewayReason.STORE_UNAVAILABLE, detail) from None
+        for one in named:
+            if one in owners and owners[one].account_id != account_id:
+                raise unknown_id(references, one, "it is another account's")
+        return owners
 
     def note(self, ids: Iterable[str], owner: Owner) -> None:
         for stored_id in ids:
@@ -82,5 +83,12 @@ class Ownership:
             this_save.set()
         self._outage.ended()
         for stored_id in saving:
-            del self._unsaved[stored_id]
+            self._unsaved.pop(stored_id, None)
         return True
+
+
+def unknown_id(references: References, stored_id: str, why: str) -> Failure:
+    """The caller reads the same words whatever the reason, so it cannot probe for others' ids."""
+    failure = refusal(GatewayReason.UNKNOWN_RESPONSE, f"the request names stored state, but {why}")
+    failure.details = references.details_if_unknown.get(stored_id)
+    return failure

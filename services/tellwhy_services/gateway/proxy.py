@@ -1,60 +1,81 @@
-"""Chooses a connection for an admitted request, calls it, and draws the consequences."""
+"""Chooses a connection for an admitted request, calls it, and gathers the evidence of a failure."""
 
 import asyncio
 import contextlib
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
 
 from tellwhy import Cause, Diagnosis, Failure, Reason, Scope, set_account
 from tellwhy._internal import (
     Completion,
+    Evidence,
     GatewayReason,
-    Key,
-    Plan,
     UpstreamCall,
-    failure_for,
-    lacks_route,
+    failure_from_evidence,
+    judge,
     refusal,
 )
+from tellwhy_services.alerts.counts import UNANSWERED_S
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway import models
-from tellwhy_services.gateway.call import AdmittedRequest, OnAnswer, ProxyCall
+from tellwhy_services.gateway import candidates, models
+from tellwhy_services.gateway.call import AdmittedRequest, ProxyCall
 from tellwhy_services.gateway.callers import Identity, StoredAccounts
+from tellwhy_services.gateway.candidates import Access
 from tellwhy_services.gateway.circuit_breaker import CircuitBreaker, Routing
 from tellwhy_services.gateway.cooldown import FailedCall, standing_diagnosis
+from tellwhy_services.gateway.history import History
 from tellwhy_services.gateway.ownership import Ownership
 from tellwhy_services.gateway.upstream import Sessions, Upstream
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, encryption
+from tellwhy_services.store import Store
 from tellwhy_services.store.accounts import forwarded_account_id
 from tellwhy_services.store.responses import Owner
 
 _LAST_WRITES_WITHIN_S = 1
 _LIST_TIMEOUT_S = 10
 _MAX_LIST_PAGES = 20
-_decrypt = lru_cache(maxsize=1 << 17)(encryption.decrypt)
+_NOT_ANSWERING = judge(Evidence("provider", reason=GatewayReason.NOT_ANSWERING))
+
+# When the open incident on a connection and a model began, if there is one.
+IncidentSince = Callable[[str, str | None], float | None]
 
 
 class Proxy:
+    """Serves inside `running()`. After a reload, it carries on what the `previous` one knows."""
+
     def __init__(
-        self, settings: Settings, store: Store, accounts: StoredAccounts, clock: Callable[[], float]
+        self,
+        settings: Settings,
+        store: Store,
+        accounts: StoredAccounts,
+        clock: Callable[[], float],
+        *,
+        incident_since: IncidentSince = lambda connection, model: None,
+        previous: "Proxy | None" = None,
     ) -> None:
         if not settings.connections:
             raise SetupError(
                 "connections: the gateway has no upstream. Add a [[connections]] table with a "
                 "name and a base_url."
             )
-        self._upstreams = {section.name: Upstream(section) for section in settings.connections}
-        self._accounts = accounts
-        self._quote = settings.gateway.quote_request_errors
+        self.clock = clock
+        self.accounts = accounts
+        self.quotes = settings.gateway.quote_request_errors
+        self.incident_since = incident_since
         self.sessions = Sessions()
-        self.ownership = Ownership(store)
-        self.breaker = CircuitBreaker(store, list(self._upstreams.values()), clock)
+        self.ownership: Ownership = previous.ownership if previous else Ownership(store)
+        self.breaker: CircuitBreaker = (
+            previous.breaker if previous else CircuitBreaker(store, clock)
+        )
+        self.history: defaultdict[str, History] = defaultdict(History)
+        self._upstreams = {section.name: Upstream(section) for section in settings.connections}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Owns the sockets and the background tasks. On exit it saves what is still unsaved."""
+        await self.breaker.configure(list(self._upstreams.values()))
         async with self.sessions:
             upkeep = asyncio.gather(self.breaker.keep_in_sync(), self.ownership.keep_saving())
             try:
@@ -68,83 +89,28 @@ class Proxy:
 
     async def serve(self, admitted: AdmittedRequest, identity: Identity) -> None:
         """Answer the caller, or raise the `Failure`."""
-        references, holder = admitted.request.references, None
+        request, context = admitted.request, admitted.context
+        access = candidates.access_of(identity, self._upstreams)
+        usable, references = candidates.for_request(access, request), request.references
+        has_backup = len(usable.upstreams) > 1
         # The upstream that knows a forwarded key also knows what that key has stored.
-        if (
-            (references.responses or references.items)
-            and identity.account
-            and not admitted.is_forwarded
+        account = None if identity.is_forwarded else identity.account
+        if account and (
+            references.ids or references.labels or (references.encrypted and has_backup)
         ):
-            holder = await self.ownership.check(identity.account.id, references)
-        candidates, admitted.own_key = self._candidates(admitted, identity, holder)
-        context, payload = admitted.context, admitted.context.payload
-        context.own_key = bool(admitted.own_key) or admitted.is_forwarded
-        model = payload.model if payload else None
-        routing = Routing(
-            context.id, context.account_id, admitted.request.route, model, context.own_key
-        )
-        untried, session, failure = list(candidates), self.sessions.pooled, None
-        while untried:
-            upstream, block = self.breaker.choose(untried, routing)
-            if block and not failure:
-                context.calls.append(UpstreamCall(upstream.name, "cooldown"))
-                raise failure_for(standing_diagnosis(block, self.breaker.clock()), "shared", Plan())
-            if block:
-                break
-            started_at = self.breaker.clock()
-            on_answer = self._on_answer(admitted, identity, upstream, routing)
-            on_output = partial(self.breaker.answering, upstream, routing)
-            call = ProxyCall(admitted, upstream, on_answer, on_output)
-            try:
-                diagnosis = await call.make(session)
-            except BaseException as error:
-                is_cancelled = isinstance(error, asyncio.CancelledError)
-                call.end(error if isinstance(error, Failure) else None, cancelled=is_cancelled)
-                if is_cancelled and not call.has_answer and routing.route.operation:
-                    self.breaker.abandoned(upstream, routing, started_at)
-                raise
-            finally:
-                self.breaker.end_probe(upstream, routing)
-            if not diagnosis:
-                call.end()
-                self.breaker.succeeded(upstream, routing, started_at)
-                return await admitted.downstream.finish(call.unsent)
-            if call.met_dead_socket and session is self.sessions.pooled:
-                call.end(diagnosis)
-                session = self.sessions.fresh
-                continue
-            untried = [one for one in untried if one is not upstream and call.was_refused]
-            failed = FailedCall(
-                diagnosis,
-                diagnosis.reason,
-                call.source,
-                started_at,
-                call.status,
-                call.transport_code,
-                context.id,
-            )
-            failure = self._fail(
-                admitted, identity, call, upstream, candidates, routing, failed, untried
-            )
-        try:
-            raise failure or AssertionError("there is always a candidate")
-        finally:
-            # The traceback refers to this frame, which would keep the body until a collection.
-            del failure
+            owners = await self.ownership.look_up(account.id, references)
+            usable = candidates.for_follow_up(access, request, owners)
+        admitted.own_key = usable.own_key
+        context.own_key = bool(usable.own_key) or identity.is_forwarded
+        await _Attempts(self, admitted, identity, usable.upstreams, has_backup).run()
 
     async def list_models(
         self, admitted: AdmittedRequest, identity: Identity, wanted: str | None
     ) -> None:
         """What this caller can use. It works on a spent key, so it changes no health."""
-        own, own_key = (None, None) if admitted.is_forwarded else self._own_connection(identity)
-        upstreams = sorted(self._open_to(admitted, own), key=lambda upstream: upstream is not own)
-        asked = replace(admitted, timeout_s=min(admitted.timeout_s, _LIST_TIMEOUT_S))
-        lists = await asyncio.gather(
-            *(
-                self._models_of(replace(asked, own_key=own_key if one is own else None), one)
-                for one in upstreams
-            )
-        )
+        access = candidates.access_of(identity, self._upstreams)
+        upstreams = sorted(access.upstreams, key=lambda upstream: upstream is not access.own)
+        lists = await asyncio.gather(*(self._models_of(admitted, access, one) for one in upstreams))
         sections = [upstream.section for upstream in upstreams]
         found = [one for one in lists if not isinstance(one, Failure)]
         failures = [one for one in lists if isinstance(one, Failure)]
@@ -162,148 +128,189 @@ class Proxy:
         await admitted.downstream.finish(last)
 
     async def _models_of(
-        self, admitted: AdmittedRequest, upstream: Upstream
+        self, admitted: AdmittedRequest, access: Access, upstream: Upstream
     ) -> list[models.Page] | Failure:
         pages: list[models.Page] = []
         query: bytes | None = models.first_query(admitted.request.query)
-        session = self.sessions.pooled
+        own_key = access.own_key if upstream is access.own else None
+        timeout_s = min(admitted.timeout_s, _LIST_TIMEOUT_S)
         while query is not None and len(pages) < _MAX_LIST_PAGES:
             request = admitted.request._replace(route=models.LIST, path="models", query=query)
-            call = ProxyCall(replace(admitted, request=request), upstream)
-            try:
-                diagnosis = await call.make(session)
-            except BaseException:
-                call.end(cancelled=True)
-                raise
-            call.end(diagnosis)
-            if diagnosis:
-                diagnosis, key = _whose_key(admitted, upstream, diagnosis)
-                reason = GatewayReason.WRONG_PATH if lacks_route(diagnosis, call.status) else None
-                return failure_for(diagnosis, key, admitted.context.plan or Plan(), reason=reason)
+            asked = replace(admitted, request=request, own_key=own_key, timeout_s=timeout_s)
+            call = ProxyCall(asked, upstream)
+            if diagnosis := await call.make(self.sessions):
+                failure = failure_from_evidence(call.evidence(diagnosis), admitted.context.plan)
+                call.failed(diagnosis, failure.verdict)
+                return failure
+            call.served()
             pages.append(page := models.read_page(call.unsent))
             query = models.next_query(query, page)
         return pages
 
-    def _on_answer(
-        self, admitted: AdmittedRequest, identity: Identity, upstream: Upstream, routing: Routing
-    ) -> OnAnswer:
-        async def on_answer(completion: Completion) -> None:
-            if routing.route.operation:
-                self._accept(admitted, identity)
-            references = admitted.request.references
-            new_ids = [one for one in completion.stored_ids if one not in references.responses]
-            if references.stores and new_ids and identity.account and not admitted.is_forwarded:
-                owner = Owner(
-                    identity.account.id, upstream.name, routing.own_key, self.breaker.clock()
-                )
-                self.ownership.note(new_ids, owner)
-                # A stream's first event gives the id away, and the caller may use it at once.
-                await self.ownership.saved()
 
-        return on_answer
+class _Attempts:
+    """One request's calls. It moves on to the next connection only if nothing was paid for."""
 
-    def _accept(self, admitted: AdmittedRequest, identity: Identity) -> None:
-        """The upstream has shown that it knows this key."""
-        if not admitted.context.account_id:
-            set_account(forwarded_account_id(identity.key_hash), own_key=True)
-            self._accounts.add_forwarded(identity.key_hash)
-            admitted.context.stored = True
-
-    def _fail(
+    def __init__(
         self,
+        proxy: Proxy,
         admitted: AdmittedRequest,
         identity: Identity,
-        call: ProxyCall,
-        upstream: Upstream,
-        candidates: Sequence[Upstream],
-        routing: Routing,
-        failed: FailedCall,
-        untried: Sequence[Upstream],
-    ) -> Failure:
-        if call.transport_code in ("EMFILE", "ENFILE"):
-            failure = refusal(GatewayReason.OVER_CAPACITY, failed.diagnosis.detail)
-            call.end(failure)
-            return failure
-        diagnosis, key = _whose_key(admitted, upstream, failed.diagnosis)
+        upstreams: Sequence[Upstream],
+        has_backup: bool,
+    ) -> None:
+        context, payload = admitted.context, admitted.context.payload
+        self._proxy = proxy
+        self._admitted = admitted
+        self._identity = identity
+        self._upstreams = upstreams
+        self._has_backup = has_backup
+        self._noted: set[str] = set()
+        model = payload.model if payload else None
+        route = admitted.request.route
+        self._routing = Routing(context.id, context.account_id, route, model, context.own_key)
+
+    async def run(self) -> None:
+        proxy, routing, context = self._proxy, self._routing, self._admitted.context
+        untried, failure = self._upstreams, None
+        while untried:
+            upstream, block = proxy.breaker.choose(untried, routing)
+            if block:
+                if not failure:
+                    context.calls.append(UpstreamCall(upstream.name, "cooldown"))
+                    evidence = Evidence("provider", standing_diagnosis(block, proxy.clock()))
+                    failure = self._word(evidence, upstream)
+                break
+            call, started_at = ProxyCall(self._admitted, upstream, self), proxy.clock()
+            try:
+                diagnosis = await call.make(proxy.sessions)
+            except asyncio.CancelledError:
+                self._abandoned(call, started_at)
+                raise
+            finally:
+                proxy.breaker.end_probe(upstream, routing)
+                # A caller keeps the items of a stream that breaks off.
+                self._note_state(upstream, call.completion)
+            if not diagnosis:
+                call.served()
+                proxy.history[upstream.name].served(routing, proxy.clock())
+                proxy.breaker.succeeded(upstream, routing, started_at)
+                return await self._admitted.downstream.finish(call.unsent)
+            failure, goes_on = self._failed(call, diagnosis, started_at, untried)
+            untried = [one for one in untried if one is not upstream] if goes_on else []
+        try:
+            raise failure or AssertionError("there is always a candidate")
+        finally:
+            # The traceback refers to this frame, which would keep the body until a collection.
+            del failure
+
+    async def on_answer(self, upstream: Upstream, completion: Completion) -> None:
+        if self._routing.route.operation:
+            self._accept_key()
+        if self._note_state(upstream, completion):
+            # A stream's first event gives the id away, and the caller may use it at once.
+            await self._proxy.ownership.saved()
+
+    def on_output(self, upstream: Upstream) -> None:
+        self._proxy.history[upstream.name].served(self._routing, self._proxy.clock())
+        self._proxy.breaker.answering(upstream, self._routing)
+
+    def _note_state(self, upstream: Upstream, completion: Completion) -> bool:
+        """Notes what the answer has made as the account's. False if there is nothing new."""
+        account, references = self._identity.account, self._admitted.request.references
+        made = [*completion.made_ids, *(completion.encrypted if self._has_backup else ())]
+        if references.stores and not completion.is_stateless:
+            made += completion.stored_ids
+        if not (made and account) or self._identity.is_forwarded:
+            return False
+        self._noted.update(references.ids)
+        # An answer may repeat an id of the operator's, which must stay open to every account.
+        new = [one for one in made if one not in self._noted and not upstream.section.shares(one)]
+        if new:
+            self._noted.update(new)
+            owner = Owner(account.id, upstream.name, self._routing.own_key, self._proxy.clock())
+            self._proxy.ownership.note(new, owner)
+        return bool(new)
+
+    def _accept_key(self) -> None:
+        """The upstream has shown that it knows this forwarded key."""
+        if not self._admitted.context.account_id:
+            key_hash = self._identity.key_hash
+            set_account(forwarded_account_id(key_hash), own_key=True)
+            self._proxy.accounts.add_forwarded(key_hash)
+            self._admitted.context.stored = True
+
+    def _abandoned(self, call: ProxyCall, started_at: float) -> None:
+        if not call.has_output and self._proxy.clock() - started_at >= UNANSWERED_S:
+            detail = "a caller gave up waiting for its first output"
+            failed = FailedCall(
+                _NOT_ANSWERING, detail, "transport", started_at, request_id=self._routing.request_id
+            )
+            self._proxy.breaker.failed(call.upstream, self._routing, failed)
+
+    def _failed(
+        self, call: ProxyCall, diagnosis: Diagnosis, started_at: float, untried: Sequence[Upstream]
+    ) -> tuple[Failure, bool]:
+        """What the caller is told, and whether another connection is tried first."""
+        breaker, routing, upstream = self._proxy.breaker, self._routing, call.upstream
         if diagnosis.cause is Cause.QUOTA or (diagnosis.relayed and upstream.section.router):
-            self._accept(admitted, identity)
-        if "{id}" in routing.route.path and call.status == 404:
-            failed = replace(failed, reason=GatewayReason.UNKNOWN_RESPONSE)
-        failed, held_against = self.breaker.failed(
-            upstream,
-            routing,
-            replace(failed, diagnosis=diagnosis),
-            on_operators_key=key == "shared",
+            self._accept_key()
+        evidence = self._with_history(call.evidence(diagnosis), diagnosis, upstream)
+        verdict = judge(evidence)
+        failed = FailedCall(
+            verdict,
+            diagnosis.detail,
+            call.source,
+            started_at,
+            diagnosis.retry_after,
+            call.status,
+            diagnosis.transport_code,
+            call.never_connected,
+            routing.request_id,
         )
-        failure = failure_for(
-            failed.diagnosis,
-            key,
-            admitted.context.plan or Plan(),
-            reason=failed.reason if isinstance(failed.reason, GatewayReason) else None,
-            has_alternative=self.breaker.has_alternative(upstream, candidates, routing),
-            quote=self._quote,
-        )
+        breaker.failed(upstream, routing, failed)
+        has_alternative = breaker.has_alternative(upstream, self._upstreams, routing)
+        failure = self._word(evidence._replace(has_alternative=has_alternative), upstream)
         if "{id}" in routing.route.path and (call.status, call.source) == (200, "response"):
             # The stored response has failed, and will have failed however often it is read.
             failure.should_retry = False
-        call.end(diagnosis if untried else failure, held_against)
-        return failure
-
-    def _candidates(
-        self, admitted: AdmittedRequest, identity: Identity, holder: Owner | None
-    ) -> tuple[list[Upstream], str | None]:
-        """The connections that may take the request, and the account's own key if that pays."""
-        model, protocol = admitted.request.model, admitted.request.route.protocol
-        own, own_key = (None, None) if admitted.is_forwarded else self._own_connection(identity)
-        serving = [
-            one
-            for one in self._open_to(admitted, own)
-            if model is None or one.section.serves(model)
-        ]
-        # Another connection would get around the own key's cap.
-        if own in serving and (model or not holder or holder.own_key):
-            serving = [one for one in serving if one is own]
+        others = [one for one in untried if one is not upstream]
+        if verdict.reason == Reason.UNKNOWN_MODEL and not call.has_started:
+            # No client retries this error, so a probe for a retired model must not end with it.
+            lost = [breaker.has_lost_model(one, routing) for one in (upstream, *others)]
+            goes_on = lost[0] and not all(lost)
         else:
-            own_key = None
-        if not serving:
-            raise refusal(Reason.UNKNOWN_MODEL, "no connection lists this model")
-        if not (speaking := [one for one in serving if one.section.speaks(protocol)]):
-            detail = f"no connection that lists this model speaks {protocol.name}"
-            raise refusal(Reason.UNKNOWN_MODEL, detail)
-        if holder and not (speaking := [one for one in speaking if one.name == holder.connection]):
-            detail = f'the response is kept at "{holder.connection}", which cannot serve this'
-            raise refusal(Reason.UNKNOWN_MODEL if model else GatewayReason.UNKNOWN_RESPONSE, detail)
-        return speaking, own_key
+            goes_on = bool(others) and call.never_connected and verdict.scope is not Scope.REQUEST
+        call.failed(diagnosis, verdict, None if goes_on else failure)
+        return failure, goes_on
 
-    def _open_to(self, admitted: AdmittedRequest, own: Upstream | None) -> list[Upstream]:
-        """A forwarded key goes to its one connection, and never buys the use of a shared key."""
-        if admitted.is_forwarded:
-            return [one for one in self._upstreams.values() if one.section.forward_keys]
-        return [one for one in self._upstreams.values() if one.has_shared_key or one is own]
+    def _with_history(
+        self, evidence: Evidence, diagnosis: Diagnosis, upstream: Upstream
+    ) -> Evidence:
+        routing, history = self._routing, self._proxy.history[upstream.name]
+        account_id, references = (
+            self._admitted.context.account_id,
+            self._admitted.request.references,
+        )
+        # An error about something that only this request names is not the one that others met.
+        is_comparable = routing.route.operation and not (references.ids or diagnosis.details)
+        return evidence._replace(
+            route_works=history.route_works(routing, self._proxy.clock()),
+            met_by_others=bool(
+                account_id and is_comparable and history.met_by_others(account_id, diagnosis)
+            ),
+        )
 
-    def _own_connection(self, identity: Identity) -> tuple[Upstream | None, str | None]:
-        account = identity.account
-        if not (account and account.connection and account.sealed_upstream_key):
-            return None, None
-        if (own := self._upstreams.get(account.connection)) is None:
-            detail = f'the account\'s key is for "{account.connection}", which the config lacks'
-            raise refusal(GatewayReason.UNKNOWN_CONNECTION, detail)
-        try:
-            return own, _decrypt(account.sealed_upstream_key)
-        except SetupError as error:
-            raise refusal(GatewayReason.UNREADABLE_UPSTREAM_KEY, str(error)) from None
+    def _word(self, evidence: Evidence, upstream: Upstream) -> Failure:
+        began = self._proxy.incident_since(upstream.name, self._routing.model)
+        return failure_from_evidence(
+            evidence,
+            self._admitted.context.plan,
+            quote=self._proxy.quotes,
+            since=began and _time_of_day(began, self._proxy.clock()),
+        )
 
 
-def _whose_key(
-    admitted: AdmittedRequest, upstream: Upstream, diagnosis: Diagnosis
-) -> tuple[Diagnosis, Key]:
-    """Whose key the error is about, which need not be the key that we sent."""
-    section = upstream.section
-    if section.router and diagnosis.relayed:
-        scope = Scope.REQUEST if diagnosis.scope is Scope.REQUEST else Scope.MODEL
-        reason = Reason.UNKNOWN_MODEL if diagnosis.reason is Reason.UNKNOWN_ROUTE else None
-        return replace(diagnosis, scope=scope, reason=reason or diagnosis.reason), "shared"
-    of_balance = diagnosis.scope is Scope.BALANCE or diagnosis.reason is Reason.NO_BALANCE
-    if (section.shared_balance and of_balance) or not (admitted.own_key or admitted.is_forwarded):
-        return diagnosis, "shared"
-    return diagnosis, "forwarded" if admitted.is_forwarded else "own"
+def _time_of_day(moment: float, now: float) -> str:
+    is_today = time.gmtime(moment)[:3] == time.gmtime(now)[:3]
+    return time.strftime("%H:%M UTC" if is_today else "%Y-%m-%d %H:%M UTC", time.gmtime(moment))

@@ -11,9 +11,7 @@ from tellwhy import Failure, Reason
 from tellwhy._internal import References, Route, refusal
 
 _MAX_MODEL_LENGTH = 512
-_NOT_A_NUMBER = re.compile(rb"(?:NaN|Infinity)(?=\s{0,80}+[,\]}])")
-# Each replacement costs 200 bytes, and a body has room for millions.
-_MAX_NON_NUMBERS = 100_000
+_FIELD_OF_ERROR = re.compile(r"`\$\.([a-z_]{1,40})[^`]*`$")
 
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
@@ -31,54 +29,24 @@ class ClientRequest(NamedTuple):
     references: References = References()
 
 
-class _Fields(msgspec.Struct):
-    # Raw, so that nothing is built from a huge value in the wrong place.
-    model: msgspec.Raw = msgspec.Raw()
-    stream: msgspec.Raw = msgspec.Raw()
-
-
-_decode_fields = msgspec.json.Decoder(_Fields).decode
-_TRUE = msgspec.Raw(b"true")
-
-
 def parse_request(request: ClientRequest, body: bytes) -> ClientRequest:
-    """Read only what routing needs."""
-    body = readable = body.removeprefix(BOM_UTF8)
+    body = body.removeprefix(BOM_UTF8)
     try:
-        try:
-            fields = _decode_fields(body)
-        except msgspec.DecodeError:
-            fields = _decode_fields(readable := _as_strict_json(body))
+        model, stream, references = request.route.protocol.read_request(request.route, body)
     except RecursionError:
         raise unparseable("it is nested too deeply") from None
-    except msgspec.ValidationError:
-        raise unparseable("it is not a JSON object") from None
+    except OverflowError as limit:
+        raise refusal(Reason.TOO_LARGE, f"the body has over {limit}", limit=str(limit)) from None
+    except msgspec.ValidationError as error:
+        if not (field := _FIELD_OF_ERROR.search(str(error))):
+            raise unparseable("it is not a JSON object") from None
+        detail = "the body may name stored state in a form that cannot be checked"
+        raise refusal(Reason.INVALID_PARAMETER, detail, parameter=field[1]) from None
     except ValueError:
         raise unparseable("it is not valid JSON" if body else "it is empty") from None
-    try:
-        model = msgspec.json.decode(fields.model, type=str)
-    except ValueError:
-        model = ""
-    if len(model) > _MAX_MODEL_LENGTH or not model.strip():
+    if model is not None and (len(model) > _MAX_MODEL_LENGTH or not model.strip()):
         raise refusal(Reason.INVALID_PARAMETER, "the body names no model", parameter="model")
-    try:
-        references = request.route.protocol.references(readable)
-    except (ValueError, RecursionError) as error:
-        named = re.search(r"`(?:\$\.)?([a-z_]{1,40})[^`]*`(?: holds.*)?$", str(error))
-        detail = "the body names something stored in a form that cannot be checked"
-        raise refusal(Reason.INVALID_PARAMETER, detail, parameter=named and named[1]) from None
-    return request._replace(
-        body=body, model=model, stream=fields.stream == _TRUE, references=references
-    )
-
-
-def _as_strict_json(body: bytes) -> bytes:
-    """A copy for us to read. Lenient writers send NaN, and half an emoji where they cut a text."""
-    # Both replacements are outside ASCII, so no name that we look for can appear or vanish.
-    whole = body.replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
-    if 0 < whole.count(b"NaN") + whole.count(b"Infinity") <= _MAX_NON_NUMBERS:
-        return _NOT_A_NUMBER.sub(b"0", whole)
-    return whole
+    return request._replace(body=body, model=model, stream=stream, references=references)
 
 
 def unparseable(problem: str) -> Failure:

@@ -1,31 +1,32 @@
-"""A configured connection: its address, its key, the headers that travel, and its sockets."""
+"""A configured connection: its address, its key and its sockets."""
 
-import asyncio
 import base64
 import hashlib
 import itertools
 import re
 import socket
+import time
 import urllib.request
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
-from functools import cache, partial
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import aiohttp
-from aiohttp.client_proto import ResponseHandler
+from loguru import logger
 from multidict import CIMultiDict
 from yarl import URL
 
 from tellwhy import Diagnosis, register_secret
-from tellwhy._internal import Protocol, diagnose_transport, transport_code
+from tellwhy._internal import diagnose_transport
 from tellwhy_services.errors import SetupError
-from tellwhy_services.gateway.request import ClientRequest, RawHeaders
+from tellwhy_services.gateway.headers import headers_up
+from tellwhy_services.gateway.request import ClientRequest
+from tellwhy_services.internals import aiohttp_client
 from tellwhy_services.keys import key_from_env, value_from_env
 from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_REDIRECTS, redirect_target
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.gateway import ConnectionSection
-from tellwhy_services.store.accounts import MINTED_PREFIX
 
 # What aiohttp raises when the network, and not our code, is at fault.
 TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -40,28 +41,8 @@ _CONNECT_TIMEOUT_S = 10
 _MAX_HEADER_BYTES = 128 << 10
 _MAX_HEADERS = 1024
 _SECRET_PARAMETER = re.compile("key|token|secret|sig|pass|auth|code", re.IGNORECASE)
-_SENDABLE = re.compile(rb"[\t\x20-\x7e\x80-\xff]*")
-
-_HOP_BY_HOP = (
-    *("connection", "keep-alive", "proxy-*", "te", "trailer", "transfer-encoding", "upgrade"),
-    *("http2-settings", "content-length", "content-encoding"),
-)
-# A forwarded key's headers all travel, but for these.
-_NEVER_UP = (
-    *_HOP_BY_HOP,
-    *("host", "expect", "accept-encoding", "cookie", "x-request-id"),
-    *("traceparent", "tracestate", "baggage"),
-)
-_NEVER_DOWN = (
-    *_HOP_BY_HOP,
-    *("date", "server", "alt-svc", "set-cookie", "access-control-*", "strict-transport-security"),
-    # The operator's account at the provider behind that gateway.
-    *("llm_provider-*", "openai-organization", "openai-project", "anthropic-organization-id"),
-)
-_ALWAYS_DOWN = ("content-type", "content-language", "content-disposition", "openai-poll-after-ms")
-_LIMITS = ("x-ratelimit-*", "anthropic-ratelimit-*")
-
-_new_sockets: ContextVar[list[int] | None] = ContextVar("tellwhy.new_sockets", default=None)
+# A peer that closed an idle socket answers our bytes within one round trip, and this much more.
+DEAD_SOCKET_MARGIN_S = 0.1
 
 
 class Upstream:
@@ -100,9 +81,13 @@ class Upstream:
         trace_headers: Mapping[str, str] | None = None,
     ) -> aiohttp.ClientResponse:
         """With `forwarded`, the caller's own key goes up among its headers, and ours does not."""
-        headers = CIMultiDict(_headers_up(request, forwarded))
+        is_own = bool(own_key) and not self.section.shared_balance
+        headers = CIMultiDict(headers_up(request, own_key=is_own, forwarded=forwarded))
         if request.route.names_model:
             headers["content-type"] = "application/json"
+        if request.stream:
+            # Compressed events cannot be spliced, and a compressor may hold them back.
+            headers["accept-encoding"] = "identity"
         if request.route.protocol.name == "models" and self.section.auth == "x-api-key":
             # Anthropic lists nothing without a version, and OpenAI's clients send none.
             headers.setdefault("anthropic-version", "2023-06-01")
@@ -135,26 +120,6 @@ class Upstream:
                 method, body = "GET", None
         return response
 
-    def headers_down(
-        self,
-        response: aiohttp.ClientResponse,
-        protocol: Protocol,
-        *,
-        own_key: bool,
-        forwarded: bool,
-    ) -> list[tuple[bytes, bytes]]:
-        """Those of a success. The limits of a shared key, or a shared balance, are not shown."""
-        if forwarded:
-            names = _matcher(_NEVER_DOWN)
-        else:
-            limits = _LIMITS if own_key and not self.section.shared_balance else ()
-            names = _matcher((*_ALWAYS_DOWN, *protocol.response_headers, *limits))
-        return [
-            (name.lower(), value)
-            for name, value in response.raw_headers
-            if bool(names.fullmatch(name)) is not forwarded and _SENDABLE.fullmatch(value)
-        ]
-
     def url_of(self, path: str) -> str:
         """A path that starts with a slash is outside `/v1`, as LiteLLM's `/key/info` is."""
         if path.startswith("/"):
@@ -181,7 +146,17 @@ class Sessions:
     """`pooled` keeps sockets for the next call. `fresh` opens one for each. Use `async with`."""
 
     async def __aenter__(self) -> Self:
-        self.pooled, self.fresh = open_session(), open_session(force_close=True)
+        if problem := await aiohttp_client.self_check():
+            logger.warning(
+                "aiohttp {} does not work as expected, so streams take more CPU: {}",
+                aiohttp.__version__,
+                problem,
+            )
+        self.uses_internals = not problem
+        connectors = Connector(), Connector(force_close=True)
+        for connector in connectors if self.uses_internals else ():
+            aiohttp_client.abort_on_close(connector)
+        self.pooled, self.fresh = map(open_session, connectors)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -189,22 +164,46 @@ class Sessions:
         await self.fresh.close()
 
 
-class _AbortingHandler(ResponseHandler):
-    """A plain close waits until all is sent. If the upstream has stopped reading, that would keep
-    an abandoned request in memory, and deliver it when nobody wants the answer any more.
-    """
+@dataclass(slots=True)
+class SocketUse:
+    """Of the socket that the current task's latest request went out on."""
 
-    def close(self) -> None:
-        self.abort()
+    is_new: bool = False
+    ready_at: float = 0.0
+    # The host's quickest handshake, which is at least one round trip.
+    round_trip_s: float = 0.0
+
+    def was_already_dead(self) -> bool:
+        """Whether a loss of it just now came too soon for the upstream to have begun any work."""
+        limit_s = self.round_trip_s + DEAD_SOCKET_MARGIN_S
+        return not self.is_new and time.monotonic() - self.ready_at < limit_s
 
 
-def open_session(*, force_close: bool = False) -> aiohttp.ClientSession:
-    # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
-    connector = aiohttp.TCPConnector(limit=0, force_close=force_close, socket_factory=_socket)
-    loop = asyncio.get_running_loop()
-    connector._factory = partial(_AbortingHandler, loop=loop)  # type: ignore[assignment]
+socket_use: ContextVar[SocketUse | None] = ContextVar("tellwhy.socket_use", default=None)
+
+
+class Connector(aiohttp.TCPConnector):
+    """Fills in `socket_use`."""
+
+    def __init__(self, *, force_close: bool = False) -> None:
+        # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
+        super().__init__(limit=0, force_close=force_close, socket_factory=_socket)
+        self._handshakes_s: dict[str, float] = {}
+
+    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Any:
+        use, began = socket_use.get() or SocketUse(), time.monotonic()
+        connection = await super().connect(req, *args, **kwargs)
+        use.ready_at, host = time.monotonic(), req.url.raw_authority
+        if use.is_new:
+            took_s = use.ready_at - began
+            self._handshakes_s[host] = min(took_s, self._handshakes_s.get(host, took_s))
+        use.round_trip_s = self._handshakes_s.get(host, 0)
+        return connection
+
+
+def open_session(connector: Connector | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=connector,
+        connector=connector or Connector(),
         timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_TIMEOUT_S),
         # One customer's cookies must not ride on another's request.
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -213,13 +212,6 @@ def open_session(*, force_close: bool = False) -> aiohttp.ClientSession:
         max_field_size=_MAX_HEADER_BYTES,
         max_headers=_MAX_HEADERS,
     )
-
-
-def watch_new_sockets() -> list[int]:
-    """A list that stays empty if this task's next call goes out on a socket from the pool."""
-    opened: list[int] = []
-    _new_sockets.set(opened)
-    return opened
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
@@ -231,17 +223,10 @@ async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-def wake_if_garbled(response: aiohttp.ClientResponse) -> None:
-    """aiohttp drops a connection whose chunks it cannot parse, and lets the reader wait on."""
-    protocol = response.connection.protocol if response.connection else None
-    error, body = None if protocol is None else protocol.exception(), response.content
-    if error and not (body.is_eof() or body.exception()):
-        body.set_exception(error)
-
-
-def diagnose_aiohttp(error: BaseException, timeout_s: float) -> tuple[Diagnosis, str | None]:
-    """The diagnosis of a call that got no whole answer, and its transport code."""
-    code, detail = transport_code(error), None
+def diagnose_aiohttp(error: BaseException, timeout_s: float) -> Diagnosis:
+    """For a call that got no whole answer."""
+    diagnosis = diagnose_transport(error)
+    code, detail = diagnosis.transport_code, diagnosis.detail
     if type(error) is TimeoutError:
         detail = f"the upstream did not answer within {timeout_s:g} s (ETIMEDOUT)"
     elif type(error) is aiohttp.ClientConnectorError and code:
@@ -255,7 +240,7 @@ def diagnose_aiohttp(error: BaseException, timeout_s: float) -> tuple[Diagnosis,
         error, aiohttp.ClientError | OSError
     ):
         detail = "the upstream's answer is not valid HTTP"
-    return diagnose_transport(error, detail), code
+    return replace(diagnosis, detail=detail)
 
 
 def forget_frames(error: BaseException) -> None:
@@ -267,38 +252,12 @@ def forget_frames(error: BaseException) -> None:
 
 
 def _socket(address: tuple[Any, ...]) -> socket.socket:
-    if (opened := _new_sockets.get()) is not None:
-        opened.append(1)
+    if use := socket_use.get():
+        use.is_new = True
     made = socket.socket(*address[:3])
     for option in KEEP_ALIVE_OPTIONS:
         made.setsockopt(*option)
     return made
-
-
-def _headers_up(request: ClientRequest, forwarded: bool) -> list[tuple[str, str]]:
-    chosen: RawHeaders
-    if forwarded:
-        names = _matcher(_NEVER_UP)
-        chosen = [
-            (name, value)
-            for name, value in request.headers
-            if not names.fullmatch(name)
-            and not value.removeprefix(b"Bearer ").startswith(MINTED_PREFIX)
-        ]
-    else:
-        names = _matcher(tuple(request.route.protocol.request_headers))
-        chosen = [(name, value) for name, value in request.headers if names.fullmatch(name)]
-    return [
-        (name.decode(), value.decode(errors="replace"))
-        for name, value in chosen
-        if _SENDABLE.fullmatch(value)
-    ]
-
-
-@cache
-def _matcher(names: Iterable[str]) -> re.Pattern[bytes]:
-    patterns = (re.escape(name).replace(r"\*", ".*") for name in names)
-    return re.compile("|".join(patterns).encode(), re.IGNORECASE)
 
 
 def _secret_headers(section: ConnectionSection) -> dict[str, str]:

@@ -94,6 +94,7 @@ class ConnectionSection(Section):
     headers_env: dict[str, VariableName] = Field(default_factory=dict)
     forward_keys: bool = False
     router: bool = False
+    shared_ids: tuple[str, ...] = ()
 
     @field_validator("base_url")
     @classmethod
@@ -138,3 +139,7 @@ class ConnectionSection(Section):
 
     def serves(self, model: str) -> bool:
         return any(fnmatchcase(model, pattern) for pattern in self.models)
+
+    def shares(self, stored_id: str) -> bool:
+        """Whether every account may name this file, vector store, prompt or the like."""
+        return any(fnmatchcase(stored_id, pattern) for pattern in self.shared_ids)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, and_, delete, func, select, update
 
 from tellwhy_services.store.database import Store, upsert
 from tellwhy_services.store.schema import connection_health
 from tellwhy_services.times import iso
 
 WHOLE_CONNECTION = ""
+# A row dated later than this was written while a clock was wrong, and counts for nothing.
+MAX_CLOCK_SKEW_S = 60
 _CLEARED_STAYS_S = 10
 _TROUBLES = select(connection_health).where(connection_health.c.last_error.is_not(None))
 
@@ -45,6 +47,13 @@ class Health:
     cooldown_until: float | None = None
     blocking: bool = False
 
+    @property
+    def cools_until(self) -> float:
+        return self.cooldown_until or 0
+
+    def is_after(self, now: float) -> bool:
+        return self.updated_at > now + MAX_CLOCK_SKEW_S
+
     def as_json(self) -> dict[str, Any]:
         route = self.model if " /v1/" in self.model else None
         part = {"model": None if route else self.model or None, "route": route}
@@ -56,9 +65,10 @@ class Health:
         return {"name": self.connection, **shown}
 
 
-def read_health(store: Store) -> list[Health]:
+def read_health(store: Store, now: float | None = None) -> list[Health]:
     with store.read() as db:
-        return [Health(**row) for row in db.execute(_TROUBLES).mappings()]
+        rows = [Health(**row) for row in db.execute(_TROUBLES).mappings()]
+    return [row for row in rows if not row.is_after(now or time.time())]
 
 
 def troubles_of(connection: str, rows: Sequence[Health]) -> list[Health]:
@@ -67,25 +77,37 @@ def troubles_of(connection: str, rows: Sequence[Health]) -> list[Health]:
     return sorted(found, key=lambda row: row.last_error_at or 0, reverse=True)
 
 
-def write_health(store: Store, rows: Sequence[Health], *, forget_models_before: float = 0) -> None:
-    """The later word on a row wins. Callers choose model names, so old rows of models go."""
+def write_health(
+    store: Store, rows: Sequence[Health], now: float, *, forget_models_before: float = 0
+) -> None:
+    """Last write wins, by `updated_at`. Callers choose model names, so old rows of models go."""
     table = connection_health
     with store.write() as db:
         insert = upsert(db, table)
+        new, old = insert.excluded, table.c
+        is_later = (new.updated_at >= old.updated_at) & ~_outranks(old, new, now)
         statement = insert.on_conflict_do_update(
             index_elements=["connection", "model"],
-            set_=dict(insert.excluded),
-            where=insert.excluded.updated_at >= table.c.updated_at,
+            set_=dict(new),
+            where=is_later | _outranks(new, old, now) | (old.updated_at > now + MAX_CLOCK_SKEW_S),
         )
         for row in sorted(rows, key=lambda row: (row.connection, row.model)):
             db.execute(statement, asdict(row))
-        # A cleared row stays a moment, so that a slower replica's older word cannot bring it back.
-        newest = max(row.updated_at for row in rows)
-        cleared = table.c.last_error.is_(None) & (table.c.updated_at < newest - _CLEARED_STAYS_S)
+        # A cleared row is kept as a tombstone, against a slower replica's older write.
+        cleared = table.c.last_error.is_(None) & (table.c.updated_at < now - _CLEARED_STAYS_S)
         stale = (table.c.updated_at < forget_models_before) | cleared
         db.execute(delete(table).where(table.c.model != WHOLE_CONNECTION, stale))
 
 
 def reset_health(store: Store, connection: str) -> None:
-    models = {WHOLE_CONNECTION, *(row.model for row in troubles_of(connection, read_health(store)))}
-    write_health(store, [Health(connection, model, time.time()) for model in models])
+    """Clears every row of the connection, whatever its date."""
+    cleared = asdict(Health(connection, updated_at=time.time()))
+    del cleared["model"]
+    with store.write() as db:
+        db.execute(update(connection_health).filter_by(connection=connection).values(cleared))
+
+
+def _outranks(one: Any, other: Any, now: float) -> ColumnElement[bool]:
+    """A running cooldown is not replaced by an error that another process has only noted."""
+    is_noted = other.last_error.is_not(None) & other.cooldown_until.is_(None)
+    return and_(func.coalesce(one.cooldown_until, 0) > now, is_noted)

@@ -1,4 +1,4 @@
-"""Whose each stored response is. The upstream keeps the response; we keep only its id."""
+"""Whose each stored response, thread, container or file is. We keep only its id."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple

@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any
+from dataclasses import replace
 
 import msgspec
 
@@ -12,10 +11,12 @@ from tellwhy._diagnosis.classify import classify
 from tellwhy._diagnosis.headers import Headers, lower_names
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._diagnosis.rule import Rule
-from tellwhy._errors.codes import Scope
+from tellwhy._errors.codes import Cause, Scope
 from tellwhy._errors.reasons import Reason
 from tellwhy._protocols import PROTOCOLS
-from tellwhy._protocols.protocol import UNDECODABLE, Completion, Document, Protocol, Route, name_in
+from tellwhy._protocols.json_text import NOT_JSON, UNDECODABLE, decoder, sample_json
+from tellwhy._protocols.json_text import parse_json as parse_json
+from tellwhy._protocols.protocol import Completion, Document, Protocol, Route, name_in
 from tellwhy._protocols.sse import (
     BLANK_LINE,
     MAX_EVENT_BYTES,
@@ -126,7 +127,7 @@ class ResponseReader:
         return b""
 
     def is_routine(self, chunk: bytes) -> bool:
-        """Whether the chunk is one whole event that changes nothing. If so, it counts as fed."""
+        """Whether the chunk is one whole event that changes nothing, so it need not be fed."""
         event = PLAIN_EVENT.fullmatch(chunk)
         if not (event and self._decode_routine) or self._unread or b"\r" in chunk:
             return False
@@ -163,7 +164,7 @@ class ResponseReader:
                 yield document
 
     def last_event(self) -> Document:
-        document = parse_json(self._last_data)
+        document = sample_json(self._last_data)
         return document if isinstance(document, dict) else {}
 
     def _begins_a_stream(self) -> bool:
@@ -190,19 +191,20 @@ class ResponseReader:
             return self._break("oversized-answer", why, Reason.UNUSABLE_RESPONSE)
         is_empty = False
         for protocol in [self.protocol] if self.protocol else _protocols_of(body):
-            document = parse_json(body, protocol.body_fields)
+            document = sample_json(body, protocol.body_fields)
             if not isinstance(document, dict):
                 if self._takes_anything() or (self.status == 204 and self._is_query()):
                     return None
                 break
             if error := protocol.error_in(document):
-                return self._fail(body if error is document else _as_json(error))
+                is_whole = error is document and len(body) <= MAX_ERROR_BYTES
+                return self._fail(body if is_whole else _as_json(error))
             protocol.read(document, completion := Completion())
-            if completion.is_answer or self._is_query():
+            if completion.is_answer or self._may_be_empty(protocol, completion):
                 self.protocol, self.completion = protocol, completion
                 return None
             is_empty |= bool(completion.finish_reasons)
-        return self._fail_as_empty() if is_empty else self._fail(body)
+        return self._fail_as_empty() if is_empty else self._fail(body[:MAX_ERROR_BYTES])
 
     def _feed_events(self, chunk: bytes) -> bytes:
         unread = self._unread
@@ -255,23 +257,24 @@ class ResponseReader:
             elif not (self.completion.ended or self._takes_anything()):
                 self._break("unfinished-stream", "the stream ended without its end mark")
             return None
-        document = parse_json(data)
+        document = sample_json(data)
         if name == b"error" or _LISTED_ERROR.match(data):
             # Only the event's name may say that this is an error, and not a bare completion.
-            said = data.decode(errors="replace") if document is _NOT_JSON else document
+            said = data.decode(errors="replace") if document is NOT_JSON else document
             return self._fail(json.dumps({"error": said}).encode(), data)
         if isinstance(document, dict):
             return self._read_document(document, data)
         # Clients skip a named event that they do not know, whatever its data is.
         is_skipped = name not in (None, b"message") and not data.startswith(b"{")
-        if document is _NOT_JSON and not (is_skipped or self._takes_anything()):
+        if document is NOT_JSON and not (is_skipped or self._takes_anything()):
             self._break("half-event", "the stream had an event that is cut short or is not JSON")
         return None
 
     def _read_document(self, document: Document, data: bytes) -> None:
         protocol = self.protocol = self.protocol or _protocol_of_event(document)
         if error := (protocol or _OTHER).error_in(document):
-            return self._fail(data if error is document else _as_json(error), data)
+            is_whole = error is document and len(data) <= MAX_ERROR_BYTES
+            return self._fail(data if is_whole else _as_json(error), data)
         completion = self.completion
         if self._is_keep_alive(document) or completion.ended:
             return None
@@ -281,7 +284,7 @@ class ResponseReader:
             completion.ended = False
             self._end()
         elif completion.is_answer and protocol and protocol.routine_event:
-            self._decode_routine = _decoder(protocol.routine_event)
+            self._decode_routine = decoder(protocol.routine_event)
         if not self.done:
             self.events += 1
             self._last_data = data
@@ -293,12 +296,18 @@ class ResponseReader:
     def _is_query(self) -> bool:
         return self._route is not None and self._route.operation is None
 
+    def _may_be_empty(self, protocol: Protocol | None, completion: Completion) -> bool:
+        if self._is_query():
+            return True
+        can_tell = protocol and self._request and completion.finish_reasons
+        return bool(can_tell and protocol and protocol.asks_for_no_output(self._request or b""))
+
     def _takes_anything(self) -> bool:
         return self._route is not None and self.protocol is _OTHER
 
     def _end(self) -> None:
         self._decode_routine = None
-        if self.completion.is_answer or self._is_query():
+        if self.completion.is_answer or self._may_be_empty(self.protocol, self.completion):
             self.completion.ended = True
         else:
             self._fail_as_empty()
@@ -306,7 +315,12 @@ class ResponseReader:
     def _fail(self, error: bytes, whole: bytes | None = None) -> None:
         if self._stop():
             self.error = whole or error
-            self.failure = classify(self.status, error, self.headers, self._rules, self._request)
+            failure = classify(self.status, error, self.headers, self._rules, self._request)
+            if self.protocol and failure.cause is Cause.REQUEST:
+                document = sample_json(self.error)
+                if isinstance(document, dict):
+                    failure = replace(failure, details=self.protocol.error_details(document))
+            self.failure = failure
 
     def _fail_as_empty(self) -> None:
         why = "the answer ended normally, with no output and no output tokens"
@@ -327,20 +341,6 @@ class ResponseReader:
         return not (self.completion.ended and self._is_ok)
 
 
-_NOT_JSON = object()
-
-
-def parse_json(text: bytes, fields: Any = Any) -> Any:
-    """As leniently as Python's SDKs read it: with NaN, half an emoji or a byte order mark."""
-    try:
-        return _decoder(fields)(text)
-    except UNDECODABLE:
-        try:
-            return json.loads(text.decode(json.detect_encoding(text), "replace"))
-        except UNDECODABLE:
-            return _NOT_JSON
-
-
 def _as_json(error: Document) -> bytes:
     try:
         return json.dumps(error).encode()
@@ -348,13 +348,8 @@ def _as_json(error: Document) -> bytes:
         return b""
 
 
-@cache
-def _decoder(fields: Any) -> Callable[[bytes], Any]:
-    return msgspec.json.Decoder(fields).decode
-
-
 def _protocols_of(body: bytes) -> list[Protocol]:
-    keys = parse_json(body, dict[str, msgspec.Raw])
+    keys = sample_json(body, dict[str, msgspec.Raw])
     if not isinstance(keys, dict):
         return []
     return [one for one in PROTOCOLS.values() if not one.telling_keys.isdisjoint(keys)]

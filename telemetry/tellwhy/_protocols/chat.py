@@ -10,6 +10,7 @@ from tellwhy._protocols.protocol import (
     Completion,
     Document,
     Protocol,
+    RequestFields,
     Route,
     RoutineEvent,
     event_bytes,
@@ -17,6 +18,7 @@ from tellwhy._protocols.protocol import (
     part,
     parts,
 )
+from tellwhy._protocols.state import Nested, Resource
 
 _FAILED_FINISHES = ("error", "network_error", "insufficient_system_resource")
 # These do not say why an answer is empty.
@@ -36,7 +38,21 @@ class _Body(CommonFields, total=False):
     choices: list[_Choice]
 
 
+class _Audio(msgspec.Struct):
+    voice: Resource | None = None
+
+
+class _Request(RequestFields):
+    messages: Nested = None
+    audio: _Audio | None = None
+
+
+class _RoutineDelta(msgspec.Struct, gc=False):
+    audio: None = None
+
+
 class _RoutineChoice(msgspec.Struct, gc=False):
+    delta: _RoutineDelta | None = None
     finish_reason: None = None
     error: None = None
 
@@ -54,6 +70,7 @@ class Chat(Protocol):
         ("POST", "/v1/completions", "text_completion"),
     )
     telling_keys = frozenset({"choices"})
+    request_fields = _Request
     body_fields = _Body
     routine_event = _Chunk
     ends_with_done = True
@@ -72,6 +89,9 @@ class Chat(Protocol):
             says_why = isinstance(reason, str) and reason.lower() not in _NORMAL_FINISHES
             if says_why or has_value(output, _NOT_OUTPUT):
                 completion.is_answer = True
+            said = part(choice, "message") or part(choice, "delta")
+            if said.get("audio"):
+                completion.note_state({"audio": said["audio"]})
         # A model may choose to say nothing, but that choice costs a token.
         if usage and completion.output_tokens and (choices or completion.finished):
             completion.is_answer = True

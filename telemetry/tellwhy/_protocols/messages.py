@@ -1,7 +1,11 @@
 """Anthropic's Messages."""
 
+import re
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
+
+import msgspec
 
 from tellwhy._errors.codes import Code
 from tellwhy._errors.failure import Failure
@@ -9,6 +13,7 @@ from tellwhy._protocols.protocol import (
     Completion,
     Document,
     Protocol,
+    RequestFields,
     Route,
     RoutineEvent,
     event_bytes,
@@ -17,15 +22,46 @@ from tellwhy._protocols.protocol import (
     parts,
     token_count,
 )
+from tellwhy._protocols.state import Container, Encrypted, Found, Nested, Node, References
 
 # These do not say why an answer is empty.
 _NORMAL_STOPS = (None, "", "end_turn", "tool_use")
 # OpenTelemetry counts cached tokens as input. Anthropic reports them apart.
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_IDENTIFIER = re.compile(r"[a-z][a-z0-9_.]{0,63}")
+_MAX_UNSUPPORTED = 32
+
+
+class _FollowUp(msgspec.Struct):
+    previous_message_id: str | None = None
+
+
+class _Request(RequestFields):
+    messages: Nested = None
+    system: Nested = None
+    container: Container | None = None
+    thread: _FollowUp | None = None
+    diagnostics: _FollowUp | None = None
+    resumption: Encrypted | None = None
+    fallback_credit_token: Encrypted | None = None
+
+
+class _StopDetails(msgspec.Struct):
+    resumption: Encrypted | None = None
+    fallback_credit_token: Encrypted | None = None
+
+
+class _Answer(Node, gc=False):
+    stop_details: _StopDetails | None = None
+
+
+class _RoutineDelta(msgspec.Struct, gc=False):
+    encrypted_content: None = None
 
 
 class _Delta(RoutineEvent, gc=False, kw_only=True):
     type: Literal["content_block_delta"]  # type: ignore[assignment]
+    delta: _RoutineDelta | None = None
 
 
 class Messages(Protocol):
@@ -36,6 +72,8 @@ class Messages(Protocol):
     client_header = b"anthropic-version"
     request_headers = ("anthropic-version", "anthropic-beta")
     response_headers = ()
+    tenant_headers = ("anthropic-workspace-id", "anthropic-user-profile-id")
+    request_fields = _Request
     routine_event = _Delta
     always_folds = True
     error_types: ClassVar[Mapping[Code, str]] = {
@@ -48,10 +86,10 @@ class Messages(Protocol):
         match document.get("type"):
             case "message_start":
                 _read_message(part(document, "message"), completion)
-            case "content_block_start":
-                completion.is_answer |= _is_output(part(document, "content_block"))
-            case "content_block_delta":
-                completion.is_answer |= _is_output(part(document, "delta"))
+            case "content_block_start" | "content_block_delta":
+                block = part(document, "content_block") or part(document, "delta")
+                completion.is_answer |= _is_output(block)
+                completion.note_state(block)
             case "message_delta":
                 _read_message({**document, **part(document, "delta")}, completion)
             case "message_stop":
@@ -63,8 +101,29 @@ class Messages(Protocol):
         blocks = [part(document, "delta"), *parts(document, "content")]
         return "".join(block["text"] for block in blocks if isinstance(block.get("text"), str))
 
+    def references(self, fields: _Request, found: Found) -> References:
+        thread, compared = (
+            [one.previous_message_id] if one and one.previous_message_id else []
+            for one in (fields.thread, fields.diagnostics)
+        )
+        stores = bool(fields.thread or fields.diagnostics)
+        # On this code the SDK replays the conversation as a new thread.
+        lost = {one: {"error_code": "thread_not_found"} for one in thread}
+        return References([*thread, *found.ids], compared, found.last_digest(), stores, lost)
+
+    def error_details(self, error: Document) -> Document | None:
+        details = part(part(error, "error"), "details")
+        if not _is_identifier(details.get("error_code")):
+            return None
+        kept = {"error_code": details["error_code"]}
+        if isinstance(features := details.get("unsupported"), list):
+            kept["unsupported"] = list(filter(_is_identifier, features[:_MAX_UNSUPPORTED]))
+        return kept
+
     def error_body(self, envelope: Document, failure: Failure) -> Document:
         error = super().error_body(envelope, failure)["error"]
+        if failure.details:
+            error["details"] = failure.details
         return {"type": "error", "error": error, "request_id": failure.request_id}
 
     def error_event(self, body: Document, failure: Failure, last_event: Document) -> bytes:
@@ -78,7 +137,7 @@ class Messages(Protocol):
         if not route.operation:
             return {"input_tokens": 5}
         return {
-            "id": "msg_1",
+            "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
             "model": "test-model",
@@ -107,6 +166,8 @@ class Messages(Protocol):
 
 def _read_message(message: Document, completion: Completion) -> None:
     completion.note_names(message)
+    completion.note_stored(message)
+    completion.note_state(message, _Answer)
     usage = part(message, "usage")
     counts = [count for name in _INPUT_COUNTS if (count := token_count(usage.get(name)))]
     # A later event may repeat only some of the counts.
@@ -119,6 +180,10 @@ def _read_message(message: Document, completion: Completion) -> None:
         # `message_start` counts a token before there is one.
         or bool(stop_reason and completion.output_tokens)
     )
+
+
+def _is_identifier(value: object) -> bool:
+    return isinstance(value, str) and _IDENTIFIER.fullmatch(value) is not None
 
 
 def _is_output(block: Document) -> bool:

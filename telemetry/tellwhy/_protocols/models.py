@@ -20,6 +20,7 @@ class Models(Protocol):
     is_optional = False
     telling_keys = frozenset({"data", "owned_by"})
     request_headers = ("anthropic-version", "anthropic-beta")
+    tenant_headers = (*Protocol.tenant_headers, "anthropic-workspace-id")
     response_headers = ("x-models-etag",)
     body_fields = _Body
 

@@ -1,21 +1,31 @@
 """What a wire protocol must say of itself. The defaults are those of OpenAI's APIs."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import msgspec
+from msgspec import Raw
 
 from tellwhy._errors.codes import Code
 from tellwhy._errors.failure import Failure
+from tellwhy._protocols.json_text import (
+    MAX_ITEMS,
+    MAX_REQUEST_VALUES,
+    as_strict_json,
+    has_too_many_values,
+)
+from tellwhy._protocols.json_text import UNDECODABLE as UNDECODABLE
+from tellwhy._protocols.state import Found, Node, digest
+from tellwhy._protocols.state import References as References
 
 Document = dict[str, Any]
-# What a JSON decoder raises for text that is not the JSON that was asked for.
-UNDECODABLE = (ValueError, RecursionError)
 
 # LiteLLM seals a response's owner and origin into its id.
 MAX_ID_LENGTH = 2048
+_MAX_STATE_IDS = 1000
 _MAX_FINISH_REASONS = 128
 _MAX_REASON_LENGTH = 100
 _MAX_TOKENS = 1 << 40
@@ -52,8 +62,24 @@ class Completion:
     # A stream may stop once it is `finished`, and has nothing more to say once it has `ended`.
     finished: bool = False
     ended: bool = False
-    # What the upstream keeps, and a later request can name.
-    stored_ids: list[str] = field(default_factory=list)
+    # The ids of the answer and its items, which a later request can name if the answer is stored.
+    stored_ids: dict[str, None] = field(default_factory=dict)
+    # The upstream says that it does not store this answer, whatever the request asked.
+    is_stateless: bool = False
+    # What outlives even an unstored answer: containers, files, and digests of encrypted content.
+    made_ids: dict[str, None] = field(default_factory=dict)
+    encrypted: dict[str, None] = field(default_factory=dict)
+
+    def note_stored(self, thing: Mapping[str, Any]) -> None:
+        _add_ids(self.stored_ids, [thing.get("id")])
+
+    def note_state(self, output: object, shape: Any = Node) -> None:
+        found = Found()
+        with contextlib.suppress(*UNDECODABLE):
+            msgspec.convert(output, shape, dec_hook=found.note)
+        if found.ids or found.encrypted:
+            _add_ids(self.made_ids, found.ids)
+            _add_ids(self.encrypted, map(digest, found.encrypted))
 
     def note_names(self, document: Mapping[str, Any]) -> None:
         self.id = self.id or name_in(document, "id")
@@ -70,12 +96,20 @@ class Completion:
             self.output_tokens = count
 
 
-class References(NamedTuple):
-    """The stored things that a request names, and whether its own answer will be stored."""
+class RequestFields(msgspec.Struct):
+    """What every protocol reads of a request. A subclass adds where stored state can be named."""
 
-    responses: Sequence[str] = ()
-    items: Sequence[str] = ()
-    stores: bool = False
+    # Raw, so that nothing is built from a huge value in the wrong place.
+    model: Raw = Raw()
+    stream: Raw = Raw()
+
+
+class Request(NamedTuple):
+    """What routing needs. `model` is None only where the protocol lets a request leave it out."""
+
+    model: str | None
+    stream: bool
+    references: References
 
 
 class CommonFields(TypedDict, total=False):
@@ -120,7 +154,10 @@ class Protocol:
     # The headers that travel up and down, in lower case. A `*` at the end stands for any ending.
     request_headers: ClassVar[Sequence[str]] = ("openai-beta",)
     response_headers: ClassVar[Sequence[str]] = ("openai-model", "openai-version")
+    # These choose a part of the key's account, so they go up only with the account's own key.
+    tenant_headers: ClassVar[Sequence[str]] = ("openai-organization", "openai-project")
 
+    request_fields: ClassVar[type[RequestFields]] = RequestFields
     # A narrower type keeps large parts of a body, such as vectors, from being built in memory.
     body_fields: ClassVar[Any] = Document
     # Once a stream holds an answer, an event of this type must change nothing in `read`.
@@ -166,9 +203,38 @@ class Protocol:
         """The text of a body or an event, for a caller who wants only that."""
         return ""
 
-    def references(self, request: bytes) -> References:
-        """Raises `ValueError` if the request names something in a way that cannot be checked."""
-        return References()
+    def read_request(self, route: Route, body: bytes) -> Request:
+        """One pass over the body. Raises as msgspec does, or `OverflowError` with the limit."""
+        shape = self.request_fields if route.operation != "text_completion" else RequestFields
+        if shape is not RequestFields and has_too_many_values(body):
+            raise OverflowError(f"{MAX_REQUEST_VALUES:,} JSON values")
+        try:
+            fields = msgspec.json.decode(body, type=shape, dec_hook=(found := Found()).note)
+        except msgspec.DecodeError:
+            strict = as_strict_json(body)
+            fields = msgspec.json.decode(strict, type=shape, dec_hook=(found := Found()).note)
+        try:
+            model = msgspec.json.decode(fields.model, type=str)
+        except ValueError:
+            model = None if is_unset(fields.model) and not self.needs_model(route, fields) else ""
+        references = References() if shape is RequestFields else self.references(fields, found)
+        # Lenient servers also stream for `1` and `"true"`.
+        return Request(model, not is_unset(fields.stream), references)
+
+    def references(self, fields: Any, found: Found) -> References:
+        """`fields` is the request as `request_fields`, and `found` has the ids nested in it."""
+        return References(found.ids)
+
+    def needs_model(self, route: Route, fields: Any) -> bool:
+        return True
+
+    def asks_for_no_output(self, request: bytes) -> bool:
+        """Whether an empty answer is what this request wanted."""
+        return False
+
+    def error_details(self, error: Document) -> Document | None:
+        """The part of a provider's error by which this protocol's clients repair a request."""
+        return None
 
     def error_body(self, envelope: Document, failure: Failure) -> Document:
         kind = self.error_types[envelope["error"]["code"]]
@@ -204,7 +270,8 @@ def part(document: Mapping[str, Any], key: str) -> Document:
 
 def parts(document: Mapping[str, Any], key: str) -> list[Document]:
     value = document.get(key)
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    items = value[:MAX_ITEMS] if isinstance(value, list) else ()
+    return [item for item in items if isinstance(item, dict)]
 
 
 def has_value(value: object, ignoring: Sequence[str] = ()) -> bool:
@@ -214,10 +281,14 @@ def has_value(value: object, ignoring: Sequence[str] = ()) -> bool:
         if isinstance(item := unread.pop(), dict):
             unread += (inner for key, inner in item.items() if key not in ignoring)
         elif isinstance(item, list):
-            unread += item
+            unread += item[:MAX_ITEMS]
         elif item:
             return True
     return False
+
+
+def is_unset(value: Raw) -> bool:
+    return len(value) <= len(b"false") and bytes(value) in (b"", b"null", b"false", b"0")
 
 
 def name_in(document: Mapping[str, Any], key: str) -> str | None:
@@ -227,6 +298,12 @@ def name_in(document: Mapping[str, Any], key: str) -> str | None:
 
 def is_id(text: str) -> bool:
     return 0 < len(text) <= MAX_ID_LENGTH and text.isascii() and text.isprintable()
+
+
+def _add_ids(known: dict[str, None], ids: Iterable[object]) -> None:
+    for one in ids:
+        if len(known) < _MAX_STATE_IDS and isinstance(one, str) and is_id(one):
+            known[one] = None
 
 
 def token_count(value: object) -> int | None:

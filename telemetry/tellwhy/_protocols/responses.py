@@ -9,27 +9,29 @@ from msgspec import Raw
 
 from tellwhy._errors.failure import Failure
 from tellwhy._errors.reasons import Reason
+from tellwhy._protocols.json_text import UNDECODABLE, as_strict_json
 from tellwhy._protocols.protocol import (
     Completion,
     Document,
     Protocol,
-    References,
+    RequestFields,
     Route,
     RoutineEvent,
     event_bytes,
     has_value,
-    name_in,
+    is_unset,
     part,
     parts,
     token_count,
 )
+from tellwhy._protocols.state import Found, Id, Nested, Node, References
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.cancelled")
 # These say why there is no output.
 _EXPLAINED = ("queued", "in_progress", "incomplete", "cancelled")
 _NOT_OUTPUT = ("id", "type", "role", "status", "phase")
-_MAX_INPUT_OBJECTS = 1_000_000
-_MAX_STORED_IDS = 1000
+# A shorter id in a list of input items may be the caller's own, and so another caller's too.
+_MIN_GENERATED_ID_LENGTH = 24
 
 
 class _Delta(RoutineEvent, gc=False, kw_only=True):
@@ -48,18 +50,36 @@ class _CacheOptions(msgspec.Struct):
     comparison_response_id: str | None = None
 
 
-class _Request(msgspec.Struct):
+class _Prompt(msgspec.Struct):
+    id: Id | None = None
+    variables: dict[str, Nested] | None = None
+
+
+class _InputItem(Node, gc=False):
+    id: str | None = None
+    type: str | None = None
+    role: Raw = Raw()
+    call_id: Raw = Raw()
+
+
+class _Request(RequestFields):
     previous_response_id: str | None = None
     prompt_cache_options: _CacheOptions | None = None
-    input: Raw = Raw()
+    conversation: Id | None = None
+    prompt: _Prompt | None = None
+    input: list[_InputItem | str] | _InputItem | str | None = None
+    tools: Nested = None
     store: Raw = Raw()
     background: Raw = Raw()
 
 
-class _InputItem(msgspec.Struct, gc=False):
-    id: str | None = None
-    type: str | None = None
-    role: Raw = Raw()
+class _Prewarm(msgspec.Struct):
+    prewarm: bool | None = None
+
+
+class _OutputOptions(msgspec.Struct):
+    prompt_cache_options: _Prewarm | None = None
+    generate: bool | None = None
 
 
 class Responses(Protocol):
@@ -75,8 +95,9 @@ class Responses(Protocol):
     )
     telling_keys = frozenset({"output", "input_tokens", "deleted", "has_more"})
     event_prefixes = ("response.",)
-    request_headers = (*Protocol.request_headers, "x-codex-*", "x-openai-subagent")
+    request_headers = (*Protocol.request_headers, "x-codex-*", "x-openai-subagent", "version")
     response_headers = (*Protocol.response_headers, "x-codex-turn-state", "x-reasoning-included")
+    request_fields = _Request
     routine_event = _Delta
     always_folds = True
 
@@ -89,8 +110,12 @@ class Responses(Protocol):
             completion.is_answer |= kind != "response.completed"
             completion.finished = completion.ended = True
         else:
-            _read_response(part(document, "response"), completion, is_final=False)
-            completion.is_answer |= bool(document.get("delta")) or _is_output(document.get("item"))
+            if response := part(document, "response"):
+                _read_response(response, completion, is_final=False)
+            item = part(document, "item")
+            completion.is_answer |= bool(document.get("delta")) or _is_output(item)
+            if item:
+                _read_item(item, completion)
 
     def error_in(self, document: Document) -> Document | None:
         response = part(document, "response") or document
@@ -107,12 +132,32 @@ class Responses(Protocol):
             texts = [one.get("text") for one in contents if one.get("type") == "output_text"]
         return "".join(text for text in texts if isinstance(text, str))
 
-    def references(self, request: bytes) -> References:
-        fields = msgspec.json.decode(request, type=_Request)
+    def references(self, fields: _Request, found: Found) -> References:
         cache = fields.prompt_cache_options
         responses = (fields.previous_response_id, cache and cache.comparison_response_id)
-        stores = fields.store != Raw(b"false") or fields.background == Raw(b"true")
-        return References([one for one in responses if one], _items(bytes(fields.input)), stores)
+        ids, labels = [*filter(None, responses), *found.ids], []
+        for item in fields.input if isinstance(fields.input, list) else [fields.input]:
+            if not (isinstance(item, _InputItem) and item.id):
+                continue
+            if item.type == "item_reference" or not (item.type or len(item.role)):
+                ids.append(item.id)
+            # Bridges label a tool call with the model's own id for it, such as `call_0`.
+            elif not len(item.call_id):
+                labels.append(item.id)
+        stores = fields.store != Raw(b"false") or not is_unset(fields.background)
+        return References(ids, labels, found.last_digest(), stores)
+
+    def needs_model(self, route: Route, fields: _Request) -> bool:
+        # A stored prompt has a model of its own.
+        return bool(route.operation) and not (fields.prompt and fields.prompt.id)
+
+    def asks_for_no_output(self, request: bytes) -> bool:
+        try:
+            asked = msgspec.json.decode(as_strict_json(request), type=_OutputOptions)
+        except UNDECODABLE:
+            return False
+        cache = asked.prompt_cache_options
+        return asked.generate is False or bool(cache and cache.prewarm)
 
     def error_event(self, body: Document, failure: Failure, last_event: Document) -> bytes:
         # OpenAI's SDKs raise only for a top-level error, and Codex reads only the inner one.
@@ -176,12 +221,13 @@ class Responses(Protocol):
 def _read_response(response: Document, completion: Completion, *, is_final: bool) -> None:
     completion.note_names(response)
     output = parts(response, "output")
-    if response.get("store") is not False:
-        ids = [name_in(thing, "id") for thing in (response, *output[:_MAX_STORED_IDS])]
-        if len(completion.stored_ids) < _MAX_STORED_IDS:
-            completion.stored_ids += [
-                one for one in ids if one and one not in completion.stored_ids
-            ]
+    completion.is_stateless |= response.get("store") is False
+    completion.note_stored(response)
+    for item in output:
+        _read_item(item, completion)
+    for item in parts(response, "data"):
+        if len(str(item.get("id"))) >= _MIN_GENERATED_ID_LENGTH:
+            completion.note_stored(item)
     if not is_final:
         return
     usage = part(response, "usage")
@@ -200,24 +246,14 @@ def _is_output(item: object) -> bool:
     return has_value(item, _NOT_OUTPUT)
 
 
-def _items(input_json: bytes) -> list[str]:
-    """The ids of earlier output that the input names, and does not repeat."""
-    if not input_json.startswith(b"["):
-        return []
-    try:
-        if len(input_json) > _MAX_INPUT_OBJECTS and input_json.count(b"{") > _MAX_INPUT_OBJECTS:
-            raise ValueError("`input` holds too many objects")
-        items = msgspec.json.decode(input_json, type=list[_InputItem])
-    except ValueError:
-        # An input of an odd shape is the upstream's to judge, unless it may hide an id.
-        if b'"id"' in input_json or b"\\u006" in input_json:
-            raise
-        return []
-    return [
-        item.id
-        for item in items
-        if item.id and (item.type == "item_reference" or not (item.type or len(item.role)))
-    ]
+def _read_item(item: Document, completion: Completion) -> None:
+    completion.note_stored(item)
+    completion.note_state(item)
+    for content in parts(item, "content"):
+        # Other citations name files that the answer has only read.
+        for citation in parts(content, "annotations"):
+            if citation.get("type") == "container_file_citation":
+                completion.note_state(citation)
 
 
 def _codex_code(failure: Failure) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import anthropic
 import httpx2
@@ -19,7 +20,9 @@ from tellwhy_services.serving.http import HttpServer, listen
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store, schema
 from tellwhy_services.store.health import read_health, troubles_of
+from tellwhy_services.store.packed_spans import read_packed_spans
 from tellwhy_services.store.recorder import Recorder
+from tellwhy_services.store.requests import read_requests
 from tests.support.gateway import SECRET, SHARED_KEY, Calls, add_account, config, connection
 from tests.support.processes import eventually
 
@@ -71,6 +74,15 @@ class LiveGateway(Calls):
     def add_account(self, **values):
         return add_account(self.settings, self.store, **values)
 
+    def keys(self, count):
+        """Those of new accounts on the shared upstream key."""
+        return [self.add_account()[1] for _ in range(count)]
+
+    def calls(self, response):
+        (record,) = eventually(lambda: self.rows("requests", id=response.headers["x-request-id"]))
+        with self.store.read() as db:
+            return read_requests(db, [record.id])[record.id].calls
+
     def sdk(self, key=None, **options):
         http = httpx2.Client(trust_env=False)
         base_url = f"{self.url}/v1"
@@ -93,18 +105,24 @@ class LiveGateway(Calls):
         with self.store.read() as db:
             return db.execute(select(getattr(schema, table)).filter_by(**equal)).all()
 
+    def spans(self, request_id):
+        """A failure's are rows of their own, and a success's are packed into its record."""
+        rows = self.rows("spans", request_id=request_id)
+        with self.store.read() as db:
+            return [*rows, *(SimpleNamespace(**one) for one in read_packed_spans(db, [request_id]))]
+
     def story(self, response=None):
         """The stored record, spans by kind and log lines of a request; by default, the only one."""
         which = {} if response is None else {"id": response.headers["x-request-id"]}
         (record,) = eventually(lambda: self.rows("requests", **which))
-        eventually(lambda: self.rows("spans", request_id=record.id, kind="server"))
-        spans = {span.kind: span for span in self.rows("spans", request_id=record.id)}
+        eventually(lambda: any(span.kind == "server" for span in self.spans(record.id)))
+        spans = {span.kind: span for span in self.spans(record.id)}
         return record, spans, self.rows("logs", request_id=record.id)
 
     def troubles(self, name="main"):
         """What is stored of a connection, once all that the gateway knows is saved."""
         eventually(lambda: not self.gateway._proxy.breaker._unsaved)
-        return troubles_of(name, read_health(self.store))
+        return troubles_of(name, read_health(self.store, self.clock()))
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ import pytest
 
 from tellwhy.testing import Reply
 from tellwhy_services.store.health import reset_health
-from tests.support.gateway import SHARED_KEY
+from tests.support.gateway import SHARED_KEY, connection
 from tests.support.processes import eventually
 
 OWN_KEY = "fake-own-upstream-key-0002"
+DAY_S = 86_400
 
 
 def words(response):
@@ -22,12 +23,17 @@ def cooldown_s(health):
     return round(health.cooldown_until - health.last_error_at)
 
 
-def test_the_next_request_prefers_a_healthy_connection_until_the_cooldown_ends(
-    pair, upstream, spare
-):
-    upstream.script(Reply.overloaded(), Reply.completion())
+def both_fail(gateway, **body):
+    """Two new accounts meet the upstream's error, which then holds for everyone."""
+    answers = [gateway.chat(key, **body) for key in gateway.keys(2)]
+    assert all(answer.is_error for answer in answers)
+    return answers[-1]
 
-    assert pair.chat(pair.key).status_code == 503
+
+def test_everyone_prefers_a_healthy_connection_until_the_cooldown_ends(pair, upstream, spare):
+    upstream.script(Reply.overloaded(), Reply.overloaded(), Reply.completion())
+
+    both_fail(pair)
     assert spare.requests == []
     (health,) = pair.troubles()
     assert (health.last_error_type, health.last_error_source) == ("outage", "response")
@@ -35,11 +41,11 @@ def test_the_next_request_prefers_a_healthy_connection_until_the_cooldown_ends(
     assert "overloaded" in health.last_error
 
     assert pair.chat(pair.key).status_code == 200
-    assert (len(upstream.requests), len(spare.requests)) == (1, 1)
+    assert (len(upstream.requests), len(spare.requests)) == (2, 1)
 
     pair.clock.advance(cooldown_s(health))
     assert pair.chat(pair.key).status_code == 200
-    assert (len(upstream.requests), len(spare.requests)) == (2, 1)
+    assert (len(upstream.requests), len(spare.requests)) == (3, 1)
     eventually(lambda: pair.troubles() == [])
 
 
@@ -72,11 +78,11 @@ def test_with_none_left_an_outage_is_tried_anyway_and_backs_off(gateway, upstrea
     lengths = []
 
     for _ in range(3):
-        assert gateway.chat(gateway.key).status_code == 503
+        both_fail(gateway)
         lengths.append(cooldown_s(gateway.troubles()[0]))
 
     assert lengths == [5, 10, 20]
-    assert len(upstream.requests) == 3
+    assert len(upstream.requests) == 6
 
 
 @pytest.mark.parametrize("reply", [Reply.dead_key(), Reply.no_credit(), Reply.throttled(30)])
@@ -84,11 +90,12 @@ def test_a_cooldown_answers_with_the_original_cause_and_a_probe_turns_nobody_awa
     gateway, upstream, reply
 ):
     upstream.script(reply)
-    first, during = gateway.chat(gateway.key), gateway.chat(gateway.key)
+    first, during = both_fail(gateway), gateway.chat(gateway.key)
 
     assert words(during) == words(first)
     assert gateway.story(during)[0].cause == gateway.story(first)[0].cause
-    assert len(upstream.requests) == 1
+    record = gateway.story(during)[0]
+    assert (record.connection, record.source, len(upstream.requests)) == ("main", "cooldown", 2)
 
     all_arrived = threading.Barrier(8)
     upstream.script(lambda _: (all_arrived.wait(30), Reply.completion())[1])
@@ -120,54 +127,20 @@ def test_a_spent_weekly_cap_is_probed_rarely(gateway, upstream):
     assert len(upstream.requests) == 5
 
 
-def test_a_burst_raises_the_level_once_and_a_short_cooldown_never_replaces_a_long_one(
-    gateway, upstream
-):
-    all_arrived, long_is_noted = threading.Barrier(5), threading.Event()
+def test_a_burst_raises_the_level_once(gateway, upstream):
+    all_arrived = threading.Barrier(6)
+    upstream.script(lambda _: (all_arrived.wait(30), Reply.dead_key())[1])
 
-    def answer(request):
-        all_arrived.wait(30)
-        if request.json()["user"] == "capped":
-            return Reply.error(402, "Key limit exceeded (weekly limit)")
-        return long_is_noted.wait(30) and Reply.error(500, "Internal server error")
-
-    upstream.script(answer)
-    with ThreadPoolExecutor(5) as pool:
-        users = ["capped", *"abcd"]
-        calls = [pool.submit(gateway.chat, gateway.key, user=user) for user in users]
-        calls[0].result()
-        long_is_noted.set()
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(gateway.chat, gateway.keys(6)))
 
     (health,) = gateway.troubles()
-    assert (health.backoff_level, health.last_error_type, cooldown_s(health)) == (1, "quota", 300)
-
-
-@pytest.mark.parametrize(
-    ("reply", "own_key"),
-    [
-        (Reply.context_too_long(), False),
-        (Reply.error(404, "The model `gpt-0` does not exist"), False),
-        (Reply.error(400, "Unknown parameter: insufficient credits"), False),
-        (Reply.capped_key(), True),
-        (Reply.dead_key(), True),
-        (Reply.throttled(60), True),
-        (Reply.overloaded(), True),
-    ],
-)
-def test_one_customer_never_shuts_out_the_others(pair, upstream, spare, reply, own_key):
-    _, key = pair.add_account(**({"upstream_key": OWN_KEY} if own_key else {}))
-    upstream.script(reply, reply, Reply.completion())
-
-    assert all(pair.chat(key, **{"insufficient credits": 1}).is_error for _ in range(2))
-
-    assert not any(health.cooldown_until for health in pair.troubles())
-    assert pair.chat(pair.key).status_code == pair.chat(key).status_code == 200
-    assert (len(upstream.requests), spare.requests) == (4, [])
+    assert (health.backoff_level, cooldown_s(health)) == (1, 30)
 
 
 def test_an_own_key_is_served_while_the_shared_key_cools_and_does_not_clear_it(gateway, upstream):
     upstream.script(Reply.dead_key(), key=SHARED_KEY)
-    gateway.chat(gateway.key)
+    both_fail(gateway)
 
     assert gateway.chat(gateway.add_account(upstream_key=OWN_KEY)[1]).status_code == 200
     assert gateway.troubles()[0].last_error_type == "credential"
@@ -181,15 +154,31 @@ def test_an_own_key_goes_to_its_own_connection_only(pair, upstream, spare):
     assert ([request.key for request in spare.requests], upstream.requests) == ([OWN_KEY] * 2, [])
 
 
+@pytest.mark.parametrize("allowed", [False, True])
+def test_an_own_key_reaches_a_shared_key_only_where_that_is_granted(
+    start, upstream, spare, allowed
+):
+    gateway = start(
+        connection("main", upstream.url, 'models = ["small"]') + connection("spare", spare.url)
+    )
+    _, key = gateway.add_account(upstream_key=OWN_KEY, limit_usd=30, allow_shared_keys=allowed)
+    upstream.script(Reply.capped_key())
+
+    assert gateway.chat(key, model="small").status_code == 402
+    assert gateway.chat(key, model="large").status_code == (200 if allowed else 400)
+    assert [one.key for one in spare.requests] == [SHARED_KEY] * allowed
+    assert ("test-model" in gateway.ask("GET", "/v1/models", key).text) is allowed
+
+
 def test_a_cooldown_outlives_a_restart_but_not_a_reset(start, upstream):
-    upstream.script(Reply.dead_key(), Reply.completion())
+    upstream.script(Reply.dead_key(), Reply.dead_key(), Reply.completion())
     first = start()
-    first.chat(first.key)
+    both_fail(first)
     first.stop()
 
     second = start()
     assert second.chat(second.key).status_code == 503
-    assert len(upstream.requests) == 1
+    assert len(upstream.requests) == 2
 
     reset_health(second.store, "main")
     eventually(lambda: second.chat(second.key).status_code == 200)
@@ -198,10 +187,41 @@ def test_a_cooldown_outlives_a_restart_but_not_a_reset(start, upstream):
 def test_a_corrected_key_is_tried_at_once(start, upstream, monkeypatch):
     upstream.script(Reply.dead_key(), key=SHARED_KEY)
     first = start()
-    first.chat(first.key)
+    both_fail(first)
     first.stop()
 
     monkeypatch.setenv("UPSTREAM_KEY", "fake-corrected-key-0003")
     second = start()
 
     assert second.chat(second.key).status_code == 200
+
+
+def test_what_was_noted_while_the_clock_was_ahead_heals_with_the_clock(start, upstream):
+    first, second = start(), start()
+    upstream.script(Reply.dead_key())
+    first.clock.advance(DAY_S)
+    both_fail(first)
+    second.chat(second.key)
+    assert first.troubles()[0].blocking
+
+    first.clock.advance(-DAY_S)
+    upstream.script()
+    assert [one.chat(one.key).status_code for one in (first, second)] == [200, 200]
+
+    upstream.script(Reply.dead_key())
+    both_fail(first)
+    assert first.troubles()[0].cooldown_until < first.clock() + 31
+
+
+@pytest.mark.parametrize("accounts", [1, 2])
+def test_a_reset_lifts_any_cooldown_whatever_its_date(gateway, upstream, accounts):
+    upstream.script(Reply.dead_key())
+    gateway.clock.advance(DAY_S)
+    keys = gateway.keys(accounts)
+    assert all(gateway.chat(key).is_error for key in keys) and gateway.troubles()
+    upstream.script()
+    assert gateway.chat(keys[0]).status_code == 503
+
+    reset_health(gateway.store, "main")
+
+    eventually(lambda: gateway.chat(keys[0]).status_code == 200, 20)

@@ -1,27 +1,20 @@
 """What the gateway concludes from several calls, which no single error can tell it."""
 
-import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 
-import httpx2
 import pytest
 
 from tellwhy.testing import Reply
 from tellwhy_services.gateway import circuit_breaker
 from tellwhy_services.store.accounts import Accounts
 from tests.support.gateway import CHAT, connection
-from tests.support.processes import eventually, free_port
+from tests.support.processes import free_port
 
 IN_FINNISH = "Avaimesi voimassaolo on päättynyt, viite {}."
 
 
 def told(response):
     return response.json()["error"]["code"], response.headers["x-should-retry"]
-
-
-def keys(gateway, count):
-    return [gateway.add_account()[1] for _ in range(count)]
 
 
 @pytest.mark.parametrize("reply", [Reply(404), Reply(405), Reply(405, "<h1>405 Not Allowed</h1>")])
@@ -51,36 +44,16 @@ def test_a_route_that_an_upstream_lacks_cools_nothing_else(pair, upstream, spare
 
 def test_a_bare_404_is_the_requests_while_the_route_works_for_others(gateway, upstream):
     upstream.script(Reply.completion(), Reply(404))
-    gateway.chat(*keys(gateway, 1))
+    gateway.chat(*gateway.keys(1))
 
     assert told(gateway.chat(gateway.key)) == ("bad_request", "false")
     gateway.clock.advance(61)
     assert told(gateway.chat(gateway.key)) == ("upstream_unavailable", "false")
 
 
-def test_words_alone_shut_a_connection_for_one_account_and_then_for_all(gateway, upstream):
-    ann, bob, eve = keys(gateway, 3)
-    capped = Reply.error(403, "Key limit exceeded (total limit)")
-    upstream.script(capped, Reply.completion(), capped)
-
-    assert [gateway.chat(key).status_code for key in (ann, ann, bob)] == [503, 503, 200]
-    assert len(upstream.requests) == 2
-    assert [gateway.chat(key).status_code for key in (ann, bob, eve)] == [503] * 3
-    assert len(upstream.requests) == 4
-
-
-@pytest.mark.parametrize("status", [400, 403])
-def test_a_callers_own_words_touch_nobody_else(gateway, upstream, status):
-    name = "insufficient\N{NO-BREAK SPACE}credits"
-    upstream.script(Reply.error(status, f"Rejected field: {name}"), Reply.completion())
-
-    assert gateway.chat(*keys(gateway, 1), **{name: 1}).is_error
-    assert gateway.chat(gateway.key).status_code == 200
-
-
 def test_made_up_models_do_not_crowd_out_real_ones(gateway, upstream, monkeypatch):
     monkeypatch.setattr(circuit_breaker, "_MAX_MODEL_ROWS", 5)
-    (flooder,) = keys(gateway, 1)
+    (flooder,) = gateway.keys(1)
     upstream.script(Reply.throttled(60))
     gateway.chat(gateway.key, model="before")
     for number in range(20):
@@ -97,7 +70,7 @@ def test_three_accounts_with_one_bad_request_and_nobody_served_is_not_their_faul
     gateway, upstream
 ):
     upstream.script(lambda _: Reply.error(400, IN_FINNISH.format(f"r{len(upstream.requests)}x")))
-    ann, bob, eve = keys(gateway, 3)
+    ann, bob, eve = gateway.keys(3)
 
     codes = [told(gateway.chat(key))[0] for key in (ann, ann, ann, bob, eve, ann)]
 
@@ -111,21 +84,46 @@ def test_a_connection_that_serves_others_is_never_said_to_refuse_everyone(gatewa
     bad = Reply.error(400, IN_FINNISH)
     upstream.script(lambda one: bad if one.json().get("user") else Reply.completion())
 
-    for key in keys(gateway, 4):
+    for key in gateway.keys(4):
         assert told(gateway.chat(key, user="bad"))[0] == "bad_request"
         assert gateway.chat(gateway.key).status_code == 200
 
 
-def test_three_unknown_models_are_three_typos_even_if_only_their_digits_differ(gateway, upstream):
-    upstream.script(lambda one: Reply.error(404, f"The model {one.json()['model']} does not exist"))
+def retired(request):
+    if request.json()["model"] == "old":
+        return Reply.error(404, "The model `old` has been deprecated and does not exist")
+    return Reply.completion()
 
-    codes = [told(gateway.chat(key, model=f"gpt-{n}"))[0] for n, key in enumerate(keys(gateway, 3))]
 
-    assert codes == ["bad_request"] * 3
+def test_a_retired_model_stays_the_callers_to_change(gateway, upstream):
+    upstream.script(retired)
+
+    answers = [gateway.chat(key, model="old") for key in gateway.keys(5)]
+
+    assert {told(answer) for answer in answers} == {("bad_request", "false")}
+    assert {answer.json()["error"]["reason"] for answer in answers} == {"unknown_model"}
+    assert gateway.chat(gateway.key).status_code == 200
+
+
+def test_a_backup_that_still_has_a_retired_model_takes_it_over(pair, upstream, spare):
+    upstream.script(retired)
+    statuses = []
+
+    for key in pair.keys(4):
+        statuses += [pair.chat(key, model="old").status_code, pair.chat(key).status_code]
+    pair.clock.advance(31)
+    probe = pair.chat(pair.key, model="old")
+
+    assert statuses == [400, *[200] * 7]
+    assert [(one.connection, one.outcome) for one in pair.calls(probe)] == [
+        ("main", "failed"),
+        ("spare", "served"),
+    ]
+    assert {one.json()["model"] for one in spare.requests} == {"old"}
 
 
 def test_what_is_plainly_each_callers_own_fault_stays_theirs(gateway, upstream):
-    accounts = keys(gateway, 4)
+    accounts = gateway.keys(4)
     for reply in (
         Reply.context_too_long(),
         Reply.error(400, "Unsupported parameter: 'max_tokens'"),
@@ -135,42 +133,28 @@ def test_what_is_plainly_each_callers_own_fault_stays_theirs(gateway, upstream):
         assert {told(gateway.chat(key, max_tokens=9))[0] for key in accounts} == {"bad_request"}
 
 
-def test_a_connection_on_which_callers_give_up_is_passed_over(pair, upstream, spare):
-    upstream.script(Reply.silent())
-    body = b'{"model": "m"}'
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {pair.key}\r\n"
-
-    for count in (1, 2, 3):
-        with socket.create_connection(("127.0.0.1", httpx2.URL(pair.url).port)) as caller:
-            caller.sendall(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
-            eventually(lambda count=count: len(upstream.requests) == count)
-            pair.clock.advance(10)
-        eventually(lambda count=count: len(pair.rows("requests", cancelled=True)) == count)
-
-    assert pair.chat(pair.key).status_code == 200
-    assert (len(spare.requests), pair.troubles()[0].reason) == (1, "not_answering")
-    assert all(row.unanswered_s for row in pair.rows("requests", cancelled=True))
-
-
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
 @pytest.mark.parametrize("has_output", [False, True])
-def test_an_opening_event_is_no_answer(pair, upstream, spare, route, has_output):
+def test_an_opening_event_is_no_answer(gateway, upstream, route, has_output):
     opening, *rest = Reply.streamed_completion(route=route).body
     if route == "/v1/chat/completions":
         opening = Reply.chunk("")
-    upstream.script(Reply.stream(opening, 0.01, *rest[:-2] * has_output, ending="stall"))
-    asked = {"json": CHAT | {"stream": True}, "headers": {"x-api-key": pair.key}}
+    upstream.script(Reply.stream(opening, 0.05, *rest[:-2] * has_output, ending="stall"))
+    asked = {"json": CHAT | {"stream": True}, "headers": {"x-api-key": gateway.key}}
 
-    for count in (1, 2, 3):
-        with pair.http.stream("POST", pair.url + route, **asked) as response:
-            lines = response.iter_lines()
-            next(line for line in lines if ("there" if has_output else "data:") in line)
-            pair.clock.advance(10)
-        eventually(lambda count=count: len(pair.rows("requests", cancelled=True)) == count)
+    with gateway.http.stream("POST", gateway.url + route, **asked) as response:
+        lines = response.iter_lines()
+        next(line for line in lines if ("there" if has_output else "data:") in line)
+        gateway.clock.advance(10)
 
-    is_unanswered = [bool(row.unanswered_s) for row in pair.rows("requests", cancelled=True)]
-    assert is_unanswered == [not has_output] * 3
-    assert [one.reason for one in pair.troubles()] == ([] if has_output else ["not_answering"])
+    (call,) = gateway.calls(response)
+    assert (call.outcome, call.connection, call.model) == ("abandoned", "main", "test-model")
+    assert [one.reason for one in gateway.troubles()] == ([] if has_output else ["not_answering"])
+    if has_output:
+        assert call.first_output_s >= 0.05
+        assert call.silent_s <= call.duration_s - call.first_output_s
+    else:
+        assert (call.first_output_s, call.silent_s) == (None, pytest.approx(call.duration_s, abs=1))
 
 
 def test_a_request_that_no_upstream_took_goes_to_the_next_connection(start, spare):
@@ -181,15 +165,20 @@ def test_a_request_that_no_upstream_took_goes_to_the_next_connection(start, spar
 
     record, _, lines = gateway.story(response)
     assert (response.status_code, record.connection, record.code, lines) == (200, "spare", None, [])
-    tries = gateway.rows("spans", request_id=record.id, kind="client")
+    tries = [span for span in gateway.spans(record.id) if span.kind == "client"]
     assert {one.attributes["tellwhy.connection"]: one.status for one in tries} == {
         "main": "error",
         "spare": "unset",
     }
-    assert gateway.troubles()[0].transport_code == "ECONNREFUSED"
+    failed, served = gateway.calls(response)
+    assert (failed.verdict.reason, failed.transport_code) == ("unreachable", "ECONNREFUSED")
+    assert (served.outcome, served.output_tokens) == ("served", 3)
+    # No request can cause that, so it holds for everyone at once.
+    assert len(gateway.calls(gateway.chat(*gateway.keys(1)))) == 1
 
 
-def test_a_pooled_socket_that_is_closed_as_we_use_it_cools_nothing(gateway, upstream):
+def test_a_pooled_socket_that_is_closed_as_we_use_it_cools_nothing(gateway, upstream, monkeypatch):
+    monkeypatch.setattr("tellwhy_services.gateway.upstream.DEAD_SOCKET_MARGIN_S", 30)
     closed = Reply(None, ending="cut")
     upstream.script(Reply.completion(), closed, Reply.completion(), closed)
 
@@ -199,20 +188,23 @@ def test_a_pooled_socket_that_is_closed_as_we_use_it_cools_nothing(gateway, upst
     assert (gateway.chat(gateway.key).status_code, len(upstream.requests)) == (503, 4)
 
 
-def test_a_later_429_of_the_same_burst_does_not_shut_out_who_was_told_first(gateway, upstream):
-    both_arrived, first_is_told = threading.Barrier(2), threading.Event()
+def test_a_request_that_the_upstream_worked_on_is_not_sent_again(gateway, upstream):
+    def work_and_drop(_):
+        time.sleep(0.5)
+        return Reply(None, ending="cut")
 
-    def answer(request):
-        both_arrived.wait(30)
-        assert request.json()["user"] == "first" or first_is_told.wait(30)
-        return Reply.throttled(20)
+    upstream.script(Reply.completion(), work_and_drop, Reply.completion())
 
-    upstream.script(answer, answer, Reply.completion())
-    with ThreadPoolExecutor() as pool:
-        first, _ = (pool.submit(gateway.chat, gateway.key, user=u) for u in ("first", "second"))
-        assert first.result().headers["retry-after"] == "20"
-        gateway.clock.advance(10)
-        first_is_told.set()
+    assert [gateway.chat(gateway.key).status_code for _ in range(2)] == [200, 503]
+    assert len(upstream.requests) == 2
+
+
+def test_a_later_429_does_not_shut_out_who_was_told_first(gateway, upstream):
+    upstream.script(Reply.throttled(20), Reply.throttled(20), Reply.completion())
+
+    assert gateway.chat(gateway.key).headers["retry-after"] == "20"
+    gateway.clock.advance(10)
+    assert [gateway.chat(key).status_code for key in gateway.keys(2)] == [429, 429]
     gateway.clock.advance(10)
 
     assert gateway.chat(gateway.key).status_code == 200

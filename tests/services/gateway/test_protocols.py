@@ -89,7 +89,7 @@ def test_each_failure_raises_our_sentence(gateway, upstream, route, monkeypatch)
 
     assert len(gateway.rows("events", event="pro_inference_cap_exhausted")) == 2
     first = gateway.rows("requests", code=None, stream=False)[0]
-    (span,) = gateway.rows("spans", request_id=first.id, kind="client")
+    (span,) = (one for one in gateway.spans(first.id) if one.kind == "client")
     assert (first.input_tokens, span.attributes["gen_ai.usage.output_tokens"]) == (5, 3)
     stored = [gateway.rows(table) for table in ("requests", "spans", "logs", "connection_health")]
     assert "Zebedee" not in str(stored)

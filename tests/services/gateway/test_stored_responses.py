@@ -1,4 +1,4 @@
-"""One account can never read, continue or delete another's stored response."""
+"""One account can never read, continue or delete what another has stored."""
 
 import json
 import time
@@ -9,7 +9,7 @@ from sqlalchemy import text
 
 from tellwhy.testing import Reply
 from tellwhy_services.gateway import ownership
-from tests.support.gateway import connection
+from tests.support.gateway import CHAT, connection
 from tests.support.processes import eventually
 
 
@@ -32,6 +32,7 @@ def ways_to_name(response):
     yield "POST", "/v1/responses", {"input": [{"type": "item_reference", "id": item}]}
     yield "POST", "/v1/responses", {"input": [{"ESCAPED": item}]}
     yield "POST", "/v1/responses", {"input": [{"id": item}], "half": "\ud83c"}
+    yield "POST", "/v1/responses", {"input": [{"type": "reasoning", "id": item, "summary": []}]}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -102,11 +103,138 @@ def test_an_id_in_a_form_that_cannot_be_checked_is_refused(gateway, upstream):
     assert (error["param"], upstream.requests) == ("previous_response_id", [])
 
 
-@pytest.mark.parametrize(("last", "status"), [({"role": "user"}, 200), ({"id": "msg_1"}, 400)])
-def test_an_input_of_an_odd_shape_is_refused_only_if_it_holds_an_id(gateway, last, status):
-    asked = {"model": "m", "input": ["a bare text", last]}
+def test_an_input_of_an_odd_shape_is_the_upstreams_to_judge(gateway):
+    for odd in (["a bare text", {"role": "user", "content": [1, [], "x"]}], {"role": "user"}):
+        asked = {"model": "m", "input": odd}
+        assert gateway.ask("POST", "/v1/responses", json=asked).status_code == 200
 
-    assert gateway.ask("POST", "/v1/responses", json=asked).status_code == status
+
+def naming(stored_id):
+    """One request of each kind that names stored state."""
+    image = {"type": "image", "source": {"type": "file", "file_id": stored_id}}
+    return [
+        ("/v1/responses", {"conversation": stored_id}),
+        ("/v1/responses/input_tokens", {"conversation": {"id": stored_id}}),
+        ("/v1/responses", {"prompt": {"id": stored_id}}),
+        ("/v1/responses", {"input": [{"role": "user", "content": [{"file_id": stored_id}]}]}),
+        ("/v1/responses", {"tools": [{"type": "code_interpreter", "container": stored_id}]}),
+        ("/v1/responses", {"tools": [{"type": "file_search", "vector_store_ids": [stored_id]}]}),
+        ("/v1/chat/completions", {"messages": [{"content": [{"file": {"file_id": stored_id}}]}]}),
+        ("/v1/messages", {"container": stored_id}),
+        ("/v1/messages", {"thread": {"type": "continue", "previous_message_id": stored_id}}),
+        ("/v1/messages/count_tokens", {"messages": [{"content": [image]}]}),
+    ]
+
+
+def made_by_a_tool(route, stream):
+    """An answer that made a container and a file in it."""
+    body = json.loads(Reply.completion(route=route).body)
+    if route == "/v1/messages":
+        result = {"content": {"content": [{"type": "code_execution_output", "file_id": "file_1"}]}}
+        body |= {"container": {"id": "cntr_1"}, "content": [result]}
+        events = [{"type": "message_start", "message": body}, {"type": "message_stop"}]
+    else:
+        cited = [{"type": "container_file_citation", "file_id": "file_1"}, {"file_id": "file_ours"}]
+        body["output"] = [{"container_id": "cntr_1"}, {"content": [{"annotations": cited}]}]
+        events = [{"type": "response.completed", "response": body}]
+    if stream:
+        return Reply.stream(*(f"data: {json.dumps(event)}\n\n" for event in events))
+    return Reply.json(200, body)
+
+
+@pytest.mark.parametrize(("route", "stream"), [("/v1/responses", True), ("/v1/messages", False)])
+def test_on_a_shared_key_a_request_names_only_what_it_made_or_the_operator_shares(
+    start, upstream, spare, route, stream
+):
+    gateway = start(
+        connection("main", upstream.url) + connection("spare", spare.url, 'shared_ids = ["vs_*"]')
+    )
+    upstream.script(made_by_a_tool(route, stream))
+    assert gateway.ask("POST", route, json=CHAT | {"stream": stream, "store": False}).is_success
+    upstream.script()
+    (stranger,) = gateway.keys(1)
+    _, on_own_key = gateway.add_account(upstream_key="fake-own-upstream-key-0002")
+
+    def served_by(key, stored_id):
+        outcomes = set()
+        for path, named in naming(stored_id):
+            before = len(upstream.requests), len(spare.requests)
+            answer = gateway.ask("POST", path, key, json={"model": "m"} | named)
+            calls = len(upstream.requests) - before[0], len(spare.requests) - before[1]
+            called = {(1, 0): "main", (0, 1): "spare"}.get(calls)
+            outcomes.add(called or answer.json()["error"]["reason"])
+        return outcomes
+
+    for made in ("cntr_1", "file_1"):
+        assert served_by(gateway.key, made) == {"main"}
+        assert served_by(stranger, made) == served_by(on_own_key, made) == {"unknown_response"}
+    assert served_by(gateway.key, "file_ours") == {"unknown_response"}
+    assert served_by(stranger, "vs_handbook") == {"spare"}
+    assert served_by(on_own_key, "file_uploaded_at_the_provider") == {"main"}
+
+
+def reasoning(text, stream):
+    item = {"type": "reasoning", "summary": [], "encrypted_content": text}
+    if stream:
+        done = json.dumps({"type": "response.output_item.done", "item": item})
+        return Reply.stream(f"data: {done}\n\n", 0.05, ending="cut")
+    return Reply.json(200, {"id": "resp_1", "status": "completed", "output": [item]})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_encrypted_reasoning_stays_where_it_can_be_read(pair, upstream, spare, stream):
+    def turn(*texts, stream=False):
+        items = [{"type": "reasoning", "encrypted_content": text} for text in texts]
+        asked = {"model": "m", "store": False, "input": items, "stream": stream}
+        answer = pair.ask("POST", "/v1/responses", json=asked)
+        return pair.story(answer)[0].connection, answer.headers.get("x-should-retry")
+
+    upstream.script(reasoning("of main", stream), Reply(500))
+    spare.script(reasoning("of spare", stream), Reply.completion(route="/v1/responses"))
+    turn(stream=stream)
+
+    assert [turn("of main"), turn("of main"), turn("never seen")] == [("main", "true")] * 3
+    assert turn(stream=stream)[0] == "spare"
+    upstream.script()
+    pair.clock.advance(200)
+    assert [turn("of spare"), turn()] == [("spare", None), ("main", None)]
+
+
+@pytest.mark.parametrize(
+    ("status", "details"),
+    [
+        (404, {"error_code": "thread_not_found"}),
+        (400, {"error_code": "thread_continue_in_flight"}),
+        (400, {"error_code": "thread_unsupported_request", "unsupported": ["mcp_servers"]}),
+        (None, None),
+    ],
+)
+def test_the_sdk_recovers_a_thread_as_it_does_directly(pair, upstream, spare, status, details):
+    error = {
+        "type": "invalid_request_error",
+        "message": "Another is in flight.",
+        "details": details,
+    }
+    upstream.script(Reply(500))
+    pair.chat(pair.key)
+    thread = pair.anthropic().beta.messages.thread(
+        model="m", max_tokens=9, unsupported_request_behavior="continue_unthreaded"
+    )
+    thread.send({"role": "user", "content": "One."})
+    upstream.script()
+    pair.clock.advance(60)
+
+    thread.send({"role": "user", "content": "Two."})
+    assert spare.requests[-1].json()["thread"]["type"] == "continue"
+
+    if status:
+        spare.script(Reply.json(status, {"type": "error", "error": error}))
+    else:
+        with pair.store.write() as db:
+            db.execute(text("DELETE FROM stored_responses"))
+    assert thread.send({"role": "user", "content": "Three."}).content[0].text == "Hello there."
+    assert len(upstream.requests[-1].json()["messages"]) == 5
+    assert pair.troubles("spare") == []
 
 
 def test_nothing_is_noted_of_a_response_that_is_not_stored(gateway):
@@ -124,6 +252,8 @@ def test_a_paid_answer_outlives_a_store_that_is_away(gateway):
     response = store_one(gateway)
     assert gateway.ask("GET", f"/v1/responses/{response.id}").status_code == 200
     assert gateway.ask("GET", "/v1/responses/resp_other").status_code == 503
+    history = {"model": "m", "store": False, "input": [{"id": "msg_other", "role": "assistant"}]}
+    assert gateway.ask("POST", "/v1/responses", json=history).status_code == 200
 
     rename("away", "stored_responses")
     assert eventually(lambda: gateway.rows("stored_responses", id=response.id))

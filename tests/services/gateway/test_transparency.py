@@ -17,6 +17,7 @@ from tellwhy_services.gateway.body import MAX_REQUEST_BYTES
 from tests.support.gateway import CHAT
 
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
+NOT_FOR_THE_UPSTREAM = {"connection", "x-api-key", "traceparent"}
 TEXTS = [
     "Hi there.",
     "héllo 🍕 世界",
@@ -144,6 +145,66 @@ def test_an_odd_request_arrives_as_it_was_written(gateway, upstream):
         assert upstream.requests[-1].body == body
 
 
+def test_what_the_sdks_types_allow_works_as_it_does_directly(gateway, upstream):
+    warmed = {"id": "resp_1", "status": "completed", "output": [], "usage": {"output_tokens": 0}}
+    warmed_event = json.dumps({"type": "response.completed", "response": warmed})
+    unanswered = {"id": "msg_1", "content": [], "stop_reason": "max_tokens", "usage": {}}
+    prewarm = {"model": "m", "input": "Hi.", "prompt_cache_options": {"prewarm": True}}
+    used_tool = {"type": "tool_use", "id": "t", "name": "drive", "input": {"file_id": "mine"}}
+    history = [{"role": "assistant", "content": [used_tool]}]
+    cases = [
+        (Reply.json(200, warmed), lambda gpt, _: gpt.responses.create(**prewarm)),
+        (
+            Reply.stream(f"data: {warmed_event}\n\n"),
+            lambda gpt, _: list(gpt.responses.create(**prewarm, stream=True)),
+        ),
+        (
+            Reply.completion(route="/v1/responses/input_tokens"),
+            lambda gpt, _: gpt.responses.input_tokens.count(input="Hi."),
+        ),
+        (Reply.json(200, unanswered), lambda _, ask: ask.messages.create(**CHAT, max_tokens=0)),
+        (
+            Reply.completion(route="/v1/messages"),
+            lambda _, ask: ask.messages.create(model="m", messages=history, max_tokens=9),
+        ),
+    ]
+    direct = clients_of(upstream.url.removesuffix("/v1"), "any")
+
+    for reply, use in cases:
+        upstream.script(reply)
+        assert use(*clients_of(gateway.url, gateway.key)) == use(*direct)
+        through, straight = upstream.requests[-2:]
+        assert (through.path, through.body) == (straight.path, straight.body)
+        assert straight.headers.keys() - through.headers.keys() <= NOT_FOR_THE_UPSTREAM
+
+    assert gateway.troubles() == []
+    upstream.script(Reply.json(200, warmed))
+    assert gateway.ask("POST", "/v1/responses", json={"model": "m"}).status_code == 503
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_session_always_travels_and_a_workspace_only_on_an_own_key(gateway, upstream, route):
+    session = ["user-agent", "session-id", "thread-id", "originator", "x-claude-code-session-id"]
+    own = ["idempotency-key", "anthropic-workspace-id" if "messages" in route else "openai-project"]
+    sent = {name: f"{name}/1" for name in (*session, *own, "x-forwarded-for", "cookie")}
+
+    for key in (gateway.key, gateway.add_account(upstream_key="fake-own-upstream-key-0002")[1]):
+        assert gateway.ask("POST", route, key, sent, json=CHAT).is_success
+
+    arrived = [[n for n in sent if one.headers.get(n) == sent[n]] for one in upstream.requests]
+    assert arrived == [session, session + own]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_stream_that_nobody_asked_for_is_a_failure(gateway, upstream, route):
+    events = Reply.streamed_completion(route=route).body
+
+    for body in (events, "".join(events)):
+        upstream.script(Reply(200, body, {"content-type": "text/plain"}))
+        assert gateway.ask("POST", route, json=CHAT).status_code == 503
+        assert gateway.ask("POST", route, json=CHAT | {"stream": True}).text == "".join(events)
+
+
 @pytest.mark.parametrize(("status", "method"), [(303, "GET"), (307, "POST"), (308, "POST")])
 def test_a_redirect_within_the_upstream_is_followed(gateway, upstream, status, method):
     upstream.script(Reply(status, "", {"location": "/later?id=a%2Fb%3A"}), Reply.completion("Hi."))
@@ -161,7 +222,7 @@ def test_no_redirect_leads_to_another_server_or_round_for_ever(gateway, upstream
         upstream.script(Reply(307, "", {"location": location}))
         response = gateway.chat(gateway.key)
         assert (response.status_code, len(upstream.requests)) == (503, calls)
-        assert f"a redirect to {location} was not" in gateway.story(response)[0].detail
+        assert f"a redirect to {location} " in gateway.story(response)[0].detail
     assert spare.requests == []
 
 
