@@ -38,6 +38,7 @@ def forwarded_accounts(gateway):
 def test_a_key_goes_to_that_connection_as_it_came_and_is_written_nowhere(front, upstream, spare):
     answer = Reply.completion()
     down = {"x-litellm-response-cost": "0.1", "x-ratelimit-limit": "9", "llm_provider-org": "ours"}
+    down |= {"x-litellm-model-api-base": "https://ours.example", "x-never-heard-of": "ours"}
     upstream.script(Reply(200, answer.body, answer.headers | down), Reply(500), UNKNOWN)
 
     served = front.http.post(
@@ -54,7 +55,7 @@ def test_a_key_goes_to_that_connection_as_it_came_and_is_written_nowhere(front, 
         "a",
         False,
     )
-    assert down.keys() - served.headers.keys() == {"llm_provider-org"}
+    assert down.keys() & served.headers.keys() == {"x-litellm-response-cost", "x-ratelimit-limit"}
     (account,) = eventually(lambda: forwarded_accounts(front))
     assert account.keys[0].hash == hashlib.sha256(THEIRS.encode()).hexdigest()
     assert front.story(served)[0].account_id == account.id
@@ -141,6 +142,18 @@ def test_their_budget_is_the_allowance_and_what_they_relay_is_not(front, upstrea
     assert [answer.status_code for answer in answers] == [503, 503, 503, 200, 402]
     (event,) = front.rows("events")
     assert event.account_id == eventually(lambda: forwarded_accounts(front))[0].id
+
+
+def test_a_budget_that_names_nobody_is_the_operators_once_another_key_meets_the_same(
+    front, upstream
+):
+    def status(key, cost):
+        said = f"Budget has been exceeded! Current cost: {cost}, Max budget: 30.0"
+        upstream.script(Reply.json(400, {"error": {"message": said, "type": "budget_exceeded"}}))
+        return front.chat(f"{THEIRS}-{key}").status_code
+
+    assert [status("ann", 30.02), status("ann", 30.02), status("bob", 30.11)] == [402] * 3
+    assert [status("eve", 30.11), status("bob", 30.11)] == [503] * 2
 
 
 def test_what_a_router_relays_reaches_only_that_model(start, upstream):
