@@ -258,6 +258,8 @@ class Detector(Struct, omit_defaults=True):
         incident.models = sorted({*incident.models, *(name for name, *_ in troubled)})
         if _take_harm(incident, troubled, minute, now):
             change = change or "worse"
+        if change == "opened":
+            incident.fault = incident.why.fault
         return [_noted(change, incident, now)] if change else []
 
     def _new_incident(

@@ -77,3 +77,17 @@ class IncidentResolved(IncidentOpened, name="incident_resolved"):
     """An incident is over. `duration_s` runs from its first harm to its last."""
 
     duration_s: float
+
+
+ALERT_NAMES = tuple(
+    event.event_name
+    for event in (
+        IncidentOpened,
+        IncidentUpdated,
+        IncidentResolved,
+        AccountDark,
+        AccountRecovered,
+        ConnectionDark,
+        ConnectionRecovered,
+    )
+)

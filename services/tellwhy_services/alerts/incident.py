@@ -68,6 +68,8 @@ class Incident(Struct, kw_only=True):
     models: list[str]
     started_at: float
     opened_at: float
+    # That at its opening, so that a sink which is limited by fault gets all its events or none.
+    fault: str = "upstream"
     resolved_at: float | None = None
     last_harm_at: float = 0
     requests: int = 0

@@ -168,6 +168,11 @@ class Reading:
             self._slow_harm.calls = sum(self._timed.values())
             return self._scaled(dict(self._slow), quick, self._slow_harm)
         served = self._on_shared_key if name == "refused" else self.served
+        if name == "errors" and "gone" in self._failed:
+            # Else the usual few errors would be all that is seen of a model that is gone.
+            served = served.copy()
+            for failure, count in self._failed["gone"]:
+                served[failure.account] += max(count, 0)
         harm = Harm(calls=sum(served.values()))
         bursts: dict[tuple[str, int], int] = defaultdict(int)
         for failure, count in self._failed.get(name, ()):

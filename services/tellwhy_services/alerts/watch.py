@@ -58,13 +58,17 @@ def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
                 stop.wait(_CLOCK_SETTLES_S)
             offset, started = time.time() - time.monotonic(), time.thread_time()
             check(settings, store, time.time())
-            rest_s = min((time.thread_time() - started) * _REST_PER_CPU_S, _MAX_REST_S)
-            next_minute_s = 60 - (time.time() - GRACE_S) % 60
-            stop.wait(min(rest_s, next_minute_s - _INTERVAL_S))
+            stop.wait(wait_s(time.thread_time() - started, time.time()) - _INTERVAL_S)
 
         repeat("Watching for incidents and dark accounts", step, _INTERVAL_S, stop)
 
     return run
+
+
+def wait_s(cpu_s: float, now: float) -> float:
+    """Until the next check, after one that took `cpu_s`. A minute is judged as soon as it is due."""
+    rest_s = min(cpu_s * _REST_PER_CPU_S, _MAX_REST_S, 60 - (now - GRACE_S) % 60)
+    return max(rest_s, _INTERVAL_S)
 
 
 def check(settings: Settings, store: Store, now: float) -> None:
