@@ -51,11 +51,7 @@ if TYPE_CHECKING:
     from tellwhy._record import ConnectionFailure as ConnectionFailure
     from tellwhy._record import RequestRecord as RequestRecord
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
-    from tellwhy._runtime.events import AccountDark as AccountDark
-    from tellwhy._runtime.events import AccountRecovered as AccountRecovered
     from tellwhy._runtime.events import CapExhausted as CapExhausted
-    from tellwhy._runtime.events import ConnectionDark as ConnectionDark
-    from tellwhy._runtime.events import ConnectionRecovered as ConnectionRecovered
     from tellwhy._runtime.events import declared_events as declared_events
     from tellwhy._runtime.events import json_schema as json_schema
     from tellwhy._runtime.events import to_wire as to_wire

@@ -13,8 +13,9 @@ import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tellwhy._internal import AccountDark, CapExhausted, render_sentence, to_wire
+from tellwhy._internal import CapExhausted, render_sentence, to_wire
 from tellwhy.testing import Reply
+from tellwhy_services.alerts.events import AccountDark
 from tellwhy_services.store.writes import append_events
 from tests.support import otlp
 from tests.support.gateway import CHAT, config, connection

@@ -24,7 +24,8 @@ SECTIONS = {
     "Find out why": {
         "explain": "Tell one request's whole story.",
         "failures": "List recent failures.",
-        "dark": "List accounts that fail with no success since.",
+        "incidents": "List, show and replay trouble with connections and models.",
+        "dark": "List accounts that cannot get what they keep asking for.",
         "connections": "Show each upstream's health and what to check.",
         "diagnose": "Read a provider's error as the gateway would.",
         "unrecognised": "List upstream errors that no rule knows, with a rule to paste.",

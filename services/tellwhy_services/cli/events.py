@@ -8,6 +8,7 @@ from importlib import import_module
 import click
 
 from tellwhy._internal import declared_events, json_schema, one_line
+from tellwhy_services.alerts import events as _declares_the_alerts  # noqa: F401
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import InputError, NotFound, StoreUnavailable

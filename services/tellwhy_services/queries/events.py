@@ -4,14 +4,8 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from tellwhy._internal import (
-    AccountDark,
-    AccountRecovered,
-    ConnectionDark,
-    ConnectionRecovered,
-    declared_events,
-    printable,
-)
+from tellwhy._internal import printable
+from tellwhy_services.alerts.events import ALERT_NAMES
 from tellwhy_services.queries.names import names_of
 from tellwhy_services.queries.paging import Cursor, Page, newest_first
 from tellwhy_services.queries.requests import Record
@@ -21,9 +15,8 @@ from tellwhy_services.store.events import Selection, read_page
 from tellwhy_services.store.schema import events
 from tellwhy_services.times import from_iso
 
-# Stands for the four events that tell of going dark and of recovering.
+# Stands for the events of incidents, and of going dark and recovering.
 ALERTS = "alerts"
-_ALERT_TYPES = (AccountDark, AccountRecovered, ConnectionDark, ConnectionRecovered)
 
 
 class LatestEvents(NamedTuple):
@@ -43,8 +36,7 @@ def events_after(store: Store, after: int, limit: int, name: str | None) -> Even
 
 
 def latest_events(store: Store, name: str | None, limit: int, cursor: Cursor) -> LatestEvents:
-    alerts = [known for known, kind in declared_events().items() if kind in _ALERT_TYPES]
-    names = alerts if name == ALERTS else [printable(name or "")]
+    names = ALERT_NAMES if name == ALERTS else [printable(name or "")]
     conditions = [events.c.event.in_(names)] if name else []
     by_name = select(events.c.event, func.count()).group_by(events.c.event).order_by("event")
     with store.read() as db:
@@ -53,7 +45,7 @@ def latest_events(store: Store, name: str | None, limit: int, cursor: Cursor) ->
         return LatestEvents(
             list(map(event_of, page.rows)),
             page,
-            {ALERTS: sum(counts.get(alert, 0) for alert in alerts), **counts},
+            {ALERTS: sum(counts.get(alert, 0) for alert in ALERT_NAMES), **counts},
             names_of(db, {row.account_id for row in page.rows}),
         )
 

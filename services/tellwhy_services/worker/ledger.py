@@ -17,7 +17,7 @@ import msgspec
 
 from tellwhy import Code, Failure, Kind, scrub
 from tellwhy._internal import scrub_value
-from tellwhy_services.streaks import Streak, StreakFailure
+from tellwhy_services.alerts.streaks import Streak, StreakFailure
 from tellwhy_services.times import iso
 from tellwhy_services.worker.files import replace_json, strict
 
@@ -196,7 +196,7 @@ def add_failure(record: Record, failure: Failure | str, now: float) -> None:
     if isinstance(failure, Failure):
         error |= {name: getattr(failure, name) for name in _ERROR_FIELDS if name != "at"}
     streak, is_blocking = _streak_of(record), error["kind"] in BLOCKING_KINDS
-    streak.add_failure(StreakFailure(now, lasting=is_blocking))
+    streak += Streak.of(StreakFailure(now, lasting=is_blocking))
     # Kept apart from the last error, so that a passing outage does not hide a spent allowance.
     record["blocked_by"] = error["kind"] if is_blocking else blocked_by(record)
     record["last_error"] = (record["last_error"] or {}) | error
@@ -210,8 +210,7 @@ def add_success(record: Record, records: Sequence[Record], sent_at: float, now: 
         # A failure that lies in the future came before the clock was set back.
         if streak.latest and streak.latest.at > now:
             streak = Streak()
-        streak.add_success(sent_at, now)
-        _set_streak(one, streak)
+        _set_streak(one, streak.after(sent_at))
 
 
 def _streak_of(record: Record) -> Streak:
@@ -236,8 +235,7 @@ def _set_streak(record: Record, streak: Streak) -> None:
         record["blocked_by"] = None
     record.pop("streak", None)
     if streak.failures:
-        # Without the time of the last success, which would hide failures if the clock went back.
-        record["streak"] = msgspec.to_builtins(Streak.of_all(streak))
+        record["streak"] = msgspec.to_builtins(streak)
 
 
 def is_success_news(record: Record, records: Sequence[Record], now: float) -> bool:

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from datetime import datetime
 from types import MappingProxyType
 from typing import Any, ClassVar, dataclass_transform
 
@@ -131,32 +130,3 @@ class CapExhausted(Event, name="pro_inference_cap_exhausted"):
 
     limit_usd: float | None
     trialing: bool
-
-
-class AccountDark(Event, name="account_dark"):
-    """An account keeps failing and has had no success since."""
-
-    code: str
-    failures: int
-    since: datetime
-
-
-class AccountRecovered(Event, name="account_recovered"):
-    """A dark account had a success."""
-
-    dark_for_s: float
-
-
-class ConnectionDark(Event, name="connection_dark"):
-    """An upstream connection keeps failing and has had no success since."""
-
-    connection: str
-    cause: str
-    since: datetime
-
-
-class ConnectionRecovered(Event, name="connection_recovered"):
-    """A dark connection had a success."""
-
-    connection: str
-    dark_for_s: float
