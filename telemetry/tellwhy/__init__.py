@@ -22,17 +22,19 @@ if TYPE_CHECKING:
     from tellwhy._errors.context import request_id as request_id
     from tellwhy._errors.failure import Failure as Failure
     from tellwhy._errors.reasons import Reason as Reason
-    from tellwhy._runtime.configure import configure as configure
-    from tellwhy._runtime.configure import flush as flush
-    from tellwhy._runtime.configure import unconfigure as unconfigure
     from tellwhy._runtime.events import Event as Event
     from tellwhy._runtime.events import emit as emit
+    from tellwhy._runtime.export import flush as flush
     from tellwhy._scrubbing import register_pattern as register_pattern
     from tellwhy._scrubbing import register_secret as register_secret
     from tellwhy._scrubbing import scrub as scrub
     from tellwhy._work.asgi import Middleware as Middleware
+    from tellwhy._work.configure import configure as configure
+    from tellwhy._work.configure import unconfigure as unconfigure
     from tellwhy._work.django import DjangoMiddleware as DjangoMiddleware
     from tellwhy._work.envelope import error_response as error_response
+    from tellwhy._work.instrument import instrument as instrument
+    from tellwhy._work.jobs import job as job
     from tellwhy._work.upstream import failure_from_upstream as failure_from_upstream
     from tellwhy._work.upstream import guard_stream as guard_stream
     from tellwhy._work.work import set_account as set_account
@@ -52,26 +54,31 @@ _MODULE_OF = {
     "Rule": "_diagnosis.rule",
     "Scope": "_errors.codes",
     "WSGIMiddleware": "_work.wsgi",
-    "configure": "_runtime.configure",
+    "configure": "_work.configure",
     "describe_failure": "_diagnosis.describe",
     "diagnose": "_diagnosis.response",
     "emit": "_runtime.events",
     "error_response": "_work.envelope",
     "failure_from_response": "_diagnosis.envelope",
     "failure_from_upstream": "_work.upstream",
-    "flush": "_runtime.configure",
+    "flush": "_runtime.export",
     "guard_stream": "_work.upstream",
+    "instrument": "_work.instrument",
+    "job": "_work.jobs",
     "register_pattern": "_scrubbing",
     "register_secret": "_scrubbing",
     "request_id": "_errors.context",
     "scrub": "_scrubbing",
     "set_account": "_work.work",
-    "unconfigure": "_runtime.configure",
+    "unconfigure": "_work.configure",
 }
 
-# OpenTelemetry reads this on import and raises at an unknown name, so we must get there first.
-if os.environ.get("OTEL_PROPAGATORS"):
-    import_module("tellwhy._runtime.environment").load_propagators()
+# OpenTelemetry raises at a bad value of these as it is imported, so we must get there first.
+if any(
+    name.startswith("OTEL_") and name.endswith(("_PROPAGATORS", "_LIMIT", "_PROVIDER"))
+    for name in os.environ
+):
+    import_module("tellwhy._runtime.environment").discard_invalid()
 
 # Hidden from type checkers, which read the imports above and so still catch a misspelt name.
 if not TYPE_CHECKING:

@@ -1,15 +1,14 @@
 """What leaves for a backend, and what happens when the backend does not take it."""
 
 import logging
-import subprocess
-import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from loguru import logger
 from opentelemetry import trace
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
@@ -17,8 +16,9 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 import tellwhy
-from tellwhy._internal import current_request, dropped
+from tellwhy._runtime.state import dropped
 from tellwhy.testing import Reply
+from tests.support.processes import eventually
 
 KEY = "sk-" + "a1B2c3D4" * 6
 
@@ -83,7 +83,7 @@ def backend(upstream, recorded, monkeypatch):
 
 def test_logs_and_events_leave_with_the_spans_and_each_once(backend):
     async def app(scope, receive, send):
-        current_request.get().account_id = "acme"
+        tellwhy.set_account("acme")
         logger.bind(shelf=7).warning("Low on {}", KEY)
         tellwhy.emit(Printed(pages=3, title=None))
         await Response()(scope, receive, send)
@@ -108,7 +108,7 @@ def test_logs_and_events_leave_with_the_spans_and_each_once(backend):
         ("OTEL_LOGS_EXPORTER", "none", 0),
         ("OTEL_LOGS_EXPORTER", "console", 0),
         ("OTEL_LOGS_EXPORTER", "carrier-pigeon", 1),
-        ("OTEL_EXPORTER_OTLP_LOGS_PROTOCOL", "grpc", 1),
+        ("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "http://[no-url", 1),
     ],
 )
 def test_logs_can_stay_behind(backend, recorded, monkeypatch, variable, value, warnings):
@@ -125,61 +125,70 @@ def test_a_backend_for_traces_only_is_named_once(backend, recorded, lost):
     backend.script(lambda request: Reply(200 if spans_in(request) else 404))
     for _ in range(5):
         logger.info("a line")
-        tellwhy.emit(Printed(pages=1, title="x"))
         end_span("sent")
-        assert tellwhy.flush(60)
-    (complaint,) = complaints(recorded)
-    assert "OTEL_LOGS_EXPORTER=none" in complaint
-    assert len(backend.requests) == 5 + 2
-    assert lost() == {("logs", "not_served"): 5, ("events", "not_served"): 5}
+        assert not tellwhy.flush(60)
+    (complaint,) = (one for one in complaints(recorded) if "404" not in one)
+    assert "OTEL_LOGS_EXPORTER=none" in complaint and len(complaints(recorded)) <= 2
+    assert (spans_sent(backend), lost()) == ({"sent": 5}, {("logs", "export_failed"): 5})
 
 
-@pytest.mark.parametrize("status", [400, 413, 500])
-@pytest.mark.parametrize("own_exporter", [False, True])
-def test_a_rejected_span_is_not_repeated_and_takes_no_later_one_down(
-    backend, monkeypatch, lost, status, own_exporter
-):
-    backend.script(lambda request: Reply(status if "bad" in spans_in(request) else 200))
-    if own_exporter:
-        monkeypatch.setenv("OTEL_TRACES_EXPORTER", "none")
-        tellwhy.configure("shop", span_exporters=[OTLPSpanExporter()])
+def test_a_rejected_batch_is_counted_and_not_repeated(backend, lost):
+    backend.script(lambda request: Reply(400 if "bad" in spans_in(request) else 200))
     end_span("bad", failed=True)
     assert not tellwhy.flush(60)
-    for _ in range(34):
-        end_span("good", failed=True)
+    end_span("good")
     assert tellwhy.flush(60)
-    assert spans_sent(backend) == {"bad": 1, "good": 34}
-    assert lost() == {("failure_spans", "export_failed"): 1}
+    assert spans_sent(backend) == {"bad": 1, "good": 1}
+    assert lost() == {("spans", "export_failed"): 1}
 
 
-def test_a_backend_that_was_busy_gets_everything_later(backend, recorded, monkeypatch, lost):
-    # A wait that is longer than the exporter's own patience hands the batch back at once.
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.9")
-    backend.script(Reply(503, headers={"retry-after": "1"}), Reply(200))
+def test_a_backend_that_outlasts_the_exporters_patience_gets_everything_later(
+    backend, recorded, monkeypatch, lost
+):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1.5")
+    monkeypatch.setenv("OTEL_LOGS_EXPORTER", "none")
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "0")
+    backend.script(Reply(503))
     tellwhy.configure("shop")
     end_span("fine")
-    assert not tellwhy.flush(60)
-    assert "the backend answered 503" in complaints(recorded)[0]
-    tellwhy.unconfigure()
-    assert (spans_sent(backend), lost()) == ({"fine": 2}, {})
+    eventually(lambda: "Some spans are waiting for their backend." in complaints(recorded))
+    backend.script(Reply(200))
+    assert tellwhy.flush(60)
+    assert lost() == {}
 
 
-def test_a_span_that_cannot_be_encoded_is_lost_alone(backend, lost):
-    for name in ("one", "two", "\ud800", "three"):
+def test_text_that_cannot_be_encoded_takes_no_batch_down(backend, lost):
+    for name in ("one", "\ud800"):
         end_span(name)
-    tellwhy.flush(60)
-    assert spans_sent(backend) == {"one": 1, "two": 1, "three": 1}
-    assert lost() == {("spans", "invalid"): 1}
+        logger.info(name)
+        tellwhy.emit(Printed(pages=1, title=name))
+    assert tellwhy.flush(60)
+    assert spans_sent(backend) == {"one": 1, "\N{REPLACEMENT CHARACTER}": 1}
+    assert (len(logs_sent(backend)), lost()) == (4, {})
 
 
-def test_what_a_backend_rejects_in_a_200_is_counted(backend, recorded, lost):
-    partly = {"rejected_spans": 1, "error_message": "too old"}
-    answer = traces.ExportTraceServiceResponse(partial_success=partly).SerializeToString()
-    backend.script(Reply(200, answer))
-    end_span("old")
-    tellwhy.flush(60)
-    assert lost() == {("spans", "rejected"): 1}
-    assert complaints(recorded) == ["Some spans were dropped: rejected (too old)."]
+def test_spans_and_events_leave_over_grpc(recorded, monkeypatch):
+    received = {}
+
+    class Collector(grpc.GenericRpcHandler):
+        def service(self, details):
+            def export(body, _context):
+                received[details.method.split(".")[3]] = body
+                return b""
+
+            return grpc.unary_unary_rpc_method_handler(export)
+
+    server = grpc.server(ThreadPoolExecutor(1), [Collector()])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
+    tellwhy.configure("shop")
+    with tellwhy.job("digest"):
+        tellwhy.emit(Printed(pages=1, title=None))
+    assert tellwhy.flush(60)
+    server.stop(0)
+    assert b"digest" in received["trace"] and b"test_printed" in received["logs"]
 
 
 class Scripted(SpanExporter):
@@ -194,24 +203,8 @@ class Scripted(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def test_an_exporter_that_gives_no_reason_gets_failures_again_but_apart(recorded, monkeypatch):
-    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
-    refused = {"bad"}
-    exporter = Scripted(refused.isdisjoint)
-    tellwhy.configure("tests", span_exporters=[exporter])
-    end_span("bad", failed=True)
-    tellwhy.flush(60)
-    end_span("good")
-    tellwhy.flush(60)
-    tellwhy.flush(60)
-    assert exporter.names == ["good"]
-    refused.clear()
-    assert tellwhy.flush(60)
-    assert exporter.names == ["good", "bad"]
-
-
 def test_successes_are_shed_before_failures_and_counted(recorded, monkeypatch, lost):
-    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "10")
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "20")
     may_go_on = threading.Event()
     exporter = Scripted(lambda _: may_go_on.wait(60))
     tellwhy.configure("tests", span_exporters=[exporter])
@@ -233,34 +226,43 @@ def test_an_exports_own_log_lines_are_not_exported(backend, monkeypatch, caplog)
     assert [record.body.string_value for _, record in logs_sent(backend)] == ["only this"]
 
 
-FORKING = """
+CHILDREN = """
 import multiprocessing, os
 from concurrent.futures import ProcessPoolExecutor
 from opentelemetry import trace
 import tellwhy
 
+class Counted(tellwhy.Event, name="counted"):
+    pass
+
 def end_span(name):
     trace.get_tracer("t").start_span(name).end()
 
-tellwhy.configure("forking")
-end_span("before")
-tellwhy.flush(60)
-end_span("waiting")
-if os.fork() == 0:
-    end_span("forked")
-    os._exit(7)
-assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
-fork = multiprocessing.get_context("fork")
-child = fork.Process(target=end_span, args=["process"])
-child.start()
-child.join()
-with ProcessPoolExecutor(1, fork) as pool:
-    pool.submit(end_span, "pooled").result()
+def count(_):
+    tellwhy.emit(Counted())
+
+tellwhy.configure("parent")
+if __name__ == "__main__":
+    end_span("before")
+    tellwhy.flush(60)
+    end_span("waiting")
+    if os.fork() == 0:
+        with tellwhy.job("forked"):
+            pass
+        os._exit(0)
+    os.wait()
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, fork) as pool:
+        pool.submit(end_span, "pooled").result()
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            pool.map(count, range(10))
 """
 
 
-def test_a_forked_child_sends_its_own_spans_before_it_ends(cli, upstream):
+def test_what_a_child_process_records_arrives_once(host, upstream):
     upstream.script(Reply(200))
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": upstream.url, "OTEL_BSP_SCHEDULE_DELAY": "600000"}
-    subprocess.run([sys.executable, "-c", FORKING], env=cli.env | env, check=True)
-    assert spans_sent(upstream) == Counter(["before", "waiting", "forked", "process", "pooled"])
+    slow = dict.fromkeys(["OTEL_BSP_SCHEDULE_DELAY", "OTEL_BLRP_SCHEDULE_DELAY"], "600000")
+    host(CHILDREN, OTEL_EXPORTER_OTLP_ENDPOINT=upstream.url, **slow)
+    assert spans_sent(upstream) == Counter(["before", "waiting", "forked", "pooled"])
+    assert [record.event_name for _, record in logs_sent(upstream)] == ["counted"] * 20

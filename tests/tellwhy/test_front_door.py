@@ -6,7 +6,7 @@ NAMES = """
 Catalogue Cause Code Diagnosis DjangoMiddleware Event Failure Kind Middleware Reason Rule Scope
 WSGIMiddleware configure
 describe_failure diagnose emit error_response failure_from_response failure_from_upstream
-flush guard_stream register_pattern
+flush guard_stream instrument job register_pattern
 register_secret request_id scrub set_account unconfigure
 """
 

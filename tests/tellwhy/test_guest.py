@@ -1,40 +1,27 @@
 """The library leaves its host as it found it."""
 
+import io
 import json
 import logging
-import subprocess
-import sys
+import re
 from collections import Counter, OrderedDict, namedtuple
 
 import pytest
+import structlog
+from gunicorn.glogging import SafeAtoms
+from loguru import logger
+from opentelemetry import environment_variables as api_variables
+from opentelemetry.sdk import environment_variables as sdk_variables
+from uvicorn.logging import AccessFormatter
 
 import tellwhy
-from tellwhy.testing import record
+from tellwhy.testing import Reply, record
 
 KEY = "correct-horse-battery-staple"
 
 
 class Ticked(tellwhy.Event, name="test_ticked"):
     pass
-
-
-@pytest.fixture
-def host(cli):
-    """Run a program in a process of its own, and give all that it printed."""
-
-    def run(source, **env):
-        (cli.folder / "host.py").write_text(source)
-        ran = subprocess.run(
-            [sys.executable, "host.py"],
-            cwd=cli.folder,
-            env=cli.env | env,
-            capture_output=True,
-            text=True,
-        )
-        assert ran.returncode == 0, ran.stderr
-        return ran.stdout + ran.stderr
-
-    return run
 
 
 UNCONFIGURED = """
@@ -57,55 +44,46 @@ def test_a_crash_without_configure_shows_its_traceback_and_not_the_callers_key(h
 
 
 UNDONE = """
-import atexit, logging, os, queue, sys, threading
+import logging, os, queue, threading
 from concurrent.futures import ThreadPoolExecutor
 import httpx, httpx2
 from loguru import logger
 from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 import tellwhy, tellwhy.testing
 
-def snapshot():
-    classes = [threading.Thread, ThreadPoolExecutor, queue.Queue, logging.Logger]
-    classes += [one for m in (httpx, httpx2) for one in (m.HTTPTransport, m.AsyncHTTPTransport)]
-    return {
-        **{(one, name): id(value) for one in classes for name, value in vars(one).items()},
-        "environment": dict(os.environ),
-        "logging": logging.root.handlers[:],
-        "loguru": (dict(logger._core.handlers), logger._core.patcher, logger._core.min_level),
-        "provider": trace.get_tracer_provider(),
-    }
+def snapshot(*owners):
+    return [dict(vars(owner)) for owner in owners], dict(os.environ)
 
+untouched = [threading.Thread, queue.Queue, os]
+restored = [ThreadPoolExecutor, logging.Logger, type(logger)]
+for module in (httpx, httpx2):
+    restored += [module.Client, module.AsyncClient, module.HTTPTransport, module.AsyncHTTPTransport]
 logging.basicConfig()
-logger.configure(patcher=lambda record: None)
-early = trace.get_tracer("early")
-before = snapshot()
+early, handlers = trace.get_tracer("early"), logging.root.handlers[:]
+before = snapshot(*untouched), snapshot(*restored)
 for _ in range(2):
     tellwhy.configure("one")
     tellwhy.configure("two")
-    assert sum(value != before[name] for name, value in snapshot().items()) == 12
+    assert snapshot(*untouched) == before[0] and snapshot(*restored) != before[1]
     tellwhy.unconfigure()
-    assert snapshot() == before
+    assert not early.start_span("dropped").is_recording()
     with tellwhy.testing.record() as recording:
         early.start_span("kept").end()
         tellwhy.configure("inside")
-    assert len(recording.spans) == 1 and snapshot() == before
+    assert len(recording.spans) == 1
+    assert (snapshot(*untouched), snapshot(*restored)) == before
+    assert logging.root.handlers == handlers
 
-theirs = TracerProvider()
-theirs.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter()))
-trace.set_tracer_provider(theirs)
+trace.get_tracer_provider().add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter()))
 early.start_span("their span").end()
-with tellwhy.testing.record():
-    pass
-assert len(theirs._active_span_processor._span_processors) == 1
 logger.debug("their line")
 """
 
 
 def test_every_patch_is_undone(host):
     said = host(UNDONE)
-    assert "| DEBUG    | __main__" in said
+    assert said.count("| DEBUG    | __main__") == 1
     assert '"name": "their span"' in said
 
 
@@ -127,13 +105,111 @@ print(trace.get_tracer("t").start_span("s").is_recording(), propagate.get_global
 """
 
 
-def test_an_unknown_propagator_or_sampler_is_a_warning(host):
-    said = host(MISSPELT, OTEL_PROPAGATORS="b3multi, baggage", OTEL_TRACES_SAMPLER="xray")
-    printed, *logged = said.splitlines()
+def test_what_opentelemetry_would_raise_at_on_import_is_a_warning(host):
+    bad = {"OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many", "OTEL_PYTHON_TRACER_PROVIDER": "none_such"}
+    printed, *logged = host(MISSPELT, OTEL_PROPAGATORS="none_such, baggage", **bad).splitlines()
     assert printed == "True {'baggage'}"
-    first, second = map(json.loads, logged)
-    assert first["level"] == second["level"] == "WARNING"
-    assert "'b3multi'" in first["message"] and "'xray'" in second["message"]
+    named = {line["message"].split()[0]: line["level"] for line in map(json.loads, logged)}
+    assert named == dict.fromkeys([*bad, "OTEL_PROPAGATORS"], "WARNING")
+
+
+# Without an endpoint of their own, these would have telemetry sent to the default port.
+_NOT_TRIED = ("ENDPOINT", "OTEL_TRACES_EXPORTER", "OTEL_LOGS_EXPORTER")
+VARIABLES = [
+    name
+    for module in (api_variables, sdk_variables)
+    for name in vars(module).values()
+    if isinstance(name, str) and re.fullmatch(r"OTEL_\w+", name) and not name.endswith(_NOT_TRIED)
+]
+
+
+@pytest.mark.filterwarnings("ignore:Log record attributes were dropped")
+@pytest.mark.parametrize("value", ["0", "-1", "", "nonsense, é", "1e400", "1.5"])
+def test_no_value_of_any_variable_stops_the_host(recorded, upstream, monkeypatch, value):
+    upstream.script(Reply(200))
+    assert len(VARIABLES) > 60
+    for name in (*VARIABLES, "TELLWHY_LOG_LEVEL"):
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", upstream.url)
+    tellwhy.configure("shop")
+    with tellwhy.job("digest"):
+        tellwhy.emit(Ticked())
+    tellwhy.flush(60)
+    assert [span.name for span in recorded.spans] == ["digest"]
+
+
+def test_logs_go_on_after_a_dependency_has_removed_every_sink(recorded):
+    logger.remove()
+    logger.info("still here")
+    assert [line["message"] for line in recorded.logs] == ["still here"]
+
+
+THEIR_LOGURU = """
+import sys
+from loguru import logger
+import tellwhy
+
+logger.remove()
+logger.configure(patcher=lambda record: record["extra"].update(tenant="acme"))
+logger.add(sys.stdout, format="{extra[tenant]} {function}:{message}", diagnose=True)
+tellwhy.configure("shop")
+
+@logger.catch
+def connect(key):
+    logger.info("with {}", key)
+    raise ValueError(key)
+
+connect("sk-" + "a1B2c3D4" * 6)
+"""
+
+
+def test_the_apps_loguru_patcher_and_sinks_go_on_with_scrubbed_records(host):
+    said = host(THEIR_LOGURU)
+    assert "acme connect:with [redacted]" in said
+    assert "ValueError: [redacted]" in said and "a1B2c3D4" not in said
+
+
+def formatted(formatter, log):
+    handler, app_logger = logging.StreamHandler(io.StringIO()), logging.getLogger("formatted")
+    handler.setFormatter(formatter)
+    app_logger.addHandler(handler)
+    try:
+        log(app_logger)
+    finally:
+        app_logger.removeHandler(handler)
+    return handler.stream.getvalue()
+
+
+@pytest.mark.parametrize("query", ["token=", f"token={KEY}", f"a=100%&password={KEY}"])
+def test_uvicorns_access_line_is_written_and_scrubbed(recorded, query):
+    formatter = AccessFormatter("%(request_line)s %(status_code)s", use_colors=False)
+    arguments = ("127.0.0.1:1", "GET", f"/report?{query}", "1.1", 200)
+    line = formatted(formatter, lambda log: log.warning('%s - "%s %s HTTP/%s" %d', *arguments))
+    assert line.startswith("GET /report?") and line.endswith("200 OK\n") and KEY not in line
+
+
+def test_gunicorns_access_line_is_written_and_scrubbed(recorded):
+    atoms = SafeAtoms({"r": "GET /report", "{x-api-key}i": KEY})
+    pattern = "%(r)s %({x-api-key}i)s %({x-missing}i)s"
+    line = formatted(logging.Formatter(), lambda log: log.warning(pattern, atoms))
+    assert line == "GET /report [redacted] -\n"
+
+
+def test_structlogs_events_are_written_and_scrubbed(recorded):
+    def log(standard):
+        processors = [structlog.stdlib.ProcessorFormatter.wrap_for_formatter]
+        structlog.wrap_logger(standard, processors).warning("signed in", password=KEY, seat=7)
+
+    formatter = structlog.stdlib.ProcessorFormatter(processor=structlog.processors.JSONRenderer())
+    wanted = {"password": "[redacted]", "seat": 7}
+    assert json.loads(formatted(formatter, log)) == {"event": "signed in", **wanted}
+    assert recorded.logs[0].items() > {"message": "signed in", **wanted}.items()
+
+
+def test_a_secret_that_shows_only_in_the_whole_message_leaves_the_arguments_too(recorded, caplog):
+    logging.getLogger("host").warning("%d%% done for %s, password=%s", 50, "ann", KEY)
+    assert caplog.messages == ["50% done for ann, password=[redacted]"]
+    assert caplog.records[0].args == (50, "ann", "[redacted]")
 
 
 Point = namedtuple("Point", "x y")

@@ -1,277 +1,258 @@
-"""Sending telemetry to a backend that may be slow or down, without holding up a request."""
+"""Sending telemetry through the SDK's batch processors, without holding up a request.
 
+Left alone, a batch processor loses what matters most. When it is full it drops the oldest record,
+failure or not, and it drops a batch once the exporter has tried for ten seconds, which is less
+than a backend takes to restart. So we decide what enters its queue, and repeat such a batch.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
 import threading
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import Any
 
-from opentelemetry import context
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import StatusCode
 
 from tellwhy._attributes import ERROR_TYPE
 from tellwhy._context import telemetry_context
-from tellwhy._runtime.environment import number_from
-from tellwhy._runtime.state import RUNTIME, report_drop, warn
+from tellwhy._runtime.environment import number_from, otlp_timeout_s
+from tellwhy._runtime.state import RUNTIME, count_drop, report_drop, warn
 
-T = TypeVar("T")
-T_contra = TypeVar("T_contra", contravariant=True)
+MAX_EXIT_WAIT_S = 3
+_MAX_OUTAGE_S = 600
+_RETRY_PAUSE_S = 1
+# The rest of a queue is kept for failures.
+_ROUTINE_SHARE = 0.75
+# The specification allows a delay of 0, which older SDKs refuse.
+_MIN_DELAY_MS = 10
+_SLOW_BACKEND_PAUSE_S = 30
 
-MAX_TRIES = 20
-_MAX_PAUSE_S = 30
-_MAX_RETRY_AFTER_S = 300
-_MIN_BATCH_SIZE = 8
-
-
-class ExportOutcome(Enum):
-    ACCEPTED = auto()
-    # The backend is busy or away, and the batch may be sent again.
-    RETRYABLE = auto()
-    # The batch must not be sent again.
-    REJECTED = auto()
-    # The exporter failed and does not say which of the two it was.
-    UNEXPLAINED = auto()
+_flush_early_from = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class ExportResult:
-    outcome: ExportOutcome
-    cause: BaseException | str | None = None
-    retry_after_s: float = 0
+class ExportQueue:
+    """Feeds one exporter from a batch processor of its own. Both are made on first use.
 
-
-class Backend(Protocol[T_contra]):
-    def send(self, batch: Sequence[T_contra]) -> ExportResult: ...
-
-
-@dataclass(slots=True)
-class _Waiting(Generic[T]):
-    item: T
-    is_failure: bool
-    tries: int = 0
-
-
-class _Backlog(Generic[T]):
-    """Bounded. Records of failures leave first and are shed last. Not safe across threads."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._failures: deque[_Waiting[T]] = deque()
-        self._successes: deque[_Waiting[T]] = deque()
-        # One of these may be why its batch failed, so they never travel with fresh records.
-        self._suspects: deque[_Waiting[T]] = deque()
-        self._took_suspects = False
-
-    def __len__(self) -> int:
-        return len(self._failures) + len(self._successes) + len(self._suspects)
-
-    def add(self, item: T, *, is_failure: bool) -> list[_Waiting[T]]:
-        """Returns what was shed to make room."""
-        (self._failures if is_failure else self._successes).append(_Waiting(item, is_failure))
-        return self._shed() if len(self) > self._capacity else []
-
-    def take(self, count: int) -> list[_Waiting[T]]:
-        fresh = len(self._failures) + len(self._successes)
-        self._took_suspects = bool(self._suspects) and not (fresh and self._took_suspects)
-        if self._took_suspects:
-            return [self._suspects.popleft() for _ in range(min(count, len(self._suspects)))]
-        return [(self._failures or self._successes).popleft() for _ in range(min(count, fresh))]
-
-    def take_all(self) -> list[_Waiting[T]]:
-        return self._shed(down_to=0)
-
-    def put_back(self, batch: list[_Waiting[T]], outcome: ExportOutcome) -> list[_Waiting[T]]:
-        """Keep what may be sent again of a batch that was not accepted. Returns the rest."""
-        given_up: list[_Waiting[T]] = []
-        for waiting in reversed(batch):
-            waiting.tries += 1
-            if waiting.tries < MAX_TRIES and outcome is ExportOutcome.RETRYABLE:
-                (self._failures if waiting.is_failure else self._successes).appendleft(waiting)
-            elif (
-                waiting.tries < MAX_TRIES
-                and outcome is ExportOutcome.UNEXPLAINED
-                and waiting.is_failure
-            ):
-                self._suspects.append(waiting)
-            else:
-                given_up.append(waiting)
-        return given_up + self._shed()
-
-    def _shed(self, down_to: int | None = None) -> list[_Waiting[T]]:
-        excess = len(self) - (self._capacity if down_to is None else down_to)
-        return [
-            (self._successes or self._suspects or self._failures).popleft() for _ in range(excess)
-        ]
-
-
-class ExportQueue(Generic[T]):
-    """Feeds one backend from a thread of its own, so that a slow one holds up nothing else.
-
-    `variables` is the start of the standard names of its settings, such as `OTEL_BSP`.
+    `variables` is the signal in the names of its settings: `TRACES` or `LOGS`.
     """
 
-    def __init__(self, signal: str, backend: Backend[T], variables: str) -> None:
+    def __init__(
+        self,
+        signal: str,
+        make_exporter: Callable[[], Any],
+        processor_class: Callable[..., Any],
+        variables: str,
+    ) -> None:
+        prefix = "OTEL_BSP" if variables == "TRACES" else "OTEL_BLRP"
         self._signal = signal
-        self._backend = backend
-        self._capacity = int(number_from(f"{variables}_MAX_QUEUE_SIZE", 8192, least=1))
-        self._max_batch_size = int(number_from(f"{variables}_MAX_EXPORT_BATCH_SIZE", 512, least=1))
-        self._delay_s = number_from(f"{variables}_SCHEDULE_DELAY", 1000, least=1) / 1000
+        self._capacity = int(number_from(f"{prefix}_MAX_QUEUE_SIZE", 8192, least=1))
+        batch_size = int(number_from(f"{prefix}_MAX_EXPORT_BATCH_SIZE", 512, least=1))
+        delay_ms = number_from(f"{prefix}_SCHEDULE_DELAY", 1000, least=0)
+        make_processor = partial(
+            processor_class,
+            max_queue_size=self._capacity,
+            max_export_batch_size=min(batch_size, self._capacity),
+            schedule_delay_millis=max(delay_ms, _MIN_DELAY_MS),
+            export_timeout_millis=30_000,
+        )
+        timeout_s = otlp_timeout_s(variables)
+        self._make_sender = partial(_Sender, signal, make_exporter, make_processor, timeout_s)
         self.reset()
 
     def reset(self) -> None:
-        """Start empty. A forked child has no threads, and what waits is the parent's to send."""
-        self._changed = threading.Condition()
-        self._backlog: _Backlog[T] = _Backlog(self._capacity)
-        self._thread: threading.Thread | None = None
-        self._batch_size = self._max_batch_size
-        self._sending: list[_Waiting[T]] = []
-        self._is_closed = self._is_flush_wanted = False
-        self._refusals = self._refusals_in_a_row = 0
-        self._not_before = 0.0
+        """Start empty. A forked child must use neither its parent's records nor its sockets."""
+        # Reentrant, because a garbage collection can end a span at any point.
+        self._lock = threading.RLock()
+        self._sender: _Sender | None = None
 
-    def add(self, item: T, *, is_failure: bool) -> None:
-        request = telemetry_context.get()
-        if request and not request.stored:
+    def add(self, item: Any, *, is_failure: bool) -> None:
+        work = telemetry_context.get()
+        if work and not work.stored:
             return
-        with self._changed:
-            shed = self._backlog.add(item, is_failure=is_failure)
-            if self._thread is None:
-                thread = threading.Thread(target=self._run, name="tellwhy-export", daemon=True)
-                Context().run(thread.start)
-                self._thread = thread
-            elif len(self._backlog) == self._batch_size:
-                self._changed.notify_all()
-        if shed:
-            self._report(shed, "queue_full")
+        with self._lock:
+            sender = self._sender = self._sender or Context().run(self._make_sender)
+            limit = self._capacity if is_failure else self._capacity * _ROUTINE_SHARE
+            if has_room := sender.added - sender.done < limit:
+                self._hand_over(sender.processor, item)
+                sender.added += 1
+        if not has_room:
+            report_drop(
+                f"failure_{self._signal}" if is_failure else self._signal, "queue_full", None
+            )
 
     def flush(self, timeout_s: float) -> bool:
-        """True if the backend took everything in time. Gives up at its first refusal."""
-        with self._changed:
-            refusals = self._refusals
-            self._is_flush_wanted = not self._is_idle()
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._is_idle() or self._refusals > refusals, timeout_s)
-            return self._is_idle() and self._refusals == refusals
+        return self._sender.flush(timeout_s) if self._sender else True
 
-    def open(self) -> None:
-        with self._changed:
-            self._is_closed = False
+    def close(self) -> Callable[[float], None]:
+        """Start one last try at what waits. Gives a function that waits for it, for a time."""
+        with self._lock:
+            sender, self._sender = self._sender, None
+        return sender.close() if sender else lambda _: None
 
-    def close(self) -> None:
-        """Let the thread make one last try at what is waiting, and end."""
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
-
-    def wait_or_abandon(self, timeout_s: float) -> None:
-        """Wait for a closed queue to empty, as the process ends, and report what is left."""
-        with self._changed:
-            self._changed.wait_for(self._is_idle, timeout_s)
-            left = self._sending + self._backlog.take_all()
-        self._report(left, "export_failed", "the process ended before the backend took them")
-
-    def _is_idle(self) -> bool:
-        return not (self._backlog or self._sending)
-
-    def _is_due(self) -> bool:
-        if self._is_closed:
-            return True
-        is_full = len(self._backlog) >= self._batch_size and not self._refusals_in_a_row
-        return (is_full or self._is_flush_wanted) and time.monotonic() >= self._not_before
-
-    def _run(self) -> None:
-        RUNTIME.thread.exporting = True
-        # The exporter's own HTTP calls must not make spans, or each export would cause another.
-        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
-        while (batch := self._next_batch()) is not None:
-            if batch:
-                self._send(batch)
-
-    def _next_batch(self) -> list[_Waiting[T]] | None:
-        backoff_s = min(2 ** min(self._refusals_in_a_row, 8) // 2, _MAX_PAUSE_S)
-        pause_s = max(self._delay_s + backoff_s, self._not_before - time.monotonic())
-        with self._changed:
-            self._changed.wait_for(self._is_due, pause_s)
-            batch = self._sending = self._backlog.take(self._batch_size)
-            if not batch and self._is_closed:
-                self._thread = None
-                return None
-            self._is_flush_wanted &= bool(batch)
-            return batch
-
-    def _send(self, batch: list[_Waiting[T]]) -> None:
-        try:
-            result = self._backend.send([waiting.item for waiting in batch])
-        except Exception as error:
-            result = ExportResult(ExportOutcome.UNEXPLAINED, error)
-        is_accepted = result.outcome is ExportOutcome.ACCEPTED
-        if result.outcome is ExportOutcome.RETRYABLE and RUNTIME.is_due("the backend is away"):
-            warn(f"Telemetry is waiting for its backend: {result.cause}.")
-        if not is_accepted:
-            self._report(self._put_back(batch, result.outcome), "export_failed", result.cause)
-        with self._changed:
-            self._resize(result.outcome, len(batch))
-            self._refusals += not is_accepted
-            # A rejection is about that batch, and is no reason to keep the next one waiting.
-            is_reachable = result.outcome in (ExportOutcome.ACCEPTED, ExportOutcome.REJECTED)
-            self._refusals_in_a_row = 0 if is_reachable else self._refusals_in_a_row + 1
-            self._not_before = time.monotonic() + min(result.retry_after_s, _MAX_RETRY_AFTER_S)
-            self._is_flush_wanted &= is_reachable and bool(self._backlog)
-            self._sending = []
-            self._changed.notify_all()
-
-    def _resize(self, outcome: ExportOutcome, sent: int) -> None:
-        """A rejected batch is lost whole. Smaller ones lose fewer good records to each bad one."""
-        if outcome is ExportOutcome.REJECTED:
-            self._batch_size = min(max(sent // 8, _MIN_BATCH_SIZE), self._max_batch_size)
-        elif outcome is ExportOutcome.ACCEPTED:
-            self._batch_size = min(self._batch_size * 17 // 16 + 1, self._max_batch_size)
-
-    def _put_back(self, batch: list[_Waiting[T]], outcome: ExportOutcome) -> list[_Waiting[T]]:
-        with self._changed:
-            if self._is_closed and outcome is not ExportOutcome.REJECTED:
-                return batch + self._backlog.take_all()
-            return self._backlog.put_back(batch, outcome)
-
-    def _report(
-        self, lost: list[_Waiting[T]], reason: str, cause: BaseException | str | None = None
-    ) -> None:
-        failures = sum(waiting.is_failure for waiting in lost)
-        if successes := len(lost) - failures:
-            report_drop(self._signal, reason, cause, successes)
-        if failures:
-            report_drop(f"failure_{self._signal}", reason, cause, failures)
+    def _hand_over(self, processor: Any, item: Any) -> None:
+        processor.on_end(item)
 
 
-class ExporterBackend:
-    """A span exporter that tells only whether it failed."""
-
-    def __init__(self, exporter: SpanExporter) -> None:
-        self._exporter = exporter
-        # An OTLP exporter has already repeated whatever the protocol allows.
-        is_otlp = any(
-            kind.__module__.startswith("opentelemetry.exporter.otlp")
-            for kind in type(exporter).__mro__
-        )
-        self._failure = ExportResult(
-            ExportOutcome.REJECTED if is_otlp else ExportOutcome.UNEXPLAINED
-        )
-
-    def send(self, batch: Sequence[ReadableSpan]) -> ExportResult:
-        has_failed = self._exporter.export(batch) == SpanExportResult.FAILURE
-        return self._failure if has_failed else ExportResult(ExportOutcome.ACCEPTED)
-
-
-class QueueingProcessor(SpanProcessor):
-    def __init__(self, backend: Backend[ReadableSpan]) -> None:
-        self.queue = ExportQueue("spans", backend, "OTEL_BSP")
+class SpanQueue(ExportQueue, SpanProcessor):
+    def __init__(self, make_exporter: Callable[[], Any]) -> None:
+        super().__init__("spans", make_exporter, BatchSpanProcessor, "TRACES")
 
     def on_end(self, span: ReadableSpan) -> None:
-        # A 4xx leaves a server span's status unset, so the status alone would miss most failures.
-        is_failure = ERROR_TYPE in span.attributes or span.status.status_code is StatusCode.ERROR
-        self.queue.add(span, is_failure=is_failure)
+        if span.context and span.context.trace_flags.sampled:
+            # A 4xx leaves a server span's status unset, so the status alone would miss failures.
+            has_error = ERROR_TYPE in (span.attributes or ())
+            self.add(span, is_failure=has_error or span.status.status_code is StatusCode.ERROR)
+
+
+class _Sender:
+    """A batch processor, and the exporter that it sees: the real one, with repeats and counts."""
+
+    def __init__(
+        self,
+        signal: str,
+        make_exporter: Callable[[], Any],
+        make_processor: Callable[[Any], Any],
+        timeout_s: float,
+    ) -> None:
+        self.added = self.done = 0
+        self._signal = signal
+        self._make_exporter = make_exporter
+        self._exporter: Any = None
+        self._timeout_s = timeout_s
+        self._lost = self._lost_at_last_flush = 0
+        self._is_failing = False
+        self._is_closed = threading.Event()
+        self._flusher: threading.Thread | None = None
+        self.processor = make_processor(self)
+
+    def export(self, batch: Sequence[Any]) -> None:
+        RUNTIME.thread.exporting = True
+        give_up_at = time.monotonic() + _MAX_OUTAGE_S
+        while (outcome := self._try(batch)) == "away":
+            if time.monotonic() > give_up_at or self._is_closed.wait(_RETRY_PAUSE_S):
+                break
+        if outcome != "accepted":
+            self._lost += len(batch)
+            count_drop(self._signal, "export_failed", len(batch))
+        self.done += len(batch)
+
+    def _try(self, batch: Sequence[Any]) -> str:
+        """An exporter says only that it failed. It gives up at once on a final answer, such as a
+        400, and after most of its timeout on a backend that is busy or unreachable.
+        """
+        RUNTIME.thread.exporter_is_muted, started_at, cause = self._is_failing, time.monotonic(), ""
+        try:
+            self._exporter = self._exporter or self._make_exporter()
+            if getattr(self._exporter.export(batch), "name", None) != "FAILURE":
+                self._is_failing = False
+                return "accepted"
+            is_away = time.monotonic() - started_at > self._timeout_s * 0.3
+        except Exception as error:
+            # Older exporters let a connection error through.
+            is_away, cause = isinstance(error, OSError), f" ({type(error).__name__}: {error})"
+        if not self._is_failing:
+            self._is_failing = True
+            fate = "are waiting for their backend" if is_away else "were refused, and are dropped"
+            advice = " If it takes only traces, set OTEL_LOGS_EXPORTER=none."
+            is_advised = self._signal != "spans" and not is_away
+            warn(f"Some {self._signal} {fate}{cause}.{advice if is_advised else ''}")
+        return "away" if is_away else "refused"
+
+    def shutdown(self) -> None:
+        """An exporter of the app's own outlives a configuration, so it is left open."""
+
+    def force_flush(self, timeout_millis: int = 0) -> bool:
+        return True
+
+    def flush(self, timeout_s: float) -> bool:
+        """True if the backend has taken everything since the last flush."""
+        deadline, wanted = time.monotonic() + timeout_s, self.added
+        while self.done < wanted and (left_s := deadline - time.monotonic()) > 0:
+            if not (self._flusher and self._flusher.is_alive()):
+                self._flusher = _in_thread(self.processor.force_flush)
+            self._flusher.join(min(left_s, 0.05))
+        lost, self._lost_at_last_flush = self._lost - self._lost_at_last_flush, self._lost
+        return self.done >= wanted and not lost
+
+    def close(self) -> Callable[[float], None]:
+        self._is_closed.set()
+        thread = _in_thread(self.processor.shutdown)
+
+        def wait(timeout_s: float) -> None:
+            thread.join(timeout_s)
+            if left := self.added - self.done:
+                why = "the process ended before the backend took them"
+                report_drop(self._signal, "export_failed", why, left)
+
+        return wait
+
+
+def _in_thread(job: Callable[[], object]) -> threading.Thread:
+    """The SDK's processors ignore a timeout, so we wait for a thread instead."""
+    thread = threading.Thread(target=job, name="tellwhy-flush", daemon=True)
+    Context().run(thread.start)
+    return thread
+
+
+def flush(timeout_s: float = 5.0) -> bool:
+    """Wait until exporters have sent what they hold, but no longer than `timeout_s`.
+
+    Returns False if something is left or was refused.
+    """
+    deadline = time.monotonic() + timeout_s
+    queues = RUNTIME.configuration.queues if RUNTIME.configuration else ()
+    jobs: list[Callable[[], object]] = [partial(queue.flush, timeout_s) for queue in queues]
+    jobs += [
+        partial(processor.force_flush, int(timeout_s * 1000))
+        for processor in RUNTIME.spans.all
+        if not isinstance(processor, SpanQueue)
+    ]
+    results: list[object] = []
+    for thread in [_in_thread(partial(try_processor, job, results)) for job in jobs]:
+        thread.join(deadline - time.monotonic())
+    return len(results) == len(jobs) and False not in results
+
+
+def try_processor(job: Callable[[], object], results: list[object]) -> None:
+    try:
+        results.append(job())
+    except Exception as error:
+        report_drop("spans", "sink_failed", error, count=0)
+
+
+def drain() -> None:
+    """Close the queues, and give them a few seconds to empty."""
+    deadline = time.monotonic() + MAX_EXIT_WAIT_S
+    queues = RUNTIME.configuration.queues if RUNTIME.configuration else ()
+    was_exporting, RUNTIME.thread.exporting = RUNTIME.thread.exporting, True
+    for wait in [queue.close() for queue in queues]:
+        wait(deadline - time.monotonic())
+    RUNTIME.thread.exporting = was_exporting
+
+
+def may_end_abruptly() -> bool:
+    """Pools terminate their workers, and a forked child leaves through `os._exit`.
+
+    Neither runs exit handlers, so there a job or an event is sent as soon as it is complete.
+    """
+    has_queues = bool(RUNTIME.configuration and RUNTIME.configuration.queues)
+    return has_queues and (RUNTIME.is_forked or multiprocessing.current_process().daemon)
+
+
+def flush_early() -> None:
+    """In such a process, and never where it would hold up a request or an event loop."""
+    global _flush_early_from
+    if telemetry_context.get() or time.monotonic() < _flush_early_from or not may_end_abruptly():
+        return
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return
+    started_at = time.monotonic()
+    if not flush(MAX_EXIT_WAIT_S) and time.monotonic() - started_at >= MAX_EXIT_WAIT_S:
+        _flush_early_from = time.monotonic() + _SLOW_BACKEND_PAUSE_S

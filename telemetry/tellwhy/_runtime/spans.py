@@ -1,7 +1,7 @@
 """The one processor that sees a raw span, and its place in the process's tracer provider."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from opentelemetry import trace
@@ -13,26 +13,25 @@ from opentelemetry.sdk.trace import (
     Span,
     SpanProcessor,
     TracerProvider,
+    sampling,
 )
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status
 
 from tellwhy._attributes import REQUEST_ID
 from tellwhy._context import telemetry_context
+from tellwhy._runtime.export import flush
 from tellwhy._runtime.state import RUNTIME, report_drop
-from tellwhy._runtime.tracer import Provider
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
+from tellwhy._text import printable
+
+_last_resource: tuple[object, Resource] = (None, Resource.get_empty())
 
 
 class ScrubbingProcessor(SpanProcessor):
-    def __init__(self, flush: Callable[[float], bool]) -> None:
-        self._flush = flush
-        self._resource_for: tuple[object, ...] = ()
-        self._resource = Resource.get_empty()
-
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if request := telemetry_context.get():
-            span.set_attribute(REQUEST_ID, request.id)
+        if work := telemetry_context.get():
+            span.set_attribute(REQUEST_ID, work.id)
         for processor in RUNTIME.spans.all:
             try:
                 processor.on_start(span, parent_context)
@@ -44,7 +43,7 @@ class ScrubbingProcessor(SpanProcessor):
         if not processors:
             return
         try:
-            cleaned = _clean_span(span, self._clean_resource(span.resource))
+            cleaned = _clean_span(span, clean_resource(span.resource))
         except Exception as error:
             report_drop("spans", "scrub_failed", error)
             return
@@ -55,18 +54,41 @@ class ScrubbingProcessor(SpanProcessor):
                 report_drop("spans", "sink_failed", error)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        return self._flush(timeout_millis / 1000)
+        return flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
         self.force_flush(5000)
 
-    def _clean_resource(self, resource: Resource) -> Resource:
-        # Tuples compare by identity first, so this costs nothing while nothing changes.
-        source = (resource, RUNTIME.configuration, revision())
-        if source != self._resource_for:
-            self._resource = clean_resource(resource)
-            self._resource_for = source
-        return self._resource
+
+class ScrubbingProvider(TracerProvider):
+    """The provider of a process that had none. A processor added to it sees scrubbed spans."""
+
+    def __init__(self) -> None:
+        super().__init__(sampler=_ConfiguredSampler(), shutdown_on_exit=False)
+        super().add_span_processor(ScrubbingProcessor())
+
+    def add_span_processor(self, span_processor: SpanProcessor) -> None:
+        RUNTIME.spans.add(span_processor)
+
+    @property
+    def keeps_every_span(self) -> bool:
+        return _sampler() is sampling.ALWAYS_ON
+
+
+class _ConfiguredSampler(sampling.Sampler):
+    """A tracer keeps its sampler for good, and this lets `configure` change it all the same."""
+
+    def should_sample(self, *args: Any, **kwargs: Any) -> sampling.SamplingResult:
+        return _sampler().should_sample(*args, **kwargs)
+
+    def get_description(self) -> str:
+        return "tellwhy"
+
+
+def _sampler() -> sampling.Sampler:
+    if configuration := RUNTIME.configuration:
+        return configuration.sampler
+    return sampling.ALWAYS_ON if RUNTIME.spans.all else sampling.ALWAYS_OFF
 
 
 class SpanSink(SpanProcessor):
@@ -84,9 +106,15 @@ class SpanSink(SpanProcessor):
 
 def clean_resource(resource: Resource) -> Resource:
     """Scrubbed, and under the configured service's name."""
-    if configuration := RUNTIME.configuration:
-        resource = resource.merge(configuration.service)
-    return Resource(scrub_attributes(resource.attributes), resource.schema_url)
+    global _last_resource
+    # Tuples compare by identity first, so this costs nothing while nothing changes.
+    source, (last_source, cleaned) = (resource, RUNTIME.configuration, revision()), _last_resource
+    if source != last_source:
+        if configuration := RUNTIME.configuration:
+            resource = resource.merge(configuration.service)
+        cleaned = Resource(scrub_attributes(resource.attributes), resource.schema_url)
+        _last_resource = source, cleaned
+    return cleaned
 
 
 def _clean_span(span: ReadableSpan, resource: Resource) -> ReadableSpan:
@@ -94,15 +122,15 @@ def _clean_span(span: ReadableSpan, resource: Resource) -> ReadableSpan:
     # The SDK's own mapping copies itself at once, and is slow to read entry by entry.
     attributes = span.attributes.copy()  # type: ignore[attr-defined]
     if status.description:
-        status = Status(status.status_code, scrub(status.description))
+        status = Status(status.status_code, _clean_text(status.description))
     return ReadableSpan(
-        name=scrub(str(span.name)),
+        name=_clean_text(span.name),
         context=span.context and _clean_context(span.context),
         parent=span.parent and _clean_context(span.parent),
         resource=resource,
         attributes=scrub_attributes(attributes),
-        events=[_clean_event(event) for event in span.events] if span._events else (),
-        links=[_clean_link(link) for link in span.links] if span._links else (),
+        events=[_clean_event(event) for event in span.events],
+        links=[_clean_link(link) for link in span.links],
         kind=span.kind,
         status=status,
         start_time=span.start_time,
@@ -113,9 +141,15 @@ def _clean_span(span: ReadableSpan, resource: Resource) -> ReadableSpan:
     )
 
 
+def _clean_text(text: object) -> str:
+    # One lone surrogate in a name would keep its whole batch from being encoded.
+    cleaned = scrub(str(text))
+    return cleaned if cleaned.isascii() else printable(cleaned)
+
+
 def _clean_event(event: Event) -> Event:
     attributes = scrub_attributes(event.attributes, event_name=event.name)
-    return Event(scrub(str(event.name)), attributes, event.timestamp)
+    return Event(_clean_text(event.name), attributes, event.timestamp)
 
 
 def _clean_link(link: Link) -> Link:
@@ -135,48 +169,32 @@ def _clean_scope(scope: InstrumentationScope, _revision: int) -> Instrumentation
     return InstrumentationScope(scope.name, scope.version, scope.schema_url, attributes)
 
 
-def install(flush: Callable[[float], bool]) -> None:
-    # OpenTelemetry has no public way to take back a provider or a processor.
+def hosts_provider() -> Any:
+    """The tracer provider that the application or another library has set, if any."""
+    provider = trace.get_tracer_provider()
+    return None if isinstance(provider, trace.ProxyTracerProvider | ScrubbingProvider) else provider
+
+
+def exports_by_environment(provider: Any) -> bool:
+    """Whether it sends spans to the OTLP endpoint of the environment, so that we need not.
+
+    logfire's does, and so does the one that `opentelemetry-instrument` makes.
+    """
+    resource = getattr(provider, "resource", None) or Resource.get_empty()
+    is_automatic = "telemetry.auto.version" in resource.attributes
+    return is_automatic or type(provider).__module__.startswith("logfire.")
+
+
+@cache
+def install() -> None:
+    """Once for good: OpenTelemetry cannot take back a provider or a processor."""
     provider: Any = trace.get_tracer_provider()
-    scrubbing = ScrubbingProcessor(flush)
     if isinstance(provider, trace.ProxyTracerProvider):
-        trace.set_tracer_provider(Provider(scrubbing))
-        RUNTIME.undo.callback(_unset_provider)
-    elif hasattr(provider, "add_span_processor"):
-        provider.add_span_processor(scrubbing)
-        RUNTIME.undo.callback(_remove_processor, provider, scrubbing)
-
-
-def _unset_provider() -> None:
-    trace._TRACER_PROVIDER = None
-    trace._TRACER_PROVIDER_SET_ONCE = type(trace._TRACER_PROVIDER_SET_ONCE)()
-
-
-def _remove_processor(provider: Any, scrubbing: ScrubbingProcessor) -> None:
-    if others := _processors_of(provider):
-        provider._active_span_processor._span_processors = tuple(
-            other for other in others if other is not scrubbing
-        )
+        trace.set_tracer_provider(ScrubbingProvider())
+    elif hosts_provider() and hasattr(provider, "add_span_processor"):
+        provider.add_span_processor(ScrubbingProcessor())
 
 
 def service_resource(service_name: str) -> Resource:
     """The environment wins over the argument, as it does in every OpenTelemetry SDK."""
     return Resource({SERVICE_NAME: service_name}).merge(OTELResourceDetector().detect())
-
-
-def unprotected_exporters() -> list[type]:
-    """The classes of what the application's own provider feeds with raw spans."""
-    provider = trace.get_tracer_provider()
-    if isinstance(provider, trace.ProxyTracerProvider):
-        return []
-    if not isinstance(provider, TracerProvider):
-        return [type(provider)]
-    return [
-        type(getattr(processor, "span_exporter", processor))
-        for processor in _processors_of(provider)
-        if not isinstance(processor, ScrubbingProcessor)
-    ]
-
-
-def _processors_of(provider: object) -> tuple[SpanProcessor, ...]:
-    return getattr(getattr(provider, "_active_span_processor", None), "_span_processors", ())

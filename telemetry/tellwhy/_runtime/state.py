@@ -9,19 +9,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import SpanProcessor
     from opentelemetry.sdk.trace.sampling import Sampler
 
-    from tellwhy._runtime.export import ExportQueue
-
 T = TypeVar("T")
 Sink = Callable[[dict[str, Any]], object]
 
 _REPEAT_AFTER_S = 60
+
+
+class Queue(Protocol):
+    """Telemetry that waits for its backend."""
+
+    def flush(self, timeout_s: float) -> bool: ...
+    def close(self) -> Callable[[float], None]: ...
+    def reset(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,7 +43,7 @@ class Configuration:
     event_sinks: tuple[Sink, ...]
     export_log: Sink | None
     export_event: Sink | None
-    queues: "tuple[ExportQueue[Any], ...]"
+    queues: tuple[Queue, ...]
 
 
 class Receivers(Generic[T]):
@@ -52,10 +58,13 @@ class Receivers(Generic[T]):
         self._configured = receivers
         self.all = receivers + self._attached
 
-    @contextmanager
-    def attach(self, receiver: T) -> Iterator[None]:
+    def add(self, receiver: T) -> None:
         self._attached += (receiver,)
         self.configure(self._configured)
+
+    @contextmanager
+    def attach(self, receiver: T) -> Iterator[None]:
+        self.add(receiver)
         try:
             yield
         finally:
@@ -64,12 +73,12 @@ class Receivers(Generic[T]):
 
 
 class _ThreadFlags(threading.local):
-    # Lets the `logging` side see that the application's own bridge to loguru got there first.
+    # Our log has this `logging` record already, as when a handler has passed it to loguru.
     published = False
     reporting_drop = False
     # What an export logs is not exported, or each failure would cause the next.
     exporting = False
-    # The export queue reports this exporter's failures, so its own log lines would be repeats.
+    # This exporter has already logged why it fails, so its next lines would be repeats.
     exporter_is_muted = False
 
 
@@ -82,7 +91,7 @@ class Runtime:
         self.thread = _ThreadFlags()
         # Each change to the host process puts its opposite here.
         self.undo = ExitStack()
-        self.loguru_handler: int | None = None
+        self.is_forked = False
         self._patched: set[tuple[object, str]] = set()
         self._quiet_until: dict[object, float] = {}
         self._drops: Counter[tuple[str, str]] = Counter()
@@ -95,8 +104,6 @@ class Runtime:
         self.events.configure(new.event_sinks if new else ())
         for queue in old.queues if old else ():
             queue.close()
-        for queue in new.queues if new else ():
-            queue.open()
         self._quiet_until.clear()
 
     def patch(self, owner: object, name: str, wrap: Callable[[Any], object]) -> None:
@@ -140,6 +147,9 @@ class Runtime:
     def after_fork(self) -> None:
         self._drops_lock = threading.Lock()
         self._quiet_until.clear()
+        self.is_forked = True
+        for queue in self.configuration.queues if self.configuration else ():
+            queue.reset()
 
 
 RUNTIME = Runtime()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from tellwhy._diagnosis.describe import class_names
 from tellwhy._errors.failure import Failure
-from tellwhy._runtime.configure import flush
+from tellwhy._runtime.export import flush
 from tellwhy._work.asgi_response import Message, Responder, Scope, Send
 from tellwhy._work.http import WORK_KEY, HttpDoor
 

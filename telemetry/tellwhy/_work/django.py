@@ -41,12 +41,14 @@ class DjangoMiddleware(HttpDoor):
             return self.app(request)
         headers = headers_in(request.META)
         lifecycle = self._begin(request.method, request.path, request.scheme, headers)
-        request.META[WORK_KEY], lifecycle.work.make_response = lifecycle.work, _as_django_response
+        request.META[WORK_KEY], lifecycle.work.make_response = True, _as_django_response
         if self._is_async:
             return self._call_async(lifecycle, request)
         with lifecycle:
             try:
                 response = self.app(request)
+                if _is_guarded(lifecycle, response):
+                    _read_first_chunk(lifecycle, request, response)
             except BaseException:
                 lifecycle.is_cancelled = True
                 lifecycle.end()
@@ -67,36 +69,47 @@ class DjangoMiddleware(HttpDoor):
         with lifecycle:
             try:
                 response = await self.app(request)
-                if lifecycle.work.stream and getattr(response, "is_async", False):
-                    chunks = aiter(response.streaming_content)
-                    try:
-                        first = await anext(chunks, b"")
-                    except Exception as error:
-                        lifecycle.caught(error)
-                    else:
-                        response.streaming_content = _chained(first, chunks)
+                if _is_guarded(lifecycle, response) and response.is_async:
+                    await _read_first_chunk_async(lifecycle, response)
             except BaseException:
                 lifecycle.is_cancelled = True
                 lifecycle.end()
                 raise
-            return _answer(lifecycle, request, response, may_block=False)
+            return _answer(lifecycle, request, response)
 
 
-def _answer(lifecycle: Lifecycle, request: Any, response: Any, *, may_block: bool = True) -> Any:
-    work = lifecycle.work
-    if request.resolver_match:
-        lifecycle.http_route = "/" + request.resolver_match.route.removeprefix("^")
-    # A guarded stream's first chunk is read here, so that an early error gets its real status.
-    is_guarded = work.stream and response.streaming
-    if is_guarded and may_block and not response.is_async:
+def _is_guarded(lifecycle: Lifecycle, response: Any) -> bool:
+    return bool(lifecycle.work.stream and response.streaming)
+
+
+def _read_first_chunk(lifecycle: Lifecycle, request: Any, response: Any) -> None:
+    """Before the headers leave, so that an early error gets its real status."""
+    if not response.is_async:
         chunks = iter(response.streaming_content)
         try:
             response.streaming_content = chain(list(islice(chunks, 1)), chunks)
         except Exception as error:
             lifecycle.caught(error)
+    elif hasattr(request, "scope"):
+        # Under ASGI, Django runs us in a thread if a middleware after us is not asynchronous.
+        import_module("asgiref.sync").async_to_sync(_read_first_chunk_async)(lifecycle, response)
+
+
+async def _read_first_chunk_async(lifecycle: Lifecycle, response: Any) -> None:
+    chunks = aiter(response.streaming_content)
+    try:
+        response.streaming_content = _chained(await anext(chunks, b""), chunks)
+    except Exception as error:
+        lifecycle.caught(error)
+
+
+def _answer(lifecycle: Lifecycle, request: Any, response: Any) -> Any:
+    work = lifecycle.work
+    if request.resolver_match:
+        lifecycle.http_route = "/" + request.resolver_match.route.removeprefix("^")
     if work.unhandled and response.status_code == 500:
         response = _replaced(response, lifecycle.caught(work.unhandled))
-    elif is_guarded and work.failure:
+    elif _is_guarded(lifecycle, response) and work.failure:
         response = _replaced(response, work.failure)
     elif response.status_code < 400:
         # The view made an error response, and then found a way to succeed.

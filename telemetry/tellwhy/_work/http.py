@@ -16,7 +16,7 @@ from tellwhy._scrubbing import scrubbed_excerpt
 from tellwhy._work.lifecycle import Lifecycle
 from tellwhy._work.work import Work, current_work
 
-# Where a scope or an environ keeps its work. A second door that finds it there steps aside.
+# Set in a scope, where it holds the work, or in an environ. A second door then steps aside.
 WORK_KEY = "tellwhy.request"
 USABLE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-litellm-api-key", b"x-goog-api-key")

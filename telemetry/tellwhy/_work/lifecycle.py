@@ -38,7 +38,7 @@ class Lifecycle:
         # The request's method, and the pattern of the framework's route once that is known.
         self.method = ""
         self.http_route: str | None = None
-        self._started_at = time.time()
+        self._time, self._clock_at_start = time.time(), time.monotonic()
         self._span: Span = INVALID_SPAN
         self._is_traced = self._owns_span = self._has_reported = False
         self._trace_context = context.get_current()
@@ -108,17 +108,8 @@ class Lifecycle:
         if failure:
             self._report(failure, self._crash)
         if work.on_record:
-            ids = span.get_span_context()
-            work.on_record(
-                make_record(
-                    work,
-                    self._started_at,
-                    time.time(),
-                    ids.trace_id,
-                    ids.span_id,
-                    cancelled=cancelled,
-                )
-            )
+            duration_s, ids = time.monotonic() - self._clock_at_start, span.get_span_context()
+            work.on_record(make_record(work, self._time, duration_s, ids, cancelled=cancelled))
 
     def end(self) -> None:
         """Call it inside `with`. A second call reports a call that has failed since the first."""
@@ -142,7 +133,7 @@ class Lifecycle:
             "http.route": self.http_route,
             "http.response.status_code": status,
             attributes.KEY_ID: work.key_id,
-            attributes.CONNECTION: call and call.connection,
+            attributes.CONNECTION: call.connection if call else work.connection,
             attributes.UPSTREAM_REQUEST_ID: call.request_id if call else work.upstream_request_id,
             attributes.CANCELLED: cancelled,
         }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Struct
+from opentelemetry.trace import SpanContext
 
 from tellwhy._record import Call, ConnectionFailure, RequestRecord
 from tellwhy._scrubbing import scrub
@@ -29,7 +30,7 @@ _NO_CALL = Call(0)
 
 
 def make_record(
-    work: Work, started_at: float, now: float, trace_id: int, span_id: int, *, cancelled: bool
+    work: Work, started_at: float, duration_s: float, ids: SpanContext, *, cancelled: bool
 ) -> RequestRecord:
     payload, failure, route = work.payload or _NO_PAYLOAD, work.failure, work.route
     call = work.calls[-1] if work.calls else _NO_CALL
@@ -51,15 +52,15 @@ def make_record(
     return RequestRecord(
         work.id,
         started_at,
-        max(now - started_at, 0),
-        f"{trace_id:032x}" if trace_id else None,
-        f"{span_id:016x}" if span_id else None,
+        duration_s,
+        f"{ids.trace_id:032x}" if ids.trace_id else None,
+        f"{ids.span_id:016x}" if ids.span_id else None,
         route=route.path if route else None,
         inference=bool(route and route.operation),
         operation=route.operation if route else None,
         account_id=work.account_id,
         key_id=work.key_id,
-        connection=call.connection,
+        connection=call.connection or work.connection,
         own_key=work.own_key,
         model=payload.model,
         stream=payload.stream,

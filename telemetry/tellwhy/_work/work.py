@@ -42,12 +42,14 @@ class Work(TelemetryContext):
     own_key: bool = False
     plan: Plan | None = None
     payload: Payload | None = None
+    # Our gateway's attempts. A service's calls reach the inspector as spans, so are not kept.
     calls: list[Any] = field(default_factory=list)
     # The failure of the call that ended last. It is the work's, unless the work states its own.
     call_failure: Failure | None = None
     upstream_request_id: str | None = None
     failure: Failure | None = None
-    # Where a failure showed, if no call was made.
+    # If our gateway made no call: where the failure showed, and which connection was cooling down.
+    connection: str | None = None
     source: str = "gateway"
     # A job inside a request shares this with it, so that the two emit one cap event.
     announced_caps: set[str | None] = field(default_factory=set)

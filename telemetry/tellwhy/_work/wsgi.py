@@ -31,7 +31,7 @@ class WSGIMiddleware(HttpDoor):
         path = path.encode("latin-1", "replace").decode(errors="replace")
         scheme = environ.get("wsgi.url_scheme", "http")
         lifecycle = self._begin(environ["REQUEST_METHOD"], path, scheme, headers_in(environ))
-        environ[WORK_KEY], lifecycle.work.make_response = lifecycle.work, _as_wsgi_app
+        environ[WORK_KEY], lifecycle.work.make_response = True, _as_wsgi_app
         with lifecycle:
             try:
                 return _Exchange(lifecycle, environ, start_response).run(self.app)

@@ -53,8 +53,8 @@ def record() -> Iterator[Recording]:
     Afterwards the process is configured as it was before, or not at all.
     """
     # pytest imports this module in every run, and most runs need no tracing.
-    from tellwhy._runtime.configure import apply, configure, unconfigure
     from tellwhy._runtime.spans import SpanSink
+    from tellwhy._work.configure import apply, configure, unconfigure
 
     before = RUNTIME.configuration
     if before is None:

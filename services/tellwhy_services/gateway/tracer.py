@@ -1,7 +1,7 @@
-"""The tracer provider of a process that has none: the SDK's, with a short way for plain spans.
+"""A cheaper way to make the gateway's spans.
 
-Checking attributes one by one is half of what the SDK spends on a span. The short way reaches into
-the SDK's classes to skip that, and a test holds it to the same results.
+Checking attributes one by one is half of what the SDK spends on a span. This reaches into the
+SDK's classes to skip that, and a test holds it to the same results.
 """
 
 from collections.abc import Mapping
@@ -10,10 +10,9 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk import trace as sdk
-from opentelemetry.sdk.trace import sampling
 from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
 
-from tellwhy._runtime.state import RUNTIME
+from tellwhy._internal import ScrubbingProvider
 
 _SCALARS = frozenset({str, int, float, bool})
 _TEXT = frozenset({str})
@@ -21,38 +20,21 @@ _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _SAMPLED_AND_RANDOM = TraceFlags(TraceFlags.SAMPLED | TraceFlags.RANDOM_TRACE_ID)
 
 
-class Provider(sdk.TracerProvider):
-    def __init__(self, scrubbing: sdk.SpanProcessor) -> None:
-        super().__init__(sampler=_ConfiguredSampler(), shutdown_on_exit=False)
-        super().add_span_processor(scrubbing)
+class Provider(ScrubbingProvider):
+    """Pass it to `trace.set_tracer_provider` before `tellwhy.configure`."""
 
     def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
         tracer = super().get_tracer(*args, **kwargs)
         if type(tracer) is sdk.Tracer:
             # Kept where the SDK looks for it, to hand it out again and to update it after a fork.
-            tracer = self._tracers[tracer._instrumentation_scope] = _Tracer(tracer)
+            tracer = self._tracers[tracer._instrumentation_scope] = _Tracer(tracer, self)
         return tracer
-
-    def add_span_processor(self, span_processor: sdk.SpanProcessor) -> None:
-        """Whatever is added later sees only scrubbed spans too."""
-        RUNTIME.undo.enter_context(RUNTIME.spans.attach(span_processor))
-
-
-class _ConfiguredSampler(sampling.Sampler):
-    """A tracer keeps its sampler for good, and this lets `configure` change it all the same."""
-
-    def should_sample(self, *args: Any, **kwargs: Any) -> sampling.SamplingResult:
-        configuration = RUNTIME.configuration
-        sampler = configuration.sampler if configuration else sampling.ALWAYS_OFF
-        return sampler.should_sample(*args, **kwargs)
-
-    def get_description(self) -> str:
-        return "tellwhy"
 
 
 class _Tracer(sdk.Tracer):
-    def __init__(self, original: sdk.Tracer) -> None:
+    def __init__(self, original: sdk.Tracer, provider: Provider) -> None:
         vars(self).update(vars(original))
+        self._owner = provider
 
     def start_span(
         self,
@@ -63,15 +45,7 @@ class _Tracer(sdk.Tracer):
         *args: Any,
         **kwargs: Any,
     ) -> trace.Span:
-        provider, scope = trace.get_tracer_provider(), self._instrumentation_scope
-        if type(provider) is not Provider:
-            # Code keeps its tracers for good. After `unconfigure` they follow the next provider.
-            other = provider.get_tracer(
-                scope.name, scope.version, scope.schema_url, scope.attributes
-            )
-            return other.start_span(name, context, kind, attributes, *args, **kwargs)
-        configuration = RUNTIME.configuration
-        if args or kwargs or not configuration or configuration.sampler is not sampling.ALWAYS_ON:
+        if args or kwargs or not self._owner.keeps_every_span:
             return super().start_span(name, context, kind, attributes, *args, **kwargs)
         parent = trace.get_current_span(context).get_span_context()
         span = _Span(
@@ -83,7 +57,7 @@ class _Tracer(sdk.Tracer):
             span_processor=self.span_processor,
             limits=self._span_limits,
             instrumentation_info=self.instrumentation_info,
-            instrumentation_scope=scope,
+            instrumentation_scope=self._instrumentation_scope,
         )
         if attributes:
             span.set_attributes(attributes)
