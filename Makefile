@@ -33,5 +33,5 @@ pins:  ## Pin the newest versions that resolve; needs uv
 	@touch $@
 
 .venv/.dev: .venv/.base ci/dev-requirements.txt
-	@$(INSTALL) -e '.[apprise,postgres,posthog,redis]' -r ci/dev-requirements.txt
+	@$(INSTALL) -e '.[apprise,grpc,postgres,posthog,redis]' -r ci/dev-requirements.txt
 	@touch $@

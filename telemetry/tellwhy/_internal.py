@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from tellwhy._runtime.events import to_wire as to_wire
     from tellwhy._runtime.logs import LOG_RECORD_UID as LOG_RECORD_UID
     from tellwhy._runtime.logs import log_record_uid as log_record_uid
+    from tellwhy._runtime.spans import ScrubbingProvider as ScrubbingProvider
     from tellwhy._runtime.state import count_drop as count_drop
     from tellwhy._runtime.state import dropped as dropped
     from tellwhy._scrubbing import MARK as MARK
