@@ -184,6 +184,14 @@ class Detector(Struct, omit_defaults=True):
                 changes.append(_noted("resolved", incident, now))
         return changes
 
+    def heal(self, now: float) -> None:
+        """Undoes the times that a clock which ran ahead has left, so that no minute seems late."""
+        for model in self.models.values():
+            if model.users.latest_at > now:
+                model.users = Users()
+            for gauge in model.gauges.values():
+                gauge.hit_at, gauge.missed_at = min(gauge.hit_at, now), min(gauge.missed_at, now)
+
     def reset(self) -> None:
         """Forgets all trouble, and keeps what is usual."""
         self.pools = {}

@@ -35,6 +35,7 @@ from tellwhy_services.store.incidents import (
     write_incidents,
 )
 from tellwhy_services.store.writes import append_events
+from tellwhy_services.times import iso
 
 _INTERVAL_S = 2
 # With thousands dark, checks come less often, so that they take about 1% of a core.
@@ -66,7 +67,7 @@ def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
 
 
 def wait_s(cpu_s: float, now: float) -> float:
-    """Until the next check, after one that took `cpu_s`. A minute is judged as soon as it is due."""
+    """Until the next check, after one that took `cpu_s`. A minute is judged once it is due."""
     rest_s = min(cpu_s * _REST_PER_CPU_S, _MAX_REST_S, 60 - (now - GRACE_S) % 60)
     return max(rest_s, _INTERVAL_S)
 
@@ -103,7 +104,7 @@ def reset_connection(settings: Settings, store: Store, name: str, now: float) ->
         resolved = [incident for _, incident in changes]
         call_counts.write_detectors(db, [detector])
         write_incidents(db, resolved)
-        append_events(db, [_incident_event(db, settings, *change) for change in changes])
+        _raise(db, [_incident_event(db, settings, *change) for change in changes], now)
         _announce_dark(db, settings, resolved, now)
 
 
@@ -124,6 +125,7 @@ def _judge_calls(
     hold_s = HOLD_PER_WAIT * settings.alerts.recovered_after.total_seconds()
     for name, detector in sorted(detectors.items()):
         ongoing = [one for one in incidents if one.connection == name]
+        detector.heal(now)
         for models in news[name].values():
             for model, one in models.items():
                 detector.thin(model, one)
@@ -133,7 +135,7 @@ def _judge_calls(
     call_counts.add_counts(db, minutes)
     call_counts.write_detectors(db, detectors.values())
     write_incidents(db, incidents + [one for change, one in changes if change == "opened"])
-    append_events(db, [_incident_event(db, settings, *change) for change in changes])
+    _raise(db, [_incident_event(db, settings, *change) for change in changes], now)
     if not (more := call_counts.has_live_batches(db, current)):
         call_counts.write_judged_minute(db, current)
     return changes, more
@@ -190,7 +192,11 @@ def _announce_dark(
         if msgspec.json.encode(one) != before:
             changed.append(one)
     activity.write_activities(db, changed)
-    append_events(db, events)
+    _raise(db, events, now)
+
+
+def _raise(db: Connection, events: list[dict[str, Any]], now: float) -> None:
+    append_events(db, [event | {"time": iso(now)} for event in events])
 
 
 def _note_on_timeline(db: Connection, incident_id: str, milestone: Milestone) -> None:
