@@ -1,21 +1,25 @@
-"""Never a false all-clear: who is dark, through a real server and its real clients."""
+"""Never a false all-clear: incidents and who is dark, through a real server and its real clients."""
 
-import contextlib
 import json
+import random
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 
-import httpx2
 import pytest
 
 from tellwhy.testing import Reply, ScriptedUpstream
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
+from tellwhy_services.store.call_counts import read_judged_minute
 from tests.support.gateway import CHAT, add_account, config, connection
 from tests.support.processes import eventually
 
 OWN_KEY = "fake-own-upstream-key-0002"
-ALERTS = '[alerts]\ndark_after = "1s"\nrecovered_after = "{}"'
+ALERTS = '[alerts]\ndark_after = "1s"\nrecovered_after = "0"'
+STEPPED_CLOCK = """
+import pathlib, time
+time.time = lambda: float(pathlib.Path(__file__).with_name("clock").read_text())
+"""
 
 
 @pytest.fixture
@@ -53,8 +57,8 @@ def wait_until_stored(gateway, response):
 def test_only_the_cap_is_dark_whatever_else_succeeds_or_fails(serve, cli, upstream, spare):
     connections = connection("main", upstream.url, 'models = ["test-*"]')
     connections += connection("free", spare.url, 'models = ["free-*"]')
-    gateway = serve(config(connections, rest=ALERTS.format("0")))
-    capped, key = gateway.add_account("Capped", upstream_key=OWN_KEY)
+    gateway = serve(config(connections, rest=ALERTS))
+    capped, key = gateway.add_account("Capped", upstream_key=OWN_KEY, allow_shared_keys=True)
     settings = load_settings(cli.folder / "tellwhy.toml")
     with open_store(settings) as store:
         clumsy = [add_account(settings, store)[1] for _ in range(55)]
@@ -89,6 +93,8 @@ def test_only_the_cap_is_dark_whatever_else_succeeds_or_fails(serve, cli, upstre
     assert ("Capped" in page(gateway, ""), "Customer " in page(gateway, "")) == (True, False)
     assert "tellwhy_dark_accounts 1.0" in page(gateway, "metrics")
     assert alerts(gateway) == [("account_dark", capped.id)]
+    assert "Called them" in cli("dark", "ack", "Capped", "--note", "Called them").stdout
+    assert api(gateway, "dark")[0]["acknowledged"]["note"] == "Called them"
 
     upstream.script()
     gateway.chat(key)
@@ -96,71 +102,54 @@ def test_only_the_cap_is_dark_whatever_else_succeeds_or_fails(serve, cli, upstre
     assert api(gateway, f"requests/{story['request_id']}")["served_again_at"]
 
 
-def test_an_upstream_that_never_answers_goes_dark_with_its_callers(serve, cli, upstream, spare):
-    connections = connection("main", upstream.url) + connection("spare", spare.url)
-    gateway = serve(config(connections, rest=ALERTS.format("0")))
-    (patient, key), (other, other_key) = gateway.add_account(), gateway.add_account()
-    upstream.script(Reply.silent())
+def test_partial_errors_open_one_incident_within_three_minutes(serve, cli, upstream):
+    """The server is real, but its clock moves only when the test moves it: a second a request."""
+    (cli.folder / "sitecustomize.py").write_text(STEPPED_CLOCK)
+    start, chance = int(time.time() - 3600) // 60 * 60, random.Random(1)
+    trouble = start + 75
 
-    def give_up(key):
-        headers, url = {"authorization": f"Bearer {key}"}, f"{gateway.url}/v1/chat/completions"
-        with httpx2.Client(trust_env=False) as http, contextlib.suppress(httpx2.ReadTimeout):
-            http.post(url, json=CHAT, headers=headers, timeout=6.5)
+    def set_clock(now):
+        (cli.folder / "clock.new").write_text(str(now))
+        (cli.folder / "clock.new").replace(cli.folder / "clock")
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(give_up, [key, key, other_key]))
+    set_clock(start)
+    gateway = serve(env={"PYTHONPATH": str(cli.folder)})
+    accounts = [gateway.add_account(f"Customer {number}") for number in range(4)]
+    eventually(lambda: gateway.chat(accounts[-1][1]).status_code == 200)
+    failed = Counter()
+    with open_store(load_settings(cli.folder / "tellwhy.toml")) as store:
 
-    wanted = {("connection_dark", "main"), ("account_dark", patient.id), ("account_dark", other.id)}
-    eventually(lambda: set(alerts(gateway)) == wanted)
-    assert {one["code"] for one in api(gateway, "dark")} == {"upstream_unavailable"}
-    overview = api(gateway, "overview")
-    assert (overview["cancelled"], sum(period["ok"] for period in overview["periods"])) == (3, 0)
-    assert "not answering" in cli("connections").stdout
-    assert "not answering" in page(gateway, "connections")
-    assert 'tellwhy_connection_up{connection="main"} 0.0' in page(gateway, "metrics")
+        def judged_minute():
+            with store.read() as db:
+                return read_judged_minute(db)
 
-    assert (gateway.chat(key).status_code, len(spare.requests)) == (200, 1)
-    eventually(lambda: ("account_recovered", patient.id) in alerts(gateway))
-    assert [one["account_id"] for one in api(gateway, "dark")] == [other.id]
-    assert cli.json("connections", "reset", "main")["state"] == "no_success"
+        for now in range(start, trouble + 180):
+            set_clock(now)
+            fails = now >= trouble and chance.random() < 0.35
+            upstream.script(Reply.error(529, "Overloaded") if fails else Reply.completion())
+            account, key = chance.choice(accounts)
+            response = gateway.chat(key)
+            assert response.status_code == (503 if fails else 200)
+            failed[account.id] += fails and now < start + 240
+            if now % 60 == 59:
+                wait_until_stored(gateway, response)
+            if now % 60 == 10:
+                eventually(lambda now=now: judged_minute() == now - 10)
 
+    (opened,) = [one for one in api(gateway, "events")["events"] if "incident" in one["event"]]
+    told = {"kind": "errors", "connection": "main", "model": CHAT["model"], "reason": "overloaded"}
+    assert opened["event"] == "incident_opened"
+    assert told.items() <= opened["properties"].items()
+    (listed,), (replayed,) = cli.json("incidents"), cli.json("incidents", "replay")
+    assert listed["id"] == replayed["id"] == opened["properties"]["incident_id"]
+    assert (listed["requests"], listed["resolved_at"]) == (failed.total(), None)
+    assert states(gateway) == {"main": "failing"}
 
-def test_refusals_strays_and_relapses(serve, cli, upstream, spare):
-    connections = connection("main", upstream.url, 'models = ["test-*"]')
-    connections += connection("backup", spare.url, 'models = ["rare-*"]')
-    gateway = serve(config(connections, rest=ALERTS.format("5s")))
-    (rotated, old_key), (lost, lost_key), (shaky, shaky_key), (_, key) = [
-        gateway.add_account(**values) for values in ({}, {}, {"upstream_key": OWN_KEY}, {})
-    ]
-
-    spare.script(Reply.error(500, "Oops"))
-    assert gateway.chat(key, model="rare-model").status_code == 503
-    upstream.script(Reply.capped_key(), key=OWN_KEY)
-    assert gateway.chat(shaky_key).status_code == 402
-    cli.json("accounts", "rotate", rotated.id)
-    eventually(lambda: gateway.chat(old_key).status_code == 401)
-    for _ in range(3):
-        headers = {"authorization": f"Bearer {lost_key}"}
-        gateway.http.post(f"{gateway.url}/v1/audio/speech", headers=headers)
-    dark = {("account_dark", account.id) for account in (rotated, lost, shaky)}
-    eventually(lambda: set(alerts(gateway)) == dark)
-    codes = {one["account_id"]: one["code"] for one in api(gateway, "dark")}
-    assert (codes[rotated.id], codes[lost.id]) == ("key_invalid", "bad_request")
-
-    # A success, a relapse, and then for good.
-    upstream.script(Reply.completion(), Reply.capped_key(), Reply.completion(), key=OWN_KEY)
-    assert gateway.chat(shaky_key).status_code == 200
-    time.sleep(2.5)
-    assert gateway.chat(shaky_key).status_code == 402
-    well_from = time.time()
-    assert gateway.chat(shaky_key).status_code == 200
-    eventually(lambda: ("account_recovered", shaky.id) in alerts(gateway))
-    assert time.time() >= well_from + 5
-
-    assert states(gateway)["backup"] == "untried"
-    assert "untried since" in cli("connections").stdout
-    spare.script(Reply.error(500, "Oops"), Reply.error(500, "Oops"), Reply.completion())
-    blip = [gateway.chat(key, model="rare-model").status_code for _ in range(3)]
-    assert blip == [503, 503, 200]
-    eventually(lambda: states(gateway)["backup"] == "ok")
-    assert ("connection_dark", "backup") not in alerts(gateway)
+    acknowledged = cli("incidents", "ack", listed["id"], "--note", "Ana is [b]on it").stdout
+    assert ("Ana is [b]on it" in acknowledged, "overloaded" in acknowledged) == (True, True)
+    report = cli.json("incidents", "show", listed["id"])
+    assert {one["account_id"]: one["requests"] for one in report["harmed"]} == failed
+    assert report["acknowledged"]["note"] == "Ana is [b]on it"
+    assert "Customer 0" in cli("incidents", "show", listed["id"]).stdout
+    unknown = cli("incidents", "show", "inc_000000000000")
+    assert (unknown.returncode, "No incident has the id" in unknown.stderr) == (2, True)

@@ -18,7 +18,7 @@ _SEPARATOR = "\n"
 ANY_WORK = _SEPARATOR
 ON_OWN_KEY, ON_SHARED_KEY, _SIDE = (_SEPARATOR + key for key in ("own ", "shared ", "side"))
 
-# The failures that the latest successes cleared are kept, in case a late span corrects those.
+# The failures that the latest few successes cleared are kept, in case a late span corrects those.
 _REVOCABLE = 3
 _MAX_WORKS = 24
 # Clocks differ a little. A time beyond this was stored by one that was wrong.
@@ -108,7 +108,7 @@ class Activity(Struct, omit_defaults=True):
 
     def add_success(self, work: str, news: Served) -> None:
         if served := self.served.get(work):
-            began = tuple(sorted(served.began + news.began)[-_REVOCABLE:])
+            began = tuple(sorted(served.began + news.began)[-_REVOCABLE - 1 :])
             news = Served(began, max(served.ended, news.ended), served.count + news.count)
         self.served[work] = news
 
@@ -149,7 +149,7 @@ class Activity(Struct, omit_defaults=True):
         is_full = len(self.served) > _MAX_WORKS
         for work, failing in list(self.failing.items()):
             began = sorted(at for served in self.successes_for(work) for at in served.began)
-            if final := began if is_full else began[: 1 - _REVOCABLE]:
+            if final := began if is_full else began[:-_REVOCABLE]:
                 failing.clear_until(final[-1])
             if not (failing.passing or failing.lasting or failing.imported or self.alert):
                 del self.failing[work]

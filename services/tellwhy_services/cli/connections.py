@@ -76,19 +76,20 @@ def _print_connection(connection: views.Connection, rows: list[Health], now: flo
     troubles = troubles_of(connection.name, rows)
     whole = next((health for health in troubles if not health.model), Health(connection.name))
     served_at = connection.last_success_at
+    failed_at = connection.last_failure_at or whole.last_error_at
     title = output.text(connection.name, "bold")
     output.console().print(title, output.text(*_state_in_words(connection, now)))
-    if connection.since:
+    if connection.since or whole.last_error:
         output.print_fields(
             [
                 ("  Cause", _cause(connection)),
                 ("  Incident", connection.incident_id),
                 ("  Last error", whole.last_error),
-                ("  Last failure", formatting.ago(connection.last_failure_at or now, now)),
+                ("  Last failure", formatting.ago(failed_at or now, now)),
                 ("  Last success", formatting.ago(served_at, now) if served_at else "never"),
                 ("  Cooldown", _cooldown(whole, now)),
-                ("  Request", connection.request_id),
-                ("  What to check", connection.what_to_check),
+                ("  Request", connection.request_id or whole.last_request_id),
+                ("  What to check", connection.what_to_check or _advice(connection, whole)),
             ]
         )
     for health in troubles:

@@ -16,9 +16,8 @@ from tellwhy_services.store.writes import replace_rows
 # Joined into one row, because the driver releases the GIL for each row.
 _STATES = select(func.aggregate_strings(streaks.c.state, ","))
 _CONNECTIONS = _STATES.where(streaks.c.kind == "connection")
-# Requests that were under way when an account was removed can still end after it.
-_IS_REMOVED = select(accounts).filter_by(id=streaks.c.subject, name=None).exists()
-_WATCHED = _STATES.where(streaks.c.watched, streaks.c.kind == "account", ~_IS_REMOVED)
+_WATCHED = _STATES.where(streaks.c.watched, streaks.c.kind == "account")
+_removed_among = Lookup(select(accounts.c.id).filter_by(name=None), accounts.c.id)
 # The kind comes first in the primary key.
 _states_named = Lookup(
     _STATES.where(streaks.c.kind.in_(["account", "connection"])), streaks.c.subject
@@ -27,8 +26,8 @@ _decode = msgspec.json.Decoder(list[Activity]).decode
 
 
 def read_activities(db: Connection, subjects: Collection[Subject]) -> Activities:
-    wanted, old = set(subjects), format_0005.read_activities(db)
-    return _with_old(read_for_update(db, wanted), (old[one] for one in wanted & old.keys()))
+    old = format_0005.read_activities(db)
+    return _with_old(read_for_update(db, subjects), (old[one] for one in old.keys() & subjects))
 
 
 def read_connections(db: Connection) -> Activities:
@@ -40,14 +39,19 @@ def read_watched_accounts(db: Connection) -> Activities:
     """Every account that is dark or has an alert is among these."""
     watched, old = _decoded(db.scalar(_WATCHED)), format_0005.read_activities(db, "account")
     watched.update(read_for_update(db, old.keys() - watched.keys()))
-    return _with_old(watched, old.values())
+    _with_old(watched, old.values())
+    # Requests that were under way when an account was removed can still end after it.
+    if ids := [name for (_, name), one in watched.items() if not one.merged_into]:
+        for (account_id,) in _removed_among(db, ids):
+            del watched["account", account_id]
+    return watched
 
 
 def read_for_update(db: Connection, subjects: Collection[Subject]) -> Activities:
-    if not subjects:
+    if not (wanted := set(subjects)):
         return Activities()
-    stored = _decoded(_states_named(db, {name for _, name in subjects}).scalar())
-    return Activities((subject, one) for subject, one in stored.items() if subject in subjects)
+    stored = _decoded(_states_named(db, {name for _, name in wanted}).scalar())
+    return Activities((subject, one) for subject, one in stored.items() if subject in wanted)
 
 
 def write_activities(db: Connection, activities: Iterable[Activity]) -> None:

@@ -17,8 +17,8 @@ from tellwhy_services.store.database import Store, is_among
 from tellwhy_services.store.schema import call_batches, call_counts, detectors, sequences
 from tellwhy_services.store.writes import replace_rows
 
-# One transaction takes this many minutes of batches, or what this many batches complete.
-_MAX_MINUTES, _MAX_BATCHES = 240, 400
+# One transaction takes this many batches, and the rest of their last minute.
+_MAX_BATCHES = 200
 _REPLAY_WINDOW_S = 600
 _JUDGED = "judged_minute"
 
@@ -45,9 +45,9 @@ def take_batches(db: Connection, before: int, *, imported: bool) -> dict[int, Mi
     """Removes and gives the oldest minutes, each whole. Empty once none is left."""
     due = (call_batches.c.minute < before) & (call_batches.c.imported == imported)
     oldest = select(call_batches.c.minute).where(due).order_by(call_batches.c.minute)
-    if not (found := sorted(set(db.scalars(oldest.limit(_MAX_BATCHES))))):
+    if not (found := db.scalars(oldest.limit(_MAX_BATCHES)).all()):
         return {}
-    due &= call_batches.c.minute <= found[:_MAX_MINUTES][-1]
+    due &= call_batches.c.minute <= found[-1]
     taking = delete(call_batches).where(due).returning(*call_batches.c["minute", "counts"])
     return _added_up(db.execute(taking))
 

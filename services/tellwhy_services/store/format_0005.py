@@ -23,15 +23,10 @@ from tellwhy_services.alerts.activity import (
     Subject,
 )
 from tellwhy_services.alerts.streaks import Burst, Streak, StreakFailure
-from tellwhy_services.store.schema import accounts, activity, alerts
+from tellwhy_services.store.schema import activity, alerts
 
-_IS_REMOVED = select(accounts).filter_by(id=activity.c.subject, name=None).exists()
-_ROWS = (
-    select(activity.c.kind, activity.c.state, alerts.c.since)
-    .outerjoin(
-        alerts, (alerts.c.kind == activity.c.kind) & (alerts.c.subject == activity.c.subject)
-    )
-    .where(~_IS_REMOVED)
+_ROWS = select(activity.c.kind, activity.c.state, alerts.c.since).outerjoin(
+    alerts, (alerts.c.kind == activity.c.kind) & (alerts.c.subject == activity.c.subject)
 )
 
 

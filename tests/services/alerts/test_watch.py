@@ -255,10 +255,10 @@ def test_a_mended_account_is_over_and_a_removed_one_is_forgotten(settings, sqlit
     write(store, *(refused(now - HOUR, "subscription_past_due", one) for one in (mended, removed)))
     watch.check(settings, store, now)
     status.refresh()
-    assert status.blocked(mended).code == "subscription_inactive"
+    assert status.blocked(mended, "any").code == "subscription_inactive"
 
     with store.write() as db:
-        activity.end_spell(db, mended)
+        activity.end_spells_of(db, [mended])
     Accounts(store, settings).remove(removed)
     write(store, refused(now, "subscription_past_due", removed))
     for wait in (1, 200, HOUR):
