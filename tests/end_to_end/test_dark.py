@@ -1,4 +1,4 @@
-"""Never a false all-clear: incidents and who is dark, through a real server and its real clients."""
+"""Incidents and who is dark, through a real server and its real clients."""
 
 import json
 import random

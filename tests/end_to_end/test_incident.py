@@ -123,11 +123,11 @@ def test_each_code_gets_its_number_of_attempts(serve, upstream, tmp_path):
 
 def test_connections_says_what_to_check_until_it_is_reset(serve, cli, upstream):
     gateway = serve(audited=True)
-    key = gateway.add_account()[1]
-    upstream.script(Reply.dead_key(), Reply.completion())
-    assert [gateway.chat(key).status_code for _ in range(2)] == [503, 503]
+    key, other = (gateway.add_account()[1] for _ in range(2))
+    upstream.script(Reply.dead_key(), Reply.dead_key(), Reply.completion())
+    assert [gateway.chat(one).status_code for one in (key, other, key)] == [503] * 3
 
-    (main,) = eventually(lambda: [one for one in cli.json("connections") if one["last_error"]])
+    (main,) = eventually(lambda: [one for one in cli.json("connections") if one["cooldown_until"]])
     assert (main["last_error_type"], main["backoff_level"]) == ("credential", 1)
     assert "api_key_env" in cli("connections").stdout
     assert cli("connections", "reset", "main").returncode == 0

@@ -275,7 +275,7 @@ class Detector(Struct, omit_defaults=True):
     ) -> Incident:
         name, symptom, worst = max(troubled, key=lambda one: one[2].harm.hit if one[2].harm else 0)
         model, kind = self.models[name], SYMPTOMS[symptom].kind
-        digest = hashlib.sha256(f"{self.connection} {kind} {minute} {now // 60}".encode())
+        digest = hashlib.sha256(f"{self.connection} {kind} {minute} {int(now // 60)}".encode())
         return Incident(
             id=f"inc_{digest.hexdigest()[:12]}",
             kind=kind,

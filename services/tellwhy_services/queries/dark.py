@@ -1,5 +1,6 @@
 """Who is dark. The commands, the pages, the API and the metrics all read it here."""
 
+import math
 from typing import NamedTuple
 
 from sqlalchemy import Connection, select
@@ -95,20 +96,19 @@ def last_served_at(db: Connection, account_id: str) -> Moment | None:
 
 
 def served_again_at(db: Connection, account_id: str | None, failed_at: float) -> Moment | None:
+    """The account's latest success, if one began after `failed_at` and nothing has failed since."""
     subject: Subject = "account", account_id or ""
-    return served_since(read_activities(db, [subject])[subject], failed_at)
+    return served_since(read_activities(db, [subject])[subject], failed_at, math.inf)
 
 
-def served_since(activity: Activity, failed_at: float) -> Moment | None:
-    """The account's latest success, if one began after `failed_at` and has cleared that failure."""
+def served_since(activity: Activity, start: float, end: float) -> Moment | None:
+    """Its latest success, if one began after `start`, and no failure from then to `end` is left."""
     for work, failing in activity.failing.items():
-        left = (failing.passing + failing.lasting + failing.imported).after(
-            activity.cleared_until(work)
-        )
-        if left and left.until >= failed_at and not failing.side:
+        streak = failing.passing + failing.lasting + failing.imported
+        left = streak.after(max(activity.cleared_until(work), start))
+        if left and left.since <= end and not failing.side:
             return None
-    is_later = activity.cleared_until(ANY_WORK) > failed_at
-    return Moment.of(activity.last_success_at) if is_later else None
+    return Moment.of(activity.last_success_at) if activity.cleared_until(ANY_WORK) > start else None
 
 
 def account_names(db: Connection, ids: list[str]) -> dict[str, str | None]:

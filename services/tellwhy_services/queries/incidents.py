@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from tellwhy_services.advice import summarise
 from tellwhy_services.alerts import detector
-from tellwhy_services.alerts.counts import NO_ACCOUNT
+from tellwhy_services.alerts.counts import NO_ACCOUNT, SLOT_S
 from tellwhy_services.alerts.incident import Change, Incident, Kind
 from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import advice
@@ -184,7 +184,7 @@ def report_of(settings: Settings, db: Connection, incident: Incident) -> Inciden
     activities = read_activities(db, {("account", account_id) for account_id in counted})
     harmed = []
     for account_id, (requests, at) in counted.items():
-        served_at = served_since(activities["account", account_id], at)
+        served_at = served_since(activities["account", account_id], at, at + SLOT_S)
         harmed.append(
             HarmedAccount(
                 account_id=account_id,

@@ -207,6 +207,8 @@ def test_a_total_outage_is_one_incident_and_its_accounts_are_over_when_it_is(
     assert (page.total, page.total_not_yet, page.total_ended) == (0, 0, 3)
     report = incidents.incident_report(settings, store, incident_id)
     assert [one.served_since for one in report.harmed] == [False, False, False, True, True]
+    write(store, called(T + HOUR, "account-0", "context_too_long"))
+    assert incidents.incident_report(settings, store, incident_id).harmed == report.harmed
     assert [one.change for one in report.timeline] == ["opened", "dark", "serving", "resolved"]
     assert list_connections(settings, store)[0].state == "ok"
 
