@@ -93,6 +93,33 @@ def test_each_check_can_fail_and_can_pass(audit, code, broken, kept):
     assert (passed.exit_code, found(passed)) == (0, [])
 
 
+def test_a_sent_502_is_found_in_logfmt_and_in_each_access_log(audit):
+    sent = [
+        'time=12:00 level=info msg="request done" provider=openai path=/v1/chat status=502',
+        'at=error method=POST path="/v1/chat" status_code="502" bytes=0',
+        "--> POST /v1/chat \x1b[31m502\x1b[0m 1,204ms",
+        "--> POST /v1/chat 502 3s",
+        '[GIN] 2026/01/02 - 12:00:00 |\x1b[97;41m 502 \x1b[0m|  1.2ms |  ::1 | POST  "/v1/chat"',
+        "\x1b[0mPOST /v1/chat \x1b[31m502\x1b[0m 12.345 ms - 61\x1b[0m",
+        "POST /v1/chat 502 61 - 12.345 ms",
+        "::1 - POST /v1/chat HTTP/1.1 502 - - 12.345 ms",
+        " POST /api/chat 502 in 84ms",
+    ]
+    assert found(audit(sent, "--json")) == [("TW203", row + 1) for row in range(len(sent))]
+    others = [
+        'level=warn msg="upstream failed" status=502 attempt=1',
+        "WARN provider call failed status=502 attempt=1",
+        "level=info path=/v1/chat upstream_status=502 status=503",
+        "level=info method=POST url=https://llm.example/v1 status=502",
+        'level=info msg="saw status=502 earlier" status=200',
+        "--> GET /jobs/502 200 502ms",
+        "GET /a 200 502 - 502 ms",
+        '[GIN] 2026/01/02 - 12:00:00 | 200 |  502µs |  ::1 | GET  "/502"',
+        'DEBUG https://llm.example:443 "POST /v1/chat HTTP/1.1" 502 61',
+    ]
+    assert found(audit(others, "--json")) == []
+
+
 @pytest.mark.parametrize("output_format", ["text", "json", "sarif", "github"])
 def test_the_secret_is_never_shown(audit, output_format):
     result = audit([line(request_id=KEY)] * 2, "--output-format", output_format)

@@ -11,7 +11,17 @@ from tellwhy import Code
 from tellwhy._internal import attributes as names
 
 _CODES = frozenset(code.value for code in Code)
-_SENT_STATUS = re.compile(r'"[A-Z]{3,7} \S{1,2000} HTTP/[\d.]{1,3}" (\d{3})\b')
+# The common log format. urllib3 logs its own calls alike, after the port that it called.
+_COMMON_LOG = re.compile(r'"[A-Z]{3,7} \S{1,2000} HTTP/[\d.]{1,3}" (\d{3})\b')
+_CALLED = re.compile(r'://[\w.-]{1,255}:\d{1,5} "[A-Z]')
+# morgan, Hono, Koa and Next.js: a method, a path, the status, perhaps a size, and the time.
+_TIMED_LOG = re.compile(
+    r" /(?<=[A-Z]{3} /)\S{0,2000} (?:HTTP/[\d.]{1,3} )?(\d{3}) "
+    r"(?:in |[\d-]{1,12} - )?[\d.,]{1,12} ?m?s\b"
+)
+_GIN_LOG = re.compile(r"\| (\d{3}) \|")
+_LOGFMT_STATUS = re.compile(r'status(?:_?[cC]ode)?="?\d{3}\b')
+_LOGFMT_PAIR = re.compile(r'(?<!\S)([\w.]{1,64})=(?:"((?:[^"\\]|\\.){0,4000})"|(\S*))')
 _REQUEST_ID = re.compile(r"""(?:\(req |\brequest[_-]?id["']?[=:] ?["']?)([\w.:-]{4,128})""", re.I)
 _LEVEL = re.compile(r"\b(DEBUG|INFO|WARN|ERROR|CRITICAL|FATAL)")
 _RETRYING = re.compile(r"\b(?<!not )(?:retrying|will retry)\b", re.IGNORECASE)
@@ -82,15 +92,33 @@ def of_text(line: str) -> Entry:
     level = _LEVEL.search(line, 0, 200)
     entry.is_error_line = level is not None and level[1] in _ERROR_LEVELS
     _read_words(entry, line)
+    if not entry.status and "=" in line and _LOGFMT_STATUS.search(line):
+        entry.status = _logfmt_status(line)
     return entry
+
+
+def _logfmt_status(line: str) -> int | None:
+    fields = {key: quoted or bare for key, quoted, bare in _LOGFMT_PAIR.findall(line)}
+    # Where no field holds the message, it is the words before the first field.
+    known = {"message": line.partition("=")[0].rpartition(" ")[0]} | _known_fields(fields)
+    if len(fields) < 2 or _is_about_a_call_out(known):
+        return None
+    return _STATUSES.get(known.get("status", ""))
+
+
+def _access_log_status(line: str) -> int | None:
+    if "HTTP/" in line and (sent := _COMMON_LOG.search(line)):
+        return None if _CALLED.search(line, 0, sent.start() + 2) else int(sent[1])
+    sent = _GIN_LOG.search(line) if "[GIN]" in line else _TIMED_LOG.search(line)
+    return int(sent[1]) if sent else None
 
 
 def _read_words(entry: Entry, words: str) -> None:
     """Each pattern waits behind a plain search, which is many times quicker."""
     if not entry.request_id and ("eq" in words or "EQ" in words):
         entry.request_id = named[1] if (named := _REQUEST_ID.search(words)) else None
-    if "HTTP/" in words and (sent := _SENT_STATUS.search(words)):
-        entry.status = int(sent[1])
+    if "/" in words:
+        entry.status = _access_log_status(words)
     if (
         ("etry" in words or "ETRY" in words)
         and _RETRYING.search(words)
