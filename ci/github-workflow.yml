@@ -7,11 +7,11 @@ jobs:
   lint:
     runs-on: ubuntu-latest
     env:
-      TELLWHY_SOURCE: git+https://git.example/you/tellwhy@main
+      TELLWHY_SOURCE: git+https://git.example/you/tellwhy@main#subdirectory=lint_rules
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
       - run: python -m pip install "$TELLWHY_SOURCE"
-      - run: tellwhy lint --output-format github
+      - run: tellwhy-lint --output-format github

@@ -1,1 +1,1 @@
-"""The guardrails: `tellwhy lint` for Python, TypeScript and JavaScript."""
+"""The guardrails for Python, TypeScript and JavaScript. This package installs alone."""

@@ -1,10 +1,14 @@
 """One file, from its bytes to its summary."""
 
+import posixpath
+import re
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 
-from tellwhy_lint.facts.exports import exports, imports
+from tellwhy_lint.facts.exports import callees, exports, imports
+from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.findings import Span
 from tellwhy_lint.ignores import read_ignores
@@ -13,6 +17,7 @@ from tellwhy_lint.rules.hygiene import UNCHECKED
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import (
+    Helper,
     ImportedUse,
     ImportLine,
     Lines,
@@ -32,8 +37,17 @@ from tellwhy_lint.syntax.parsing import (
 )
 from tellwhy_lint.syntax.values import Import, Imported
 
+_TEST = re.compile(
+    r"(?i)(?:^|/)(?:tests|__tests__|__mocks__)/|(?:^|/)conftest|\.(?:test|spec)\.\w+$"
+)
+_LIKELY_TEST = re.compile(
+    r"(?i)(?:^|[/._-])(?:test|e2e|cypress|smoke|mocks?|fakes?|stubs?|fixtures|bench|benchmarks?)[/._-]"
+)
+# A route is named after its URL, as in `api/providers/test/route.ts`.
+_ROUTE = re.compile(r"/(?:route|\+server)\.\w+$|(?:^|/)(?:api|routes|routers|controllers)/")
 
-def summarise(path: str, data: bytes, settings: Settings) -> Summary:
+
+def summarise(path: str, data: bytes, settings: Settings, helpers: Mapping[str, Helper]) -> Summary:
     language = language_of(path)
     if language is None and b"\0" in data and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
         return Summary()  # A picture or the like, in a folder that a custom rule covers.
@@ -47,7 +61,10 @@ def summarise(path: str, data: bytes, settings: Settings) -> Summary:
     if is_minified(path, data):
         summary.warning = "skipped, because it is minified"
     elif language:
-        _add_source(summary, source := Source(lines.text, language, settings), lines)
+        inside = posixpath.relpath(path, settings.root)
+        _add_source(
+            summary, source := Source(inside, lines.text, language, settings, helpers), lines
+        )
         source.release()
     else:
         found = read_ignores(lines, lambda span: True)
@@ -61,18 +78,19 @@ def unchecked(reason: object) -> Summary:
     return Summary([Report(Location(), UNCHECKED.code, f"This file was not checked: {reason}.")])
 
 
+def _is_test(path: str) -> bool:
+    """Tests play providers that fail in every way, and log made-up keys."""
+    return bool(_TEST.search(path) or (_LIKELY_TEST.search(path) and not _ROUTE.search(path)))
+
+
 def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
-    for rule in RULES.values():
-        # A rule that is off still runs where an ignore comment may name it.
-        if (
-            not rule.is_opt_in
-            or rule.code in source.settings.selected
-            or source.has_text(b"tellwhy:")
-        ):
+    if not _is_test(source.path):
+        for rule in (each for each in RULES.values() if each.code in source.settings.selected):
             _add_rule(summary, rule, source, lines)
+        source.facts(responses)  # This finds the helpers, which other files may need.
+        summary.callees = {name: _reference(each) for name, each in callees(source)}
     summary.imports = _import_lines(source, lines)
-    for name, value in exports(source):
-        constant = _reference(value) if isinstance(value, Imported) else value
+    for name, constant in exports(source):
         if constant not in (known := summary.exports.setdefault(name, [])):
             known.append(constant)
     summary.ignores = list(read_ignores(lines, partial(_is_comment, source, lines)))
@@ -89,16 +107,12 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
     for found in rule.check(source):
         if isinstance(found, Violation):
             location = lines.of_node(found.node)
-            summary.reports.append(Report(location, rule.code, found.message, found.helper))
+            summary.reports.append(Report(location, rule.code, found.message))
         elif isinstance(found.constant, Imported):
-            if (
-                source.is_python
-                and not found.fallback
-                and found.constant.module in sys.stdlib_module_names
-            ):
+            if source.is_python and found.constant.module in sys.stdlib_module_names:
                 continue
             location, reference = lines.of_node(found.node), _reference(found.constant)
-            use = ImportedUse(location, rule.code, reference, found.text_after, found.fallback)
+            use = ImportedUse(location, rule.code, reference, found.text_after)
             imported_uses[use] = None
         elif message := rule.check_constant(found.constant, source.settings):
             summary.reports.append(Report(lines.of_node(found.node), rule.code, message))

@@ -56,15 +56,10 @@ def read_baseline(file: Path) -> Counter[Key]:
 def subtract(known: Counter[Key], result: Result, settings: Settings) -> tuple[list[Finding], int]:
     """The findings that are new, and how many entries of the baseline have since been fixed."""
     left, new = known.copy(), []
-
-    def accepts(finding: Finding) -> bool:
-        if is_known := left[key := _key(finding, settings)] > 0:
-            left[key] -= 1
-        return is_known
-
     for finding in result.findings:
-        # A finding in a helper may have been accepted at each of the helper's calls.
-        if not accepts(finding) and not (finding.calls and all(map(accepts, finding.calls))):
+        if left[key := _key(finding, settings)] > 0:
+            left[key] -= 1
+        else:
             new.append(finding)
     return new, sum(left[key] for key in _seen_again(known, result, settings))
 

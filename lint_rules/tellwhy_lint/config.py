@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tellwhy_lint.facts.names import snake
-from tellwhy_lint.findings import ConfigError, Description, LintError
-from tellwhy_lint.rules import RULES, hygiene
+from tellwhy_lint.findings import Description, LintError
+from tellwhy_lint.rules import RULES, hygiene, unapproved_link
 from tellwhy_lint.settings import Boundary, CustomRule, Globs, Layers, Settings
 
 _OURS, _PYPROJECT = "tellwhy.toml", "pyproject.toml"
@@ -47,7 +47,7 @@ class _CustomTable(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _LintTable(msgspec.Struct, forbid_unknown_fields=True):
-    select: list[Text] = msgspec.field(default_factory=lambda: ["ALL"])
+    select: list[Text] | None = None
     extend_select: list[Text] = []
     ignore: list[Text] = []
     per_file_ignores: dict[str, list[Text]] = {}
@@ -116,7 +116,7 @@ def load_settings(
         if key.startswith("--"):
             raise LintError(f"{key} {problem}") from None
         full = f"{config.table_name}.{key}".rstrip(".")
-        raise ConfigError(f"{config.file}: `{full}` {problem}") from None
+        raise LintError(f"{config.file}: `{full}` {problem}") from None
 
 
 def suggestion(given: str, known: Collection[str]) -> str:
@@ -140,7 +140,7 @@ def _settings(
     return Settings(
         root=root,
         file=config.file.as_posix() if config.file else None,
-        selected=_selected(table, rules, select, extend_select, ignore),
+        selected=_selected(table, rules, bool(links), select, extend_select, ignore),
         per_file_ignores=tuple(_per_file_ignores(table.per_file_ignores, rules, root)),
         excluded=Globs(
             [*table.exclude, *table.extend_exclude, *_NEVER_SOURCE], root, anywhere=True
@@ -202,15 +202,20 @@ def _normalised(value: object) -> object:
 def _selected(
     table: _LintTable,
     rules: Sequence[Description],
+    has_links: bool,
     select: Sequence[str],
     extend_select: Sequence[str],
     ignore: Sequence[str],
 ) -> frozenset[str]:
     """As in ruff: a flag wins over the file, then the more exact selector, and then `ignore`."""
+    # Approving a link asks for the rule about links, as a boundary asks for the one about imports.
+    optional = {c for c, rule in RULES.items() if not rule.is_default}
+    optional -= {unapproved_link.RULE.code} if has_links else set()
+    default = {rule.code: 0 for rule in rules if rule.code not in optional}
     chosen = {
         # The rules about the gate itself need no selecting: `select` must not hide a dead guard.
         **{rule.code: 0 for rule in hygiene.RULES},
-        **_codes("select", table.select, rules),
+        **(default if table.select is None else _codes("select", table.select, rules)),
     }
     for code, length in _codes("extend_select", table.extend_select, rules).items():
         chosen[code] = max(length, chosen.get(code, 0))
@@ -239,9 +244,6 @@ def _codes(key: str, selectors: Iterable[str], rules: Sequence[Description]) -> 
             raise _BadKey(
                 key, f"names `{selector}`, which is no rule. {suggestion(selector, known)}"
             )
-        if key.lstrip("-") == "select":
-            # A `select = ["ALL"]` that is older than a rule must not start to fail on it.
-            codes = [c for c in codes if c not in RULES or not RULES[c].is_opt_in] or codes
         lengths |= {code: max(len(prefix), lengths.get(code, 0)) for code in codes}
     return lengths
 
@@ -306,7 +308,7 @@ def _find_config(targets: Sequence[Path], given: Path | None) -> _Config:
         configs = [_read_config(file) for file in files if file.is_file()]
         with_table = [config for config in configs if config.table]
         if len(with_table) == 2:
-            raise ConfigError(f"Both {files[0]} and {files[1]} have a lint table. Keep only one.")
+            raise LintError(f"Both {files[0]} and {files[1]} have a lint table. Keep only one.")
         if with_table or files[0].is_file():
             return (with_table or configs)[0]
     return _Config(_root_without_config(folders))
@@ -348,8 +350,8 @@ def _read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
+        raise LintError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise LintError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+        raise LintError(f"{file} is not valid TOML: {error}.") from None

@@ -1,20 +1,27 @@
 """A finding, and the description of the rule behind it. Nothing here knows any one rule."""
 
+import re
 from dataclasses import dataclass
 
+import click
 import msgspec
 
-# The message of code that has a rule's shape and is fine all the same. It is never shown. But an
-# ignore comment on it counts as used, so a rule can grow more lenient and fail nobody's gate.
-EXEMPT = "exempt"
+# Controls, lone surrogates and the marks that reorder text on screen.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
-class LintError(Exception):
-    """A bad argument, path or baseline. Its text names the cause and the fix."""
+def printable(text: str) -> str:
+    """Replace what a terminal would obey. Newlines and tabs stay."""
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
-class ConfigError(LintError):
-    """The config file must be changed."""
+class LintError(click.ClickException):
+    """A bad argument, path, config or baseline. Its text names the cause and the fix."""
+
+    exit_code = 2
+
+    def format_message(self) -> str:
+        return printable(self.message)
 
 
 class Span(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
@@ -26,18 +33,10 @@ class Span(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
     end_column: int = 1
 
 
-class Helper(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A function that is handed an exception, at a call of it or else at the response in it."""
-
-    name: str
-    is_call: bool
-
-
 class Finding(msgspec.Struct, frozen=True, gc=False):
     """`source` holds the whole lines of `span`, or nothing if they must not be shown.
 
-    Findings of one rule with the same `cause` have one fix. `calls` are the calls that make a
-    finding of a helper function. `instead` replaces the rule's own advice.
+    Findings of one rule with the same `cause` have one fix. `instead` replaces the rule's advice.
     """
 
     filename: str
@@ -47,8 +46,6 @@ class Finding(msgspec.Struct, frozen=True, gc=False):
     source: str = ""
     cause: str = ""
     instead: str = ""
-    helper: Helper | None = None
-    calls: tuple["Finding", ...] = ()
 
 
 def position(finding: Finding) -> tuple[str, Span, str, str]:

@@ -6,14 +6,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from urllib.parse import quote
 
 import click
 
-from tellwhy._internal import printable
-from tellwhy_lint.findings import Description, Finding
+from tellwhy_lint.findings import Description, Finding, printable
 
 FORMATS = ("text", "json", "sarif", "github")
 
@@ -59,6 +58,12 @@ def fingerprint(finding: Finding) -> str:
     return hashlib.sha256(words.encode()).hexdigest()[:16]
 
 
+def version() -> str:
+    """Of whichever package installed the linter."""
+    found = (each for name in ("tellwhy-lint", "tellwhy") for each in distributions(name=name))
+    return next((each.version for each in found), "unknown")
+
+
 def _by_cause(findings: Sequence[Finding]) -> Iterable[list[Finding]]:
     groups: dict[object, list[Finding]] = {}
     for index, finding in enumerate(findings):
@@ -69,19 +74,18 @@ def _by_cause(findings: Sequence[Finding]) -> Iterable[list[Finding]]:
 def _text(group: list[Finding], rule: Description) -> str:
     finding, *others = group
     span = finding.span
-    place = click.style(_one_line(finding.filename), bold=True) + f":{span.row}:{span.column}:"
+    place = click.style(one_line(finding.filename), bold=True) + f":{span.row}:{span.column}:"
     code = click.style(finding.code, fg="red", bold=True)
-    lines = [f"{place} {code} {_one_line(finding.message)}", *_excerpt(finding)]
+    lines = [f"{place} {code} {one_line(finding.message)}", *_excerpt(finding)]
     names_a_cause = others and finding.cause not in (finding.message, rule.summary)
     for label, text in (
         ("also at", _places(others)),
         ("all from", finding.cause if names_a_cause else ""),
-        ("called at", _places(finding.calls)),
         ("why", rule.why),
         ("instead", finding.instead or rule.instead),
     ):
         if text:
-            lines.append(f"  {click.style(f'{label}:', fg='cyan')} {_one_line(text)}")
+            lines.append(f"  {click.style(f'{label}:', fg='cyan')} {one_line(text)}")
     return "\n".join(lines) + "\n"
 
 
@@ -106,7 +110,7 @@ def _excerpt(finding: Finding) -> Iterator[str]:
     yield f"{' ' * len(gutter)}| {click.style(marks, fg='red')}"
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return printable(text).replace("\n", " ")
 
 
@@ -155,7 +159,7 @@ def _sarif(
         results.append(_sarif_result(finding, f"{key[2]}:{seen[key]}"))
     driver = {
         "name": tool,
-        "version": version("tellwhy"),
+        "version": version(),
         "rules": [_sarif_rule(rule) for rule in rule_of.values()],
     }
     return {

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from tellwhy_lint.findings import Finding, Span, position
 from tellwhy_lint.rules.hygiene import UNEXPLAINED, UNUSED
@@ -33,9 +33,12 @@ def _row_of_code(lines: Lines, row: int) -> int:
 
 
 def apply_ignores(
-    path: str, findings: Iterable[Finding], ignores: Sequence[Ignore]
+    path: str, findings: Iterable[Finding], ignores: Sequence[Ignore], off: Container[str]
 ) -> Iterator[Finding]:
-    """The findings that no comment suppresses, and then the comments that are findings."""
+    """The findings that no comment suppresses, and then the comments that are findings.
+
+    The rules that are `off` have not run, so nothing is known of the comments that name them.
+    """
     ignores = sorted(ignores, key=lambda each: each.row)
     rows = [each.row for each in ignores]
     used: set[tuple[int, str]] = set()
@@ -53,6 +56,6 @@ def apply_ignores(
         if not ignore.codes or not ignore.has_reason:
             lacks = "reason" if ignore.codes else "code"
             yield ignore.location.finding(path, UNEXPLAINED.code, f"This ignore gives no {lacks}.")
-        if idle := [code for code in ignore.codes if (index, code) not in used]:
+        if idle := [c for c in ignore.codes if (index, c) not in used and c not in off]:
             message = f"There is no {' or '.join(idle)} here to ignore."
             yield ignore.location.finding(path, UNUSED.code, message)

@@ -1,7 +1,7 @@
 """A whole run: find the files, summarise each, and settle what spans them."""
 
 import gc
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,29 +9,44 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tellwhy_lint.findings import EXEMPT, Finding, LintError, position
+from tellwhy_lint.findings import Finding, LintError, position
 from tellwhy_lint.ignores import apply_ignores
-from tellwhy_lint.project.files import Files
-from tellwhy_lint.project.graph import Constants, Graph
+from tellwhy_lint.project.files import Files, Overlay, is_checked
+from tellwhy_lint.project.graph import Exports, Graph
 from tellwhy_lint.project.guards import dead_guards
 from tellwhy_lint.project.layers import check_layers
 from tellwhy_lint.project.summaries import Cache, Summaries
 from tellwhy_lint.rules import RULES
 from tellwhy_lint.rules.hygiene import UNCHECKED
 from tellwhy_lint.rules.tier_import import crossings
-from tellwhy_lint.rules.upstream_detail_leak import move_into_helpers
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Location, Summary
+from tellwhy_lint.summary import Helper, Location, Summary
 from tellwhy_lint.syntax.parsing import language_of
+
+_OTHER_LANGUAGES = {
+    **{f".{name.lower()}": name for name in ("Astro", "Dart", "Go", "Java", "Lua", "PHP")},
+    **{f".{name.lower()}": name for name in ("C", "Scala", "Svelte", "Swift", "Vue")},
+    ".cpp": "C++",
+    ".cs": "C#",
+    ".ex": "Elixir",
+    ".ipynb": "Jupyter",
+    ".kt": "Kotlin",
+    ".rb": "Ruby",
+    ".rs": "Rust",
+}
 
 
 @dataclass(frozen=True)
 class Result:
-    """Paths are absolute. `warnings` tells, by path, what was left out or checked only in part."""
+    """Paths are absolute. `warnings` tells, by path, what was left out or checked only in part.
+
+    `skipped` counts the source files in each language that the rules cannot read.
+    """
 
     checked: list[str]
     findings: list[Finding]
     warnings: dict[str, str]
+    skipped: Counter[str]
 
 
 def resolve_targets(paths: Sequence[Path]) -> list[Path]:
@@ -57,70 +72,83 @@ def _without_the_collector() -> Iterator[None]:
 def check(
     targets: Sequence[Path],
     settings: Settings,
+    cache: Cache,
     *,
-    cache_folder: Path | None = None,
+    overlay: Overlay,
     force_exclude: bool = False,
 ) -> Result:
-    files, cache = Files(settings), Cache(cache_folder, settings)
-    paths, warnings = _discover(targets, files, settings, force_exclude)
+    files = Files(settings, overlay)
+    paths, skipped, warnings = _discover(targets, files, settings, force_exclude)
     reason = "This folder was not checked: it cannot be read"
     findings = [
         Location().finding(p, UNCHECKED.code, f"{reason}.") for p in _closed(files, targets)
     ]
-    summaries = Summaries(settings, cache)
+    summaries = Summaries(files, settings, cache)
     summaries.read(paths)
     graph = Graph(files, summaries, settings)
-    constants = Constants(graph)
+    _apply_helpers(paths, graph, summaries)
+    exports, off = Exports(graph), RULES.keys() - settings.selected
     crossed = defaultdict(list)
-    for boundary in settings.boundaries:
-        for finding in crossings(graph, boundary, paths):
-            crossed[finding.filename].append(finding)
-    for layers in settings.layers:
-        if any(map(layers.package.matches, paths)):
-            members = list(filter(layers.package.matches, files.walk(settings.root, language_of)))
-            summaries.read(members)
-            for finding in check_layers(graph, layers, members):
-                crossed[finding.filename].append(finding)
-    helpers: list[Finding] = []
+    for finding in _bad_imports(paths, files, graph, settings):
+        crossed[finding.filename].append(finding)
     for path in paths:
         summary = summaries.of(path)
-        found = [*_findings_in(path, summary, constants, settings), *crossed[path]]
-        helpers += (each for each in found if each.helper and not each.helper.is_call)
-        findings += apply_ignores(path, _distinct(found), summary.ignores)
+        found = [*_findings_in(path, summary, exports, settings), *crossed[path]]
+        findings += apply_ignores(path, _distinct(found), summary.ignores, off)
         warnings |= {path: summary.warning} if summary.warning else {}
     findings += set(dead_guards(files, settings, paths))
     cache.save()
-    chosen = [each for each in findings if settings.reports(each.code, each.filename)]
-    reported = [
-        _with_advice(each, settings)
-        for each in move_into_helpers(chosen, helpers)
-        if each.message != EXEMPT
-    ]
-    return Result(paths, sorted(reported, key=position), warnings | graph.scripts.broken)
+    chosen = [_with_advice(f, settings) for f in findings if settings.reports(f.code, f.filename)]
+    return Result(paths, sorted(chosen, key=position), warnings | graph.scripts.broken, skipped)
 
 
 def _discover(
     targets: Sequence[Path], files: Files, settings: Settings, force_exclude: bool
-) -> tuple[list[str], dict[str, str]]:
-    def wanted(path: str) -> bool:
-        if language_of(path):
-            return True
-        # The config holds each pattern, so it would match them all.
-        return path != settings.file and any(r.paths.matches(path) for r in settings.custom_rules)
-
-    paths: set[str] = set()
+) -> tuple[list[str], Counter[str], dict[str, str]]:
+    found: set[str] = set()
     warnings = {}
-    for target in targets:
-        path = target.as_posix()
-        if force_exclude and files.is_left_out(path):
+    for path in map(Path.as_posix, targets):
+        if (force_exclude and files.is_left_out(path)) or files.overlay.get(path, b"") is None:
             continue
-        if target.is_dir():
-            paths.update(files.walk(path, wanted))
-        elif wanted(path):
-            paths.add(path)
-        elif not force_exclude:
+        if Path(path).is_dir():
+            found.update(files.walk(path, lambda f: is_checked(f, settings) or _other_language(f)))
+        elif is_checked(path, settings) or force_exclude:
+            found.add(path)
+        else:
             warnings[path] = "skipped, because it is not Python, TypeScript or JavaScript"
-    return sorted(paths), warnings
+    skipped = Counter(filter(None, map(_other_language, found)))
+    return sorted(path for path in found if is_checked(path, settings)), skipped, warnings
+
+
+def _other_language(path: str) -> str | None:
+    return _OTHER_LANGUAGES.get(path[path.rfind(".") :].lower())
+
+
+def _apply_helpers(paths: list[str], graph: Graph, summaries: Summaries) -> None:
+    """Read again the files that call another file's response helper.
+
+    The files that they import from go first, because a helper may wrap a third file's helper.
+    """
+    exports = Exports(graph)
+    graph.read_callees(paths)
+    for path in paths:
+        exports.helpers_of(path)
+    for batch in (sorted(exports.visited), paths):
+        graph.read_callees(batch)
+        summaries.read_with({path: found for path in batch if (found := exports.helpers_of(path))})
+        exports = Exports(graph)
+
+
+def _bad_imports(
+    paths: list[str], files: Files, graph: Graph, settings: Settings
+) -> Iterator[Finding]:
+    for boundary in settings.boundaries:
+        yield from crossings(graph, boundary, paths)
+    for layers in settings.layers:
+        if any(map(layers.package.matches, paths)):
+            members = list(filter(layers.package.matches, files.walk(settings.root, language_of)))
+            graph.read_ahead(members, lambda path: False)
+            yield from check_layers(graph, layers, members)
 
 
 def _closed(files: Files, targets: Sequence[Path]) -> list[str]:
@@ -128,32 +156,25 @@ def _closed(files: Files, targets: Sequence[Path]) -> list[str]:
 
 
 def _findings_in(
-    path: str, summary: Summary, constants: Constants, settings: Settings
+    path: str, summary: Summary, exports: Exports, settings: Settings
 ) -> Iterator[Finding]:
     for report in summary.reports:
-        yield report.location.finding(path, report.code, report.message, helper=report.helper)
+        yield report.location.finding(path, report.code, report.message)
     for use in summary.imported_uses:
-        fallback = use.fallback
-        for value in constants.values(path, use.reference):
+        for value in exports.values(path, use.reference):
+            if isinstance(value, Helper):
+                continue
             whole = value + use.text_after if isinstance(value, str) else value
             if message := RULES[use.code].check_constant(whole, settings):
-                cause, fallback = constants.home(path, use.reference), ""
+                cause = exports.home(path, use.reference)
                 yield use.location.finding(path, use.code, message, cause)
-        if fallback:
-            yield use.location.finding(path, use.code, fallback)
 
 
 def _distinct(findings: Iterable[Finding]) -> Iterable[Finding]:
     """One finding of a rule to a line: a fault often shows in a call and in the one around it."""
     first: dict[tuple[str, int], Finding] = {}
     for finding in sorted(findings, key=lambda each: (each.span.row, each.span.column)):
-        known = first.setdefault(key := (finding.code, finding.span.row), finding)
-        if known.message == EXEMPT != finding.message:
-            # Baselines and ignore comments know a line's finding by the rows of its first.
-            is_alike = known.span.end_row == finding.span.end_row
-            first[key] = (
-                finding if is_alike else replace(finding, span=known.span, source=known.source)
-            )
+        first.setdefault((finding.code, finding.span.row), finding)
     return first.values()
 
 

@@ -7,31 +7,62 @@ from itertools import accumulate
 import msgspec
 from tree_sitter import Node
 
-from tellwhy_lint.findings import Finding, Helper, Span
+from tellwhy_lint.findings import Finding, Span
 
 
 class Location(msgspec.Struct, frozen=True, array_like=True, gc=False):
     span: Span = Span()
     source: str = ""
 
-    def finding(
-        self, path: str, code: str, message: str, cause: str = "", helper: Helper | None = None
-    ) -> Finding:
-        return Finding(path, self.span, code, message, self.source, cause, helper=helper)
+    def finding(self, path: str, code: str, message: str, cause: str = "") -> Finding:
+        return Finding(path, self.span, code, message, self.source, cause)
 
 
-class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Something in another module. `path` leads to it, and is empty for the module itself."""
+class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=True):
+    """Something in another module. `path` leads to it, and is empty for the module itself.
+
+    What a function returns stands for the function as a constant does, and `is_result` marks that.
+    """
 
     module: str
     path: tuple[str, ...] = ()
+    is_result: bool = False
+
+
+class Slot(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A helper's parameter. With a `field`, only that field of the argument is used."""
+
+    position: int
+    name: str
+    field: str = ""
+
+
+class Helper(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=True):
+    """What a function of the project does with its arguments to make a response.
+
+    An argument becomes the whole body, a part of it, or the status. `codes` are the statuses that
+    the function fixes itself. An envelope helper builds the error body around its arguments. One
+    that does not `respond` only returns a body, which may or may not be sent. An HTTP error is
+    a subclass of a framework's exception.
+    """
+
+    bodies: tuple[Slot, ...] = ()
+    parts: tuple[Slot, ...] = ()
+    statuses: tuple[Slot, ...] = ()
+    codes: tuple[int, ...] = ()
+    is_error: bool = False
+    is_envelope: bool = False
+    responds: bool = True
+    is_http_error: bool = False
+
+
+Export = int | str | Reference | Helper
 
 
 class Report(msgspec.Struct, frozen=True, array_like=True, gc=False):
     location: Location
     code: str
     message: str
-    helper: Helper | None = None
 
 
 class ImportedUse(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -41,7 +72,6 @@ class ImportedUse(msgspec.Struct, frozen=True, array_like=True, gc=False):
     code: str
     reference: Reference
     text_after: str
-    fallback: str
 
 
 class ImportLine(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -70,12 +100,16 @@ class Ignore(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Summary(msgspec.Struct, array_like=True, gc=False):
-    """`warning` tells of a file that was checked only in part, or left out on purpose."""
+    """`callees` are the imported functions that it calls, by the name that it calls them.
+
+    `warning` tells of a file that was checked only in part, or left out on purpose.
+    """
 
     reports: list[Report] = []
     imported_uses: list[ImportedUse] = []
     imports: list[ImportLine] = []
-    exports: dict[str, list[int | str | Reference]] = {}
+    exports: dict[str, list[Export]] = {}
+    callees: dict[str, Reference] = {}
     ignores: list[Ignore] = []
     warning: str = ""
 

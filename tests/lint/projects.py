@@ -6,7 +6,7 @@ from textwrap import dedent
 
 from click.testing import CliRunner
 
-from tellwhy_services.cli import main
+from tellwhy_lint.cli import main
 
 A_502 = "abort(502)\n"
 BOUNDARY = '[[lint.boundaries]]\nfrom = ["app/server"]\nforbid = ["app/worker"]\n'
@@ -29,19 +29,20 @@ class Project:
             path.write_bytes(content if isinstance(content, bytes) else dedent(content).encode())
         return self
 
-    def run(self, *args):
-        return CliRunner().invoke(main, ["lint", *map(str, args)], catch_exceptions=False)
+    def run(self, *args, stdin=None):
+        return CliRunner().invoke(main, list(map(str, args)), stdin, catch_exceptions=False)
 
-    def findings(self, *args):
-        result = self.run("--json", *args)
+    def findings(self, *args, stdin=None):
+        result = self.run("--json", *args, stdin=stdin)
         assert result.exit_code in (0, 1), result.stderr
         findings = json.loads(result.stdout)
         assert result.exit_code == bool(findings)
         return findings
 
-    def found(self, *args):
+    def found(self, *args, stdin=None):
         """Each finding as `file:row code`."""
-        return [f"{f['filename']}:{f['location']['row']} {f['code']}" for f in self.findings(*args)]
+        findings = self.findings(*args, stdin=stdin)
+        return [f"{f['filename']}:{f['location']['row']} {f['code']}" for f in findings]
 
     def refusal(self, *args):
         result = self.run(*args)

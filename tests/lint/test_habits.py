@@ -1,24 +1,23 @@
 """What people expect of any linter."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 from tellwhy_lint.rules import RULES
-from tellwhy_services.cli import lint
-from tellwhy_services.errors import InputError, SetupError
 from tests.lint.projects import A_502, BOUNDARY
 
 REPOSITORY = Path(__file__).parents[2]
-SWALLOWED = "try:\n    work()\nexcept Exception:\n    pass\n"
+SWALLOWED = "try:\n    httpx.post(url)\nexcept Exception:\n    pass\n"
 
 
 @pytest.mark.parametrize("code", [code for code, rule in RULES.items() if rule.bad])
 def test_the_bad_example_is_reported_and_the_good_one_is_not(project, code):
     rule = RULES[code]
-    config = f'[lint]\nextend_select = ["TW010"]\napproved_links = ["https://acme.example/dashboard"]\n{BOUNDARY}'
+    config = (
+        f'[lint]\nselect = ["ALL"]\napproved_links = ["https://acme.example/dashboard"]\n{BOUNDARY}'
+    )
     project.write({"tellwhy.toml": config, "app/worker/retries.py": "", "app/worker/jobs.py": ""})
     assert rule.bad.split("\n")[-2] in project.run("--explain", code).stdout
     project.write({"app/server/routes.py": rule.bad})
@@ -33,7 +32,7 @@ def test_a_finding_shows_the_line_the_reason_and_the_fix(project):
 
 
 def test_rules_and_files_are_chosen_as_in_ruff(project):
-    names = ("a.py", "old/b.py", "tests/c.py", "ignored.py", "node_modules/d.py")
+    names = ("a.py", "old/b.py", "legacy/c.py", "ignored.py", "node_modules/d.py")
     project.write(dict.fromkeys(names, A_502 + SWALLOWED) | {".gitignore": "ignored.py\n"})
     (project.folder / ".git").mkdir()
     config = """
@@ -41,7 +40,7 @@ def test_rules_and_files_are_chosen_as_in_ruff(project):
         select = ["TW00"]
         ignore = ["TW009"]
         extend-exclude = ["old"]
-        per-file-ignores = { "tests/*" = ["TW001"] }
+        per-file-ignores = { "legacy/*" = ["TW001"] }
     """
     assert project.write({"pyproject.toml": config}).found() == ["a.py:1 TW001"]
     assert project.found("--select", "TW009", "old/b.py") == ["old/b.py:4 TW009"]
@@ -87,6 +86,15 @@ def test_the_cache_notices_a_change_in_another_file(project):
     crossing, status = project.findings("app/server/a.py")
     assert (crossing["code"], status["code"]) == ("TW003", "TW001")
     assert "app/shared.py" in crossing["message"]
+
+
+def test_a_helper_is_followed_through_files_that_are_not_checked(project):
+    wrapper = "import { send } from './io';\nexport const no = (out, body) => send(out, 400, body);"
+    project.write({"a.ts": "import { no } from './lib';\nno(x, { error: 'no' });"})
+    project.write({"lib/index.ts": "export * from './no';", "lib/no.ts": wrapper})
+    assert project.write({"lib/io.ts": "export function send(a, b, c) {}"}).found("a.ts") == []
+    project.write({"lib/io.ts": "export function send(a, b, c) { a.status(b).json(c); }"})
+    assert project.found("a.ts") == project.found() == ["a.ts:2 TW002"]
 
 
 def test_sarif_and_github_name_the_place(project):
@@ -155,9 +163,9 @@ def test_findings_with_one_cause_read_as_one(project):
 
 
 def test_a_long_first_run_has_statistics_and_says_how_to_adopt_the_gate(project):
-    assert "--write-baseline" not in project.write({"a.py": SWALLOWED}).run().stderr
+    assert "--write-baseline" not in project.write({"a.py": "log.info(api_key)"}).run().stderr
     result = project.write({"b.py": A_502 * 30}).run("--statistics")
-    assert result.stdout.split() == ["30", "TW001", "no-502", "1", "TW009", "swallowed-error"]
+    assert result.stdout.split() == ["30", "TW001", "no-502", "1", "TW004", "secret-in-telemetry"]
     assert (result.exit_code, "--write-baseline" in result.stderr) == (1, True)
     assert project.findings("--statistics")[0] == {"code": "TW001", "name": "no-502", "count": 30}
 
@@ -171,41 +179,62 @@ def test_advice_fits_the_language_and_the_projects_own_helper(project):
     assert ("`problem(" in in_python, "`sendProblem(" in in_script) == (True, True)
 
 
-def test_our_own_gate_fails_on_each_planted_fault(project):
-    for folder in ("telemetry", "services", "lint_rules"):
-        skip = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(REPOSITORY / folder, project.folder / folder, ignore=skip)
-    shutil.copy(REPOSITORY / "pyproject.toml", project.folder)
-    assert project.found() == []
-
-    app = project.folder / "services/tellwhy_services/gateway/app.py"
-    clean = app.read_text(encoding="utf-8")
-    for code, planted in [
+def test_our_own_config_holds_each_planted_fault(project, monkeypatch):
+    planted = [
         ("TW001", "answer = JSONResponse({}, status_code=502)"),
         ("TW002", 'answer = JSONResponse({"error": "no"}, status_code=400)'),
         ("TW003", "from tellwhy_services.worker import Client"),
-        ("TW010", "got = httpx2.get(url)\nif got.is_error:\n    raise OSError(got.status_code)"),
         ("TW003", "from tellwhy_services.store import schema"),
-        ("TW003", "from tellwhy._errors.reasons import REASONS"),
-    ]:
-        app.write_text(f"{clean}{planted}\n", encoding="utf-8")
-        assert {finding["code"] for finding in project.findings()} == {code}
+        ("TW003", "from tellwhy._errors import codes"),
+        ("TW010", "if got.is_error: raise OSError(got.status_code)"),
+    ]
+    monkeypatch.chdir(REPOSITORY)
+    name, text = "services/tellwhy_services/gateway/new.py", "got = httpx2.post(url)\n"
+    text += "\n".join(line for _, line in planted)
+    found = project.found("--stdin-filename", name, "--no-cache", stdin=text)
+    assert found == [f"{name}:{row} {code}" for row, (code, _) in enumerate(planted, 2)]
 
 
-@pytest.mark.parametrize(
-    ("files", "args", "family"),
-    [
-        ({}, ["missing.py"], InputError),
-        ({}, ["--select", "TW999"], InputError),
-        ({"tellwhy-baseline.json": "["}, [], InputError),
-        ({"tellwhy.toml": '[lint]\nselect = ["TW999"]'}, [], SetupError),
-        ({"tellwhy.toml": "[lint"}, [], SetupError),
-    ],
-)
-def test_only_a_bad_config_is_an_error_of_the_setup(project, files, args, family):
-    project.write(files)
-    with pytest.raises(family):
-        lint.command.main(args, standalone_mode=False)
+def test_only_the_precise_rules_are_on_by_default_and_all_means_all(project):
+    project.write({"a.py": "\n".join(rule.bad for rule in RULES.values() if rule.code < "TW1")})
+
+    def codes(*flags):
+        return sorted({finding["code"][2:] for finding in project.findings(*flags)})
+
+    assert codes() == ["001", "002", "004", "005"]
+    assert codes("--extend-select", "TW008") == ["001", "002", "004", "005", "008"]
+    assert codes("--select", "ALL") == [f"{n:03}" for n in range(1, 11) if n != 3]
+    project.write({"tellwhy.toml": '[lint]\napproved_links = ["https://acme.example"]'})
+    assert codes() == ["001", "002", "004", "005", "007"]
+
+
+def test_an_ignore_for_a_rule_that_is_off_is_left_alone(project):
+    project.write({"a.py": "x = 1  # tellwhy: ignore[TW008] it was logged twice\n"})
+    assert project.found() == []
+    assert project.found("--extend-select", "TW008") == ["a.py:1 TW102"]
+
+
+def test_tests_may_play_a_provider_but_a_route_named_test_is_checked(project):
+    tests = ("tests/a.py", "test_a.py", "web/a.spec.ts", "web/__mocks__/a.js", "llm-mock.js")
+    project.write(dict.fromkeys((*tests, "app/api/test/route.ts", "latest.py"), "res.status(502)"))
+    assert project.found() == ["app/api/test/route.ts:1 TW001", "latest.py:1 TW001"]
+
+
+def test_it_says_which_source_files_it_cannot_read(project):
+    project.write(dict.fromkeys(("a.go", "b/c.go", "d.vue", "notes.md", "node_modules/e.go"), ""))
+    assert "skipped 3 source files in other languages: 2 in Go, 1 in Vue." in project.run().stderr
+
+
+def test_an_editor_can_check_text_that_is_not_saved(project):
+    saved = {"app/server/a.py": "", "app/codes.py": "DOWN = 502\n", "app/worker/jobs.py": ""}
+    project.write(saved | {"tellwhy.toml": f'[lint]\nextend_exclude = ["old"]\n{BOUNDARY}'})
+    text = "import app.worker.jobs\nfrom app.codes import DOWN\nabort(DOWN)\n"
+    for name in ("app/server/a.py", "app/server/new/b.py"):
+        found = project.found("--stdin-filename", name, "-", stdin=text)
+        assert found == [f"{name}:1 TW003", f"{name}:3 TW001"]
+    assert project.found() == []
+    assert project.found("--stdin-filename", "old/a.py", "--force-exclude", stdin=A_502) == []
+    assert "--stdin-filename" in project.refusal("-")
 
 
 @pytest.mark.parametrize("first", ["unknown()", '"{}"'])

@@ -61,38 +61,46 @@ UNKNOWN = "\N{HORIZONTAL ELLIPSIS}"
 
 _EVENT_PREFIX = re.compile(r"\s*(event:.*\n)?(data:)?\s*")
 _JSON_TOKEN = re.compile(r"""(["'])((?:(?!\1).)*)\1(\s*:\s*(?!null\b|\s))?|[{}\[\]]""")
-_HEADER_NAME = re.compile(r"(?i)x(-[a-z]+)+|(proxy-)?authorization|(set-)?cookie|api-key")
 _MAX_JSON_LENGTH = 10_000
 _MAX_LAYERS = 6
 
 
-def shapes_of(source: Source, bodies: Iterable[Value]) -> Iterator[str | Imported]:
-    """Each body as JSON text that shows its keys, whether it is written as an object or as text."""
+def whole_bodies(source: Source, bodies: Iterable[Value]) -> Iterator[Value]:
+    """All that a body is as a whole: also what is spread into it, or framed as an event."""
     waiting, seen = list(bodies), set()
     for _ in range(_MAX_LAYERS):
         # Each value is read once: text that is built from itself leads back to it in many ways.
-        found = [each for each in source.flow.reach(waiting) if each not in seen]
+        found = [v for v in source.flow.reach(waiting, stop=source.is_envelope) if v not in seen]
         seen.update(found)
         waiting = []
         for value in found:
+            yield value
             match value:
-                case Imported():
-                    yield value
-                case Literal(str(text)):
-                    yield text
                 case Record(fields):
-                    yield _keys_as_json(fields)
                     waiting += (field for key, field in fields if key == SPREAD)
-                case Call(_, _, fields) if is_construction(value) and not source.is_envelope(value):
-                    yield _keys_as_json(fields)
                 case Items([Literal() | Call() as chunk]) if _is_bytes(source, chunk):  # For WSGI.
                     waiting.append(chunk)
                 case Text(parts):
-                    yield (text := "".join(spell(source, parts)))
-                    if _EVENT_PREFIX.fullmatch(text.replace(UNKNOWN, "").replace("%s", "")):
-                        waiting += parts
+                    text = "".join(spell(source, parts)).replace(UNKNOWN, "").replace("%s", "")
+                    waiting += parts if _EVENT_PREFIX.fullmatch(text) else ()
         if not waiting:
             return
+
+
+def shapes_of(source: Source, bodies: Iterable[Value]) -> Iterator[str | Imported]:
+    """Each body as JSON text that shows its keys, whether it is written as an object or as text."""
+    for value in whole_bodies(source, bodies):
+        match value:
+            case Imported():
+                yield value
+            case Literal(str(text)):
+                yield text
+            case Record(fields):
+                yield _keys_as_json(fields)
+            case Call(_, _, fields) if is_construction(value) and not source.is_envelope(value):
+                yield _keys_as_json(fields)
+            case Text(parts):
+                yield "".join(spell(source, parts))
 
 
 def _is_bytes(source: Source, chunk: Value) -> bool:
@@ -122,10 +130,6 @@ def has_error_key(text: str) -> bool:
         if depth == 1 and token[2] == "error" and token[3]:
             return True
     return False
-
-
-def is_header_name(text: str) -> bool:
-    return _HEADER_NAME.fullmatch(text) is not None
 
 
 def spell(source: Source, parts: Iterable[Value], depth: int = 0) -> Iterator[str]:

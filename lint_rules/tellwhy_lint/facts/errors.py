@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from tellwhy_lint.facts.names import last_word, name_of, snake, vocabulary
+from tree_sitter import Node
+
+from tellwhy_lint.facts.names import last_word, name_of, snake
 from tellwhy_lint.facts.source import Source
+from tellwhy_lint.syntax.control_flow import ancestors
 from tellwhy_lint.syntax.values import (
     Call,
     Catch,
@@ -17,8 +20,7 @@ from tellwhy_lint.syntax.values import (
 )
 
 _ERROR_TYPE = re.compile(r"(Error|Exception)\b(?![\[<])")
-UNTYPED = ("", "any", "unknown", "Any", "object")
-_ERROR_NAMES = vocabulary("err exc ex exception error")
+_UNTYPED = ("", "any", "unknown", "Any", "object")
 # Its text is the sentence, which is written for the customer.
 _CLASSIFIED = "Failure"
 
@@ -35,17 +37,39 @@ def handlers(source: Source) -> Iterator[Catch]:
                 yield Catch(node, node.child_by_field_name("body") or node, name, Caught())
 
 
+def handler_around(source: Source, node: Node) -> Catch | None:
+    [by_node] = source.facts(_handlers_by_node)
+    return next((by_node[up.id] for up in ancestors(node) if up.id in by_node), None)
+
+
+def _handlers_by_node(source: Source) -> Iterator[dict[int, Catch]]:
+    yield {handler.node.id: handler for handler in source.facts(handlers)}
+
+
+def guarded_by(handler: Node) -> Node:
+    """The body of the `try`, or the promise before `.catch`."""
+    holder = handler.parent or handler
+    if holder.type == "arguments" and holder.parent:
+        holder = holder.parent.child_by_field_name("function") or holder
+    return holder.child_by_field_name("object") or holder.child_by_field_name("body") or holder
+
+
 def is_exception(source: Source, value: Value) -> bool:
     """Whether this very value is an exception. It is not followed through variables."""
     match value:
         case Caught(types):
             return not types or any(source.name(each) != _CLASSIFIED for each in types)
         case Parameter(name, position, annotation, function):
-            if annotation not in UNTYPED:
+            if annotation not in _UNTYPED:
                 return bool(_ERROR_TYPE.search(annotation))
-            if last_word(name) in _ERROR_NAMES and (name != "error" or not source.is_python):
+            if (function.id, position) in source.facts(_error_parameters):
                 return True
-            return (function.id, position) in source.facts(_error_parameters)
+            # A parameter named `error` is as often a message, unless it is used as an exception.
+            if last_word(name) in ("err", "exc", "ex", "exception"):
+                return True
+            is_named = last_word(name) in ("e", "error")
+            uses = rf"\b{re.escape(name)}(?:\??\.(?:message|stack|args)\b| instanceof )|str\(e\)"
+            return is_named and re.search(uses, source.reader.text(function)) is not None
         case Member(owner, "cause" | "__cause__" | "__context__"):
             return holds_exception(source, owner)
         case Call(Member(owner, "exception"), []):  # Of a task, or `sys.exception()`.
@@ -64,14 +88,20 @@ def _error_parameters(source: Source) -> Iterator[tuple[int, int]]:
     """The function and position of each parameter that a framework fills with an error."""
     for handler in source.facts(handlers):
         yield handler.node.id, 0
-    for call in source.calls(("on", "once", "use", "setErrorHandler", "onError").__contains__):
-        match call:
-            case Call(Member(_, "on" | "once"), [Literal("error"), Definition(node)]):
+    for call in source.calls(("on", "once").__contains__):
+        match call.args:
+            case [Literal("error"), Definition(node)]:
                 yield node.id, 0
-            case Call(Member(_, "setErrorHandler" | "onError"), [Definition(node)]):
-                yield node.id, 0
-            case Call(_, [*_, Definition(node)]) if len(source.scopes.around(node).parameters) == 4:
-                yield node.id, 0
+    yield from source.facts(app_error_handlers)
+
+
+def app_error_handlers(source: Source) -> Iterator[tuple[int, int]]:
+    """The functions that turn any route's exception into a response, and where they take it."""
+    for call in source.calls(("use", "setErrorHandler", "onError").__contains__):
+        for found in source.flow.origins(call.args[-1]) if call.args else ():
+            if isinstance(found, Definition):
+                if name_of(call) != "use" or len(source.scopes.around(found.node).parameters) == 4:
+                    yield found.node.id, 0
     for scope, decorators in source.decorators.items():
         for decorator in map(name_of, decorators):
             if snake(decorator).endswith(("errorhandler", "exception_handler")):

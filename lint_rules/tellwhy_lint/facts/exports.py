@@ -1,4 +1,4 @@
-"""What a file imports, and the constants that other files can import from it."""
+"""What a file imports, and the constants and helpers that other files can import from it."""
 
 import posixpath
 import re
@@ -11,15 +11,16 @@ from tree_sitter import Node
 from tellwhy_lint.facts.constants import (
     UNKNOWN,
     code_of,
-    is_header_name,
     shapes_of,
     spell,
     texts_in,
 )
+from tellwhy_lint.facts.flow import SELF
 from tellwhy_lint.facts.frameworks import STATUS_KEYS
 from tellwhy_lint.facts.names import name_of, snake
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
+from tellwhy_lint.summary import Export, Reference
 from tellwhy_lint.syntax.script import DEFAULT_EXPORT
 from tellwhy_lint.syntax.values import (
     ANY,
@@ -43,7 +44,7 @@ _RELEVANT = [
     for each in (b"502", b"bad_?gate", b"://", b"mailto:", rb"""error(?<!\werror)["']?\s*[:=,}]""")
 ]
 _SETS_A_STATUS = re.compile(rb"[sS]tatus|STATUS|[cC]ode|CODE|super|__init__")
-_QUOTED = re.compile(r"""["']([\w-]+)["']""")
+_CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
 _WORD = re.compile(r"[\w$]+")
 _MAX_ALIAS_BYTES = 200
 _MAX_FUNCTION_BYTES = 2000
@@ -60,6 +61,21 @@ def imports(source: Source) -> Iterator[Import]:
             case (Call(_, [first, *_]) | Call(_, [], [(_, first), *_])) as call:
                 for name in source.flow.strings(first) or _built_name(source, first):
                     yield from (Import(node, each) for each in _loaded(source, call, name))
+
+
+def callees(source: Source) -> Iterator[tuple[str, Imported]]:
+    """The imported functions that it calls, each with the text that calls it."""
+    code, roots = source.reader.source, {*SELF, *source.facts(_imported_names)[0]}
+    roots |= set() if source.is_python else source.scopes.module.bindings.keys()
+    found: dict[bytes, Node] = {}
+    for node in source.nodes["call"]:
+        if (hit := _CALLEE.match(code, node.start_byte)) and hit[1] not in found:
+            if hit[2].decode() in roots and source.callee_text(node) == hit[1].decode():
+                found[hit[1]] = node
+    for text, node in found.items():
+        if isinstance(call := source.reader.value(node), Call):
+            origins = source.flow.origins(call.callee)
+            yield from ((text.decode(), each) for each in origins if isinstance(each, Imported))
 
 
 def _built_name(source: Source, name: Value) -> list[str]:
@@ -85,7 +101,7 @@ def _loaded(source: Source, call: Call, name: str) -> Iterator[Imported]:
     yield from [Imported(module, (member,)) for member in members] or [Imported(module)]
 
 
-def exports(source: Source) -> Iterator[tuple[str, int | str | Imported]]:
+def exports(source: Source) -> Iterator[tuple[str, Export]]:
     """Each constant under its dotted name. A default export and its fields have no first name."""
     bindings = [
         (name, binding, _is_relevant(source, binding.node))
@@ -102,12 +118,8 @@ def exports(source: Source) -> Iterator[tuple[str, int | str | Imported]]:
             words = _WORD.findall(source.reader.text(node))
             if not relevant_names.isdisjoint(words):
                 yield from _constants(source, path, binding.read())
-            elif (is_header := _has_header_name(source, node)) or _could_be_an_alias(source, node):
-                yield from _constants(source, path, binding.read(), with_text=is_header)
-
-
-def _has_header_name(source: Source, definition: Node) -> bool:
-    return any(map(is_header_name, _QUOTED.findall(source.reader.text(definition))))
+            elif _could_be_an_alias(source, node):
+                yield from _constants(source, path, binding.read(), with_text=False)
 
 
 def _could_be_an_alias(source: Source, definition: Node) -> bool:
@@ -133,10 +145,12 @@ def _is_relevant(source: Source, node: Node) -> bool:
 
 def _relevant_offsets(source: Source) -> Iterator[int]:
     code = source.reader.source.lower()
-    for offset in sorted(hit.start() for each in _RELEVANT for hit in each.finditer(code)):
+    offsets = [scope.node.start_byte for scope in source.own_helpers]
+    for offset in (hit.start() for each in _RELEVANT for hit in each.finditer(code)):
         node = source.root.descendant_for_byte_range(offset, offset + 1)
         if node is None or not _is_prose_or_a_variable(source, node):
-            yield offset
+            offsets.append(offset)
+    return iter(sorted(offsets))
 
 
 def _is_prose_or_a_variable(source: Source, node: Node) -> bool:
@@ -152,12 +166,14 @@ def _is_prose_or_a_variable(source: Source, node: Node) -> bool:
 
 def _constants(
     source: Source, path: tuple[str, ...], value: Value, *, with_text: bool = True
-) -> Iterator[tuple[str, int | str | Imported]]:
+) -> Iterator[tuple[str, Export]]:
     name, values = ".".join(path), [value]
     if isinstance(value, Derived) or (isinstance(value, Literal) and not with_text):
         return
-    for origin in source.flow.origins(value):
+    for origin in (itself := source.flow.origins(value)):
         if isinstance(origin, Definition):
+            if helper := source.own_helpers.get(source.scopes.around(origin.node)):
+                yield name, helper
             values += _stands_for(source, origin)
         if len(path) < _MAX_MEMBER_DEPTH:
             for key, member in _members(source, origin):
@@ -166,7 +182,7 @@ def _constants(
         if code := code_of(origin):
             yield name, code
         elif isinstance(origin, Imported):
-            yield name, origin
+            yield name, Reference(origin.module, origin.path, is_result=origin not in itself)
     if isinstance(value, Literal):
         texts: Iterable[object] = [value.value]
     elif with_text:
@@ -178,7 +194,7 @@ def _constants(
 
 def _is_asked_about(text: str) -> bool:
     lowered = text.lower().encode()
-    return is_header_name(text) or any(each.search(lowered) for each in _RELEVANT)
+    return any(each.search(lowered) for each in _RELEVANT)
 
 
 def _members(source: Source, value: Value) -> Iterator[tuple[str, Value]]:
@@ -197,7 +213,8 @@ def _stands_for(source: Source, definition: Definition) -> list[Value]:
     if scope.is_class:
         return class_statuses(source, definition)
     is_short = node.end_byte - node.start_byte < _MAX_FUNCTION_BYTES
-    return [value for _, value in scope.results] if is_short else []
+    is_wanted = is_short or source.reader.source.find(b"502", *node.byte_range) >= 0
+    return [value for _, value in scope.results] if is_wanted else []
 
 
 def class_statuses(source: Source, class_: Definition) -> list[Value]:

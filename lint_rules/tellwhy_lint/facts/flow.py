@@ -36,6 +36,7 @@ _SAME_CONTENT = vocabulary("""
 """)
 _LOOKUPS = vocabulary("get getenv pop header get_header getone getlist get_all")
 _MERGES = vocabulary("dict assign ordered_dict")
+SELF = ("self", "cls", "this")
 _FOLLOWED = {Name, Member, Call}
 _KEY = re.compile(r"[\w.$-]+")
 
@@ -126,11 +127,12 @@ class Flow:
         # An enum's member, a URL object, or a class that stands for its status.
         if name in ("value", "href") or (name == "status_code" and name_of(owner)[:1].isupper()):
             yield owner
-        if isinstance(owner, Name) and owner.name in ("self", "cls", "this"):
+        if isinstance(owner, Name) and owner.name in SELF:
             if home := self._scopes.class_around(owner.node):
                 yield from (each.read() for each in home.bindings.get(name, ()))
                 if name not in home.bindings:
-                    yield from home.set_by_constructor.get(name, ())
+                    bases = self._scopes.parsed.reader.bases(home.node)
+                    yield from home.set_by_constructor.get(name) or (Member(b, name) for b in bases)
         for found in self.reach([owner]):
             match found:
                 case Imported(module, path) if len(path) < _MAX_HOPS:

@@ -19,7 +19,7 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.syntax.values import (
     SPREAD,
     Call,
-    Definition,
+    Imported,
     Items,
     Literal,
     Member,
@@ -35,8 +35,7 @@ from tellwhy_lint.syntax.values import (
 class Response:
     """Something sent or raised. Of an exception that no framework sends, only the status counts.
 
-    `helper` names the function that does the sending, if this is a call of one. A client's result
-    can look like a response too, and then `is_sent` is false.
+    `codes` are the statuses that a helper fixes, if this is a call of one.
     """
 
     node: Node
@@ -44,8 +43,7 @@ class Response:
     bodies: list[Value] = field(default_factory=list)
     is_error: bool = False
     is_envelope: bool = False
-    is_sent: bool = True
-    helper: str = ""
+    codes: tuple[int, ...] = ()
 
 
 STATUS_KEYS = vocabulary("status status_code http_status http_status_code http_code code")
@@ -106,15 +104,20 @@ def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Respo
     name = source.name(call)
     if source.is_envelope(call) or "Failure" in (name, *chain_of(call)[-2:]):
         return _envelope(call)
+    if name == "TRPCError" and call.args:
+        options = call.args[0]
+        statuses = statuses_by_name(source, Member(options, "code"))
+        return Response(call.node, statuses, [Member(options, "message")], is_error=True)
+    if name in ("status", "error") and call.args and is_from_context(source, call.callee):
+        return Response(call.node, statuses_by_name(source, call.args[0]), call.args[1:])
     if _RESPONSE_CLASS.fullmatch(name) or _is_static_json(source, call):
         return _construction(source, call, name)
     if is_http_error(source, call):
         return Response(call.node, [call.callee, *_statuses(call)], _bodies(call), is_error=True)
     if isinstance(call.callee, Member) and (sent := _method(source, call, call.callee)):
         return sent
-    if call.args and name_of(call.args[0]) in ("res", "reply") and not source.is_python:
-        # A helper such as `sendJson(res, 400, body)`.
-        return Response(call.node, _statuses(call), _bodies(call)[1:], helper=name)
+    if _is_a_librarys_helper(source, call):
+        return Response(call.node, _statuses(call), call.args[2:])
     if is_raised or _carries_status(source, call, name):
         # What a template is given is for the page, whatever its keys are called.
         is_page = source.is_python and name.startswith("render")
@@ -126,6 +129,33 @@ def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Respo
         is_method = chain_of(call)[0] in ("self", "this") and not name[:1].isupper()
         return Response(call.node, statuses if is_method else [call.callee, *statuses])
     return None
+
+
+def statuses_by_name(source: Source, status: Value) -> list[Value]:
+    """tRPC writes a status as "BAD_GATEWAY", and Elysia may write it as "Bad Gateway"."""
+    return [status, *(Member(Value(), snake(text).upper()) for text in source.flow.strings(status))]
+
+
+def is_from_context(source: Source, value: Value) -> bool:
+    """Elysia hands `set`, `status` and `error` to a handler, as in `({ set, status }) => ...`."""
+    for found in source.flow.reach([value]) if not source.is_python else ():
+        match found:
+            case Imported("elysia"):
+                return True
+            case Member(Parameter(position=0) | Name("ctx" | "context" | "c"), name):
+                return name in ("set", "status", "error") and (
+                    found is not value or source.has_text(b"lysia")
+                )
+    return False
+
+
+def _is_a_librarys_helper(source: Source, call: Call) -> bool:
+    """`send(res, 400, body)`, where the project does not hold the function's source."""
+    match call.args:
+        case [Name() as response, Literal(int()), _, *_] if not source.is_python:
+            is_given = any(isinstance(each, Parameter) for each in source.flow.step(response))
+            return is_given and is_response_object(source, response) and not source.helper(call)
+    return False
 
 
 def _is_named_like_a_status(value: Value) -> bool:
@@ -165,30 +195,27 @@ def _construction(source: Source, call: Call, name: str) -> Response:
     )
 
 
-def is_http_error(source: Source, value: Value, depth: int = 0) -> bool:
+def is_http_error(source: Source, value: Value) -> bool:
     """Whether this makes an exception that a framework turns into a response, text and all."""
     name = source.name(value)
+    if isinstance(value, Call) and (helper := source.helper(value)):
+        return helper.is_http_error
     if name == "throw" or _HTTP_ERROR.fullmatch(name):
         receiver = chain_of(value)[:-1]
         return name not in ("abort", "throw") or (
             receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
         )
-    [(has_framework, classes)] = source.facts(_http_error_sources)
-    if has_framework and _HTTP_ERROR_MODULE.match(".".join(source.flow.qualified(value))):
-        return name[:1].isupper() or "boom" in source.flow.qualified(value)[0]
-    callee = value.callee if isinstance(value, Call) else value
-    is_ours = isinstance(callee, Name) and callee.name in classes and depth < 4
-    for found in source.flow.step(callee) if is_ours else ():
-        if isinstance(found, Definition):
-            return any(is_http_error(source, b, depth + 1) for b in source.reader.bases(found.node))
+    if any(source.facts(_has_error_classes)):
+        qualified = source.flow.qualified(value)
+        if _HTTP_ERROR_MODULE.match(".".join(qualified)):
+            return name[:1].isupper() or "boom" in qualified[0]
     return False
 
 
-def _http_error_sources(source: Source) -> Iterator[tuple[bool, set[str]]]:
-    """Whether the file names a framework with errors of its own, and its own classes."""
+def _has_error_classes(source: Source) -> Iterator[bool]:
+    """Whether the file may use a framework that has exceptions of its own."""
     modules = (each.target.module for found in source.scopes.imports.values() for each in found)
-    has_framework = not source.is_python or any(map(_HTTP_ERROR_PACKAGE.match, modules))
-    yield has_framework, {scope.name for scope in source.scopes.all if scope.is_class}
+    yield not source.is_python or any(map(_HTTP_ERROR_PACKAGE.match, modules))
 
 
 def _method(source: Source, call: Call, method: Member) -> Response | None:

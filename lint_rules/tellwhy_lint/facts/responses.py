@@ -3,23 +3,29 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import islice
 
 from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import codes_of, has_error_key, shapes_of
-from tellwhy_lint.facts.errors import handlers, holds_exception
+from tellwhy_lint.facts.errors import handler_around, holds_exception
 from tellwhy_lint.facts.frameworks import (
     STATUS_KEYS,
     Response,
     could_respond,
+    is_from_context,
     is_response_class,
     is_response_object,
     response_of,
+    statuses_by_name,
 )
+from tellwhy_lint.facts.helpers import find_helpers, http_error_classes, response_by_helper
 from tellwhy_lint.facts.names import chain_of, last_word, name_of, snake, vocabulary
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
+from tellwhy_lint.facts.streams import events
 from tellwhy_lint.syntax.control_flow import ancestors, block_of, conditions
 from tellwhy_lint.syntax.values import (
     Call,
@@ -27,7 +33,6 @@ from tellwhy_lint.syntax.values import (
     Items,
     Literal,
     Name,
-    Parameter,
     Record,
     Value,
 )
@@ -56,12 +61,24 @@ _WRITES = [
 _STATUS_FIELD = re.compile(rb"tatus|TATUS|ode\b|ODE\b")
 _STATUS_NUMBER = re.compile(rb"[1-5]\d\d")
 _STATUS_NAME = re.compile(rb"[sS]tatus|[cC]ode|[A-Z]{2}|[gG]ateway")
+_RECORDS = ("object", "dictionary")
+_MAX_HELPER_DEPTH = 3
+_SETS_STATUS = re.compile(r"(?:\w+\.)?set\.status\b|reply\.(?:code|status)\(")
 _VIEW_CLASS = re.compile(r"(MethodView|Resource)$")
 
 
 def responses(source: Source) -> Iterator[Response]:
-    found = [*_calls(source), *_writes(source), *_returns(source), *_streams(source)]
-    yield from _merge(source, [*found, *_helper_calls(source, found)])
+    source.add_helpers(http_error_classes(source))
+    direct = [*_calls(source), *_writes(source)]
+    direct += [*_returns(source, direct), *_lambda_results(source), *events(source)]
+    found = _merge([*direct, *_helper_calls(source, direct)])
+    for _ in range(_MAX_HELPER_DEPTH):
+        helpers = find_helpers(source, found)
+        if helpers.items() <= source.own_helpers.items():
+            break
+        source.add_helpers(helpers)
+        found = _merge([*direct, *_helper_calls(source, direct)])
+    return iter(found)
 
 
 def _calls(source: Source) -> Iterator[Response]:
@@ -125,7 +142,9 @@ def _writes(source: Source) -> Iterator[Response]:
     code = source.reader.source
     for site, target in source.member_writes if any(each.search(code) for each in _WRITES) else ():
         key, owner = snake(target.name), target.owner
-        if key in STATUS_KEYS and _has_a_status(source, owner):
+        if key == "status" and name_of(owner) == "set" and is_from_context(source, owner):
+            yield Response(site, statuses_by_name(source, source.reader.field(site, "right")))
+        elif key in STATUS_KEYS and _has_a_status(source, owner):
             yield Response(site, [source.reader.field(site, "right")])
         elif key in ("body", "data", "content", "text") and _is_being_built(source, owner):
             yield Response(site, [], [source.reader.field(site, "right")])
@@ -156,9 +175,14 @@ def _is_being_built(source: Source, owner: Value) -> bool:
     return any(source.name(each) in ("Response", "HttpResponse", "make_response") for each in made)
 
 
-def _returns(source: Source) -> Iterator[Response]:
+def _returns(source: Source, found: list[Response]) -> Iterator[Response]:
     """Whatever a route returns, and from any function a body together with its status."""
     routes = {scope for scope in source.scopes.all if is_route(source, scope)}
+    # Elysia and Fastify send what a handler returns after it has set the status.
+    setters = (each.node for each in found if not each.bodies)
+    routes |= {
+        source.scopes.around(n) for n in setters if _SETS_STATUS.match(source.reader.text(n))
+    }
     for node in source.nodes["return"]:
         in_route = bool(routes) and source.scopes.around(node) in routes
         code = source.reader.source[node.start_byte : node.end_byte]
@@ -184,7 +208,7 @@ def _returns(source: Source) -> Iterator[Response]:
 
 def _could_hold_a_status(source: Source, result: Node, code: bytes) -> bool:
     if result.type in ("dictionary", "object"):
-        return b"statusCode" in code
+        return b"502" in code or b"BAD_GATEWAY" in code
     if result.type not in ("expression_list", "tuple") or result.named_child_count > 4:
         return False
     function = source.scopes.around(result).node
@@ -202,18 +226,24 @@ def _returned(source: Source, node: Node, result: Value, in_route: bool) -> Resp
                 return Response(node, [body], [status] if in_route else [])
             if in_route or name_of(body) == "jsonify":
                 return Response(node, [status], [body])
-        case Record(fields) if "statusCode" in dict(fields) and "body" in dict(fields):
-            response = _described(node, result)
-            response.is_sent = in_route or _is_for_lambda(source, response, result)
-            return response
+        case Record() if not in_route:
+            # `return { status: 502, message }` classifies a failure for its caller to send.
+            has_words = _fields(result, _BODY_NAMES)
+            return Response(node, _fields(result, STATUS_KEYS)) if has_words else None
     return Response(node, [], [result]) if in_route else None
 
 
-def _is_for_lambda(source: Source, response: Response, result: Record) -> bool:
-    """A serverless handler returns `{statusCode, body}`, and so does many an HTTP client."""
-    if not _LAMBDA_KEYS.issuperset(key for key, _ in result.fields):
-        return False
-    return bool(codes_of(source, response.statuses)) or any(source.facts(_lambda_handlers))
+def _lambda_results(source: Source) -> Iterator[Response]:
+    """A serverless handler gives `{statusCode, body}`, and so does many an HTTP client."""
+    for key in source.find(b"statusCode"):
+        node = next((up for up in islice(ancestors(key), 3) if up.type in _RECORDS), None)
+        record = source.reader.value(node)
+        if not node or not isinstance(record, Record) or "statusCode" not in dict(record.fields):
+            continue
+        if _LAMBDA_KEYS.issuperset(dict(record.fields)):
+            response, is_lambda = _described(node, record), any(source.facts(_lambda_handlers))
+            if is_lambda or (response.bodies and codes_of(source, response.statuses)):
+                yield response
 
 
 def _lambda_handlers(source: Source) -> Iterator[Scope]:
@@ -241,47 +271,24 @@ def is_route(source: Source, scope: Scope) -> bool:
     return False
 
 
-def _streams(source: Source) -> Iterator[Response]:
-    """Server-sent events, which are a response's body one piece at a time."""
-    for node in source.nodes["yield"]:
-        if re.search(r"""["'`](data|event): ?""", source.reader.text(node)[:40]):
-            yield Response(node, [], [source.reader.read_inner(node)])
+def _helper_calls(source: Source, direct: list[Response]) -> Iterator[Response]:
+    calls = [each for each in source.helper_calls() if not each[1].is_http_error]
+    found = [response_by_helper(call, helper) for call, helper in calls if helper.responds]
+    if builders := [each for each in calls if not each[1].responds]:
+        bodies = (each.bodies for each in (*direct, *found))
+        sent = {value for each in bodies for value in source.flow.reach(each, inside=True)}
+        found += (response_by_helper(call, helper) for call, helper in builders if call in sent)
+    return iter(found)
 
 
-def _helper_calls(source: Source, found: list[Response]) -> Iterator[Response]:
-    """Calls of this file's functions that put an argument into a response."""
-    uses: dict[str, list[tuple[Parameter, bool, Response]]] = defaultdict(list)
-    for response in found:
-        scope = source.scopes.around(response.node)
-        if not response.bodies or scope in source.decorators or not source.is_called(scope.name):
-            continue
-        for is_body, values in ((True, response.bodies), (False, response.statuses)):
-            for value in source.flow.reach(values, inside=is_body):
-                if isinstance(value, Parameter) and value.function == scope.node:
-                    uses[scope.name].append((value, is_body, response))
-    for call in source.calls(uses.__contains__):
-        if source.is_envelope(call) or chain_of(call)[:-1] not in ([], ["self"], ["this"]):
-            continue
-        sent = Response(call.node, is_sent=False, helper=source.name(call))
-        for parameter, is_body, response in uses[source.name(call)]:
-            given = [value for key, value in call.keywords if key == parameter.name]
-            given += call.args[parameter.position : parameter.position + 1]
-            if is_body and parameter not in source.flow.reach(response.bodies):
-                given = [Items(given)]  # It becomes a part of the body, not the body.
-            (sent.bodies if is_body else sent.statuses).extend(given)
-            sent.is_sent |= response.is_sent
-            sent.is_error |= (
-                response.is_error or min(codes_of(source, response.statuses), default=0) >= 400
-            )
-        yield sent
-
-
-def _merge(source: Source, found: list[Response]) -> Iterator[Response]:
+def _merge(found: list[Response]) -> list[Response]:
     """`make_response(jsonify(body), 400)` is one response, not two."""
     by_node: dict[int, Response] = {}
     for response in found:
-        if (first := by_node.setdefault(response.node.id, response)) is not response:
+        if first := by_node.get(response.node.id):
             _absorb(first, response)
+        else:
+            by_node[response.node.id] = replace(response, bodies=list(response.bodies))
     for response in list(by_node.values()):
         for body in response.bodies if response.node.id in by_node else ():
             if isinstance(body, Call) and body.node != response.node:
@@ -289,16 +296,15 @@ def _merge(source: Source, found: list[Response]) -> Iterator[Response]:
                     if inner.bodies or inner.is_envelope:
                         response.bodies[response.bodies.index(body)] = Value()
                     _absorb(response, inner)
-    yield from by_node.values()
+    return list(by_node.values())
 
 
 def _absorb(response: Response, other: Response) -> None:
-    response.statuses += other.statuses
+    response.statuses = [*response.statuses, *other.statuses]
     response.bodies += other.bodies
+    response.codes += other.codes
     response.is_error |= other.is_error
     response.is_envelope |= other.is_envelope
-    response.is_sent |= other.is_sent
-    response.helper = response.helper or other.helper
 
 
 _STATUS = r"status(?:_?code)?\)?\s*"
@@ -320,7 +326,7 @@ _LOOK_BACK = 8000
 def reports_failure(source: Source, response: Response) -> bool:
     if response.is_error:
         return True
-    if codes := codes_of(source, response.statuses) or _codes_set_nearby(source, response):
+    if codes := status_codes(source, response):
         return max(codes) >= 400
     if any(
         isinstance(shape, str) and has_error_key(shape)
@@ -338,8 +344,10 @@ def reports_failure(source: Source, response: Response) -> bool:
     return not _FAILURES_HANDLED.search(source.reader.source[start:end].decode(errors="ignore"))
 
 
-def _codes_set_nearby(source: Source, response: Response) -> set[int]:
-    """`res.writeHead(500)` and `res.end(body)` are two statements of one block."""
+def status_codes(source: Source, response: Response) -> set[int]:
+    """Its possible statuses. `res.writeHead(500)` counts for a `res.end(body)` beside it."""
+    if codes := codes_of(source, response.statuses).union(response.codes):
+        return codes
     [setters] = source.facts(_status_setters)
     return setters.get(block_of(response.node).id, set())
 
@@ -359,5 +367,4 @@ def _is_on_a_failure_path(source: Source, node: Node) -> bool | None:
             return outcome
         if _SUCCEEDED.search(text):
             return not outcome
-    catching = {handler.node.id for handler in source.facts(handlers)}
-    return any(parent.id in catching for parent in ancestors(node)) or None
+    return handler_around(source, node) is not None or None

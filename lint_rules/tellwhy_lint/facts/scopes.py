@@ -76,7 +76,7 @@ class Scope:
 
     def may_bind(self, name: str) -> bool:
         """A quick no for most names of classes and modules, which a function only uses."""
-        if self.parent is None or "bindings" in vars(self):
+        if self.parent is None or not name or "bindings" in vars(self):
             return True
         code, word, at = self._reader.source, name.encode(), self.node.start_byte
         while (at := code.find(word, at, self.end)) >= 0:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -12,8 +12,9 @@ from tellwhy_lint.facts.flow import Flow
 from tellwhy_lint.facts.names import mentions, name_of, snake, vocabulary
 from tellwhy_lint.facts.scopes import GROWING_METHODS, Scope, Scopes
 from tellwhy_lint.settings import Settings
+from tellwhy_lint.summary import Helper
 from tellwhy_lint.syntax.parsing import parse, start_of
-from tellwhy_lint.syntax.values import Call, Member, Value
+from tellwhy_lint.syntax.values import Call, Definition, Member, Value
 
 T = TypeVar("T")
 
@@ -26,13 +27,23 @@ _REDACTING = vocabulary("""
 
 
 class Source:
-    def __init__(self, text: str, language: str, settings: Settings) -> None:
+    """`path` counts from the project's root. `imported_helpers` go by the text that calls them."""
+
+    def __init__(
+        self, path: str, text: str, language: str, settings: Settings, helpers: Mapping[str, Helper]
+    ) -> None:
         parsed = parse(text, language)
         self.settings = settings
+        self.path = path
+        self.imported_helpers = helpers
+        self.own_helpers: dict[Scope, Helper] = {}
+        self._helper_names = {each.rpartition(".")[2] for each in helpers}
         self.is_python = language == "python"
         self.root, self.nodes, self.reader = parsed.root, parsed.nodes, parsed.reader
         self.scopes = Scopes(parsed)
-        self.flow = Flow(self.scopes, lambda call: self.redacts(call) or self.is_envelope(call))
+        self.flow = Flow(
+            self.scopes, lambda call: self.redacts(call) or self._is_named_envelope(call)
+        )
         self._facts: dict[object, Any] = {}
         self._calls: defaultdict[str, list[Node]] = defaultdict(list)
         callee_name = self.reader.callee_name
@@ -84,8 +95,27 @@ class Source:
         ):
             vars(each).clear()
 
-    def is_called(self, name: str) -> bool:
-        return name in self._calls
+    def add_helpers(self, found: Mapping[Scope, Helper]) -> None:
+        self.own_helpers |= found
+        self._helper_names |= {scope.name for scope in found}
+
+    def helper_calls(self) -> Iterator[tuple[Call, Helper]]:
+        for name in sorted(self._helper_names):
+            for call in map(self.reader.value, self._calls.get(name, ())):
+                if isinstance(call, Call) and (helper := self.helper(call)):
+                    yield call, helper
+
+    def helper(self, call: Call) -> Helper | None:
+        if name_of(call) not in self._helper_names:
+            return None
+        for origin in self.flow.origins(call.callee):
+            if isinstance(origin, Definition):
+                return self.own_helpers.get(self.scopes.around(origin.node))
+        return self.imported_helpers.get(self.callee_text(call.node))
+
+    def callee_text(self, call: Node) -> str:
+        part = call.child_by_field_name
+        return self.reader.text(part("function") or part("constructor"))
 
     def name(self, value: Value) -> str:
         """The last name of a callee or class, with an import's alias undone."""
@@ -96,7 +126,13 @@ class Source:
         name = self.name(call)
         return mentions(name, _REDACTING) or snake(name) in self.settings.redactor_names
 
-    def is_envelope(self, call: Call) -> bool:
+    def is_envelope(self, value: Value) -> bool:
+        """Whether it is a call of a function that builds the project's error body."""
+        if not isinstance(value, Call):
+            return False
+        return self._is_named_envelope(value) or (self.helper(value) or Helper()).is_envelope
+
+    def _is_named_envelope(self, call: Call) -> bool:
         return snake(self.name(call)) in self.settings.envelope_names
 
     @cached_property

@@ -1,5 +1,6 @@
 """Calls that write to a log, a span or an analytics service."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,7 +11,16 @@ from tree_sitter import Node
 from tellwhy_lint.facts.flow import arguments_of
 from tellwhy_lint.facts.names import chain_of, mentions, name_of, root_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.syntax.values import Call, Imported, Literal, Member, Parameter, Record, Value
+from tellwhy_lint.syntax.values import (
+    Call,
+    Imported,
+    Literal,
+    Member,
+    Parameter,
+    Record,
+    Text,
+    Value,
+)
 
 
 class Channel(StrEnum):
@@ -32,15 +42,18 @@ _ERROR_LEVELS = vocabulary("error exception critical fatal aerror aexception acr
 _SURE_LEVELS = vocabulary("debug info warning warn critical fatal adebug ainfo awarning aerror")
 _LOGGER_METHODS = _ERROR_LEVELS | vocabulary("""
     log alog msg trace success verbose silly http notice dir table bind new child contextualize
-    set_bindings print
+    set_bindings
 """)
 _LOG_FUNCTIONS = vocabulary("""
     log logger bind_contextvars bound_contextvars logger_adapter log_debug log_info log_warn
-    log_warning log_error log_exception log_event
+    log_warning log_error log_exception log_event debug_log dbg
 """)
 _LOGGERS = vocabulary(
     "log logs logger logging loguru structlog console pino winston bunyan logfire"
 )
+# winston and loguru let a project add levels, as in `logger.security(...)`.
+_OWN_LEVEL = re.compile(rb"logger\.([a-z]+)\(")
+_NO_LEVELS = vocabulary("add remove configure on init start opt patch catch")
 _USER_NOTICES = vocabulary("messages message toast notification st response next_response parser")
 
 _SPAN_METHODS = vocabulary("""
@@ -62,9 +75,11 @@ _ANALYTICS = vocabulary("""
 
 
 def emissions(source: Source) -> Iterator[Emission]:
-    for call in source.calls(_could_emit):
+    levels = {name.decode() for name in _OWN_LEVEL.findall(source.reader.source)} - _NO_LEVELS
+    for call in source.calls(lambda name: name in levels or _could_emit(name)):
         name = snake(source.name(call))
-        if channel := _channel(source, call, name):
+        is_level = name in levels and chain_of(call)[-2:-1] == ["logger"]
+        if channel := Channel.LOG if is_level else _channel(source, call, name):
             is_error = channel is Channel.LOG and _is_error_level(call, name)
             yield Emission(call.node, channel, _payload(call, channel), is_error)
 
@@ -72,7 +87,9 @@ def emissions(source: Source) -> Iterator[Emission]:
 @lru_cache(maxsize=50_000)
 def _could_emit(name: str) -> bool:
     methods = (_SURE_LEVELS, _LOGGER_METHODS, _SPAN_METHODS, _ANALYTICS_METHODS)
-    return any(snake(name) in each for each in (*methods, _LOG_FUNCTIONS, _ANALYTICS_FUNCTIONS))
+    return name == "print" or any(
+        snake(name) in each for each in (*methods, _LOG_FUNCTIONS, _ANALYTICS_FUNCTIONS)
+    )
 
 
 def _channel(source: Source, call: Call, name: str) -> Channel | None:
@@ -84,7 +101,9 @@ def _channel(source: Source, call: Call, name: str) -> Channel | None:
         is_element = mentions(
             "_".join(chain_of(call)), vocabulary("el element input node document")
         )
-        is_named = name != "add_event" or any(isinstance(arg, Literal) for arg in call.args[:1])
+        is_named = name not in ("add_event", "start_span") or any(
+            isinstance(arg, Literal | Text) for arg in call.args[:1]
+        )
         is_sure = name in _SURE_SPAN_METHODS and is_named and not is_element
         return Channel.SPAN if is_sure or _belongs(source, call, _TRACERS) else None
     return Channel.LOG if _is_log(source, call, name) else None
@@ -97,7 +116,7 @@ def _is_log(source: Source, call: Call, name: str) -> bool:
             name in _LOG_FUNCTIONS
             or (is_level and _belongs(source, call, _LOGGERS))
             or name in _SURE_LEVELS - {"fatal", "critical"}
-            or (name == "print" and any(name_of(v) == "stderr" for _, v in call.keywords))
+            or (name == "print" and _prints_a_log_line(source, call))
         )
     receiver = call.callee.owner
     if snake(name_of(receiver)) in _USER_NOTICES:
@@ -111,6 +130,14 @@ def _is_log(source: Source, call: Call, name: str) -> bool:
     # A logger made in another file can have any name.
     is_foreign = any(isinstance(each, Imported) for each in source.flow.step(receiver))
     return name in _ERROR_LEVELS and is_foreign and not name_of(receiver).istitle()
+
+
+def _prints_a_log_line(source: Source, call: Call) -> bool:
+    """`print` talks to a person, unless it writes to stderr or starts with a tag like `[auth]`."""
+    is_tagged = re.match(
+        r"""print\(\s*f?["'](?:\[[\w -]+\]|DEBUG)""", source.reader.text(call.node)
+    )
+    return bool(is_tagged) or any(name_of(value) == "stderr" for _, value in call.keywords)
 
 
 def _belongs(source: Source, call: Call, owners: frozenset[str]) -> bool:

@@ -2,8 +2,8 @@
 
 import os
 import posixpath
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +12,37 @@ from pathspec import GitIgnoreSpec
 from pathspec.patterns.gitignore import GitIgnorePatternError
 
 from tellwhy_lint.settings import Globs, Settings
+from tellwhy_lint.syntax.parsing import language_of, read_bytes
 
 Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
+Overlay = Mapping[str, bytes | None]
 
 # `packages/api/src/api` is as deep as projects keep a package.
 _MAX_PACKAGE_DEPTH = 4
 
 
-class Files:
-    """Links to folders are not followed, so a loop of them is harmless."""
+def is_checked(path: str, settings: Settings) -> bool:
+    if language_of(path):
+        return True
+    # The config holds each custom pattern, so it would match them all.
+    return path != settings.file and any(r.paths.matches(path) for r in settings.custom_rules)
 
-    def __init__(self, settings: Settings) -> None:
+
+class Files:
+    """Links to folders are not followed, so a loop of them is harmless.
+
+    The `overlay` replaces what is on disk: with other bytes, or with None for no file.
+    """
+
+    def __init__(self, settings: Settings, overlay: Overlay) -> None:
         self._settings = settings
+        self.overlay = overlay
+        self._overlaid: defaultdict[str, dict[str, bool | None]] = defaultdict(dict)
+        for path, data in overlay.items():
+            folder, name = posixpath.split(path)
+            self._overlaid[folder].setdefault(name, None if data is None else False)
+            for above in Path(path).parents if data is not None else ():
+                self._overlaid[above.parent.as_posix()][above.name] = True if above.name else None
         self._listings: dict[str, dict[str, bool]] = {}
         self._ignores: dict[str, Ignores] = {}
         self.unreadable: dict[str, str] = {}
@@ -39,7 +58,15 @@ class Files:
                 self.unreadable[folder] = error.strerror or ""
             except (OSError, ValueError):  # An import can name anything.
                 pass
+            for name, is_folder in self._overlaid.get(folder, {}).items():
+                if is_folder is None:
+                    found.pop(name, None)
+                else:
+                    found[name] = is_folder
         return self._listings[folder]
+
+    def read(self, path: str) -> bytes:
+        return read_bytes(path, self.overlay.get(path))
 
     def is_file(self, path: str) -> bool:
         folder, name = posixpath.split(path)

@@ -1,4 +1,4 @@
-"""What imports what, and the constants that arrive that way.
+"""What imports what, and the constants and helpers that arrive that way.
 
 Files are read as imports lead to them, whether or not they were asked for.
 """
@@ -10,7 +10,7 @@ from tellwhy_lint.project.files import Files
 from tellwhy_lint.project.modules import PythonModules, ScriptModules
 from tellwhy_lint.project.summaries import Summaries
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Edge, Reference, Summary
+from tellwhy_lint.summary import Edge, Export, Helper, Reference, Summary
 from tellwhy_lint.syntax.parsing import language_of
 from tellwhy_lint.syntax.values import ANY
 
@@ -55,6 +55,11 @@ class Graph:
             paths = sorted(filter(follow, targets - seen))
             seen |= targets
 
+    def read_callees(self, paths: list[str]) -> None:
+        """Read the modules whose functions `paths` call, together, so that the cores share them."""
+        found = (self.find(p, each)[0] for p in paths for each in self.summary(p).callees.values())
+        self._summaries.read(filter(self._is_source, {loaded[-1] for loaded in found if loaded}))
+
     def _edges(self, path: str) -> Iterator[Edge]:
         for line in self.summary(path).imports:
             for reference, _ in line.names:
@@ -75,13 +80,16 @@ _MAX_PATH_LENGTH = 12
 _MAX_LOOKUPS = 2000
 
 
-class Constants:
+class Exports:
+    """Finds the constants and helpers behind an import, through any re-exports."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._values: dict[tuple[str, Names], list[int | str]] = {}
+        self._values: dict[tuple[str, Names], list[int | str | Helper]] = {}
         self._aliases: dict[str, dict[str, list[Reference]]] = {}
+        self.visited: set[str] = set()
 
-    def values(self, importer: str, reference: Reference) -> list[int | str]:
+    def values(self, importer: str, reference: Reference) -> list[int | str | Helper]:
         loaded, names = self._graph.find(importer, reference)
         if not loaded:
             return []
@@ -89,25 +97,37 @@ class Constants:
             self._values[start] = list(self._search(start))
         return self._values[start]
 
+    def helpers_of(self, path: str) -> dict[str, Helper]:
+        """The response helpers that a file imports and calls."""
+        return {
+            name: found
+            for name, reference in self._graph.summary(path).callees.items()
+            for found in self.values(path, reference)
+            if isinstance(found, Helper)
+        }
+
     def home(self, importer: str, reference: Reference) -> str:
         """In words, where a name that has `values` is imported from."""
         loaded, names = self._graph.find(importer, reference)
         return f"`{'.'.join(names) or 'default'}` of {self._graph.short(loaded[-1])}"
 
-    def _search(self, start: tuple[str, Names]) -> Iterator[int | str]:
-        waiting, seen = [start], {start}
-        for path, names in waiting:
+    def _search(self, start: tuple[str, Names]) -> Iterator[int | str | Helper]:
+        waiting = [(*start, False)]
+        seen = set(waiting)
+        for path, names, is_result in waiting:
             for found in self._look_up(path, names):
-                if not isinstance(found, Reference):
+                if isinstance(found, Reference):
+                    loaded, rest = self._graph.find(path, found)
+                    if loaded and len(rest) < _MAX_PATH_LENGTH and len(seen) < _MAX_LOOKUPS:
+                        if (place := (loaded[-1], rest, is_result or found.is_result)) not in seen:
+                            seen.add(place)
+                            waiting.append(place)
+                # A function that returns a helper's result does not take the helper's arguments.
+                elif not (is_result and isinstance(found, Helper)):
                     yield found
-                    continue
-                loaded, rest = self._graph.find(path, found)
-                if loaded and len(rest) < _MAX_PATH_LENGTH and len(seen) < _MAX_LOOKUPS:
-                    if (place := (loaded[-1], rest)) not in seen:
-                        seen.add(place)
-                        waiting.append(place)
 
-    def _look_up(self, path: str, names: Names) -> Iterator[int | str | Reference]:
+    def _look_up(self, path: str, names: Names) -> Iterator[Export]:
+        self.visited.add(path)
         exports = self._graph.summary(path).exports
         yield from exports.get(".".join(names), ())
         if names[-1:] == (ANY,):  # `STATUS_OF[kind]` is any of its values.

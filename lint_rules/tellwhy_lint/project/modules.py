@@ -7,12 +7,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tellwhy_lint.project.files import Files
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Reference
+from tellwhy_lint.syntax.parsing import Unreadable
 
 _INIT = "__init__.py"
 
@@ -181,9 +181,9 @@ class ScriptModules:
         if not self._files.is_file(file):
             return {}
         try:
-            text = _COMMENT.sub(r"\1", Path(file).read_text(encoding="utf-8-sig"))
+            text = _COMMENT.sub(r"\1", self._files.read(file).decode("utf-8-sig"))
             found = json.loads(_TRAILING_COMMA.sub(r"\1", text).strip() or "{}")
-        except (OSError, ValueError, RecursionError) as error:
+        except (Unreadable, ValueError, RecursionError) as error:
             self.broken[file] = f"its import aliases are not followed: {error}"
             return {}
         return found if isinstance(found, dict) else {}

@@ -4,7 +4,7 @@ import gc
 import hashlib
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,17 +14,22 @@ from pathlib import Path
 import msgspec
 
 from tellwhy_lint.analysis import summarise, unchecked
-from tellwhy_lint.rules import RULES
+from tellwhy_lint.project.files import Files
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.summary import Summary
+from tellwhy_lint.summary import Helper, Summary
 from tellwhy_lint.syntax.parsing import Unreadable, read_bytes
 
 _PARSERS = ("tree-sitter", "tree-sitter-python", "tree-sitter-javascript", "tree-sitter-typescript")
 
 
+Helpers = Mapping[str, Helper]
+# A path, the bytes that stand in for the file's if any, and the helpers that it imports.
+_Job = tuple[str, bytes | None, Helpers]
+
+
 class _Stored(msgspec.Struct, array_like=True):
     stamp: bytes
-    entries: dict[bytes, tuple[bytes, Summary]]
+    entries: dict[bytes, tuple[bytes, dict[bytes, Summary]]]
 
 
 def digest(data: bytes) -> bytes:
@@ -32,7 +37,10 @@ def digest(data: bytes) -> bytes:
 
 
 class Cache:
-    """With no `folder` it keeps nothing. A damaged or read-only cache costs only time."""
+    """With no `folder` it lives in memory. A damaged or read-only cache costs only time.
+
+    A file has a summary for each set of imported helpers that it was read with.
+    """
 
     def __init__(self, folder: Path | None, settings: Settings) -> None:
         self._file = folder / "lint.msgpack" if folder else None
@@ -47,12 +55,14 @@ class Cache:
             if found and found.stamp == self._stored.stamp:
                 self._stored = found
 
-    def get(self, path: str, content: bytes) -> Summary | None:
-        known, summary = self._stored.entries.get(os.fsencode(path), (b"", None))
-        return summary if known == content else None
+    def get(self, path: str, content: bytes, helpers: Helpers) -> Summary | None:
+        known, summaries = self._stored.entries.get(os.fsencode(path), (b"", {}))
+        return summaries.get(_key(helpers)) if known == content else None
 
-    def put(self, path: str, content: bytes, summary: Summary) -> None:
-        self._stored.entries[os.fsencode(path)] = (content, summary)
+    def put(self, path: str, content: bytes, helpers: Helpers, summary: Summary) -> None:
+        known, summaries = self._stored.entries.get(os.fsencode(path), (b"", {}))
+        kept = summaries if known == content else {}
+        self._stored.entries[os.fsencode(path)] = (content, kept | {_key(helpers): summary})
         self._has_changed = True
 
     def save(self) -> None:
@@ -65,6 +75,10 @@ class Cache:
                 self._file.parent.mkdir(parents=True)
                 self._file.with_name(".gitignore").write_text("*\n")
             replace_file(self._file, msgspec.msgpack.encode(self._stored))
+
+
+def _key(helpers: Helpers) -> bytes:
+    return digest(msgspec.msgpack.encode(helpers, order="sorted")) if helpers else b""
 
 
 def replace_file(file: Path, data: bytes) -> None:
@@ -85,10 +99,7 @@ def _stamp(settings: Settings) -> bytes:
         for rule in settings.custom_rules
     ]
     names = (sorted(settings.envelope_names), sorted(settings.redactor_names))
-    switches = (
-        bool(settings.boundaries or settings.layers),
-        [c for c in RULES if RULES[c].is_opt_in and c in settings.selected],
-    )
+    switches = (bool(settings.boundaries or settings.layers), sorted(settings.selected))
     inputs = (
         switches,
         settings.root,
@@ -107,7 +118,8 @@ _MAX_PROCESSES = 16
 
 
 class Summaries:
-    def __init__(self, settings: Settings, cache: Cache) -> None:
+    def __init__(self, files: Files, settings: Settings, cache: Cache) -> None:
+        self._files = files
         self._settings = settings
         self._cache = cache
         self._known: dict[str, Summary] = {}
@@ -118,44 +130,45 @@ class Summaries:
         return self._known[path]
 
     def read(self, paths: Iterable[str]) -> None:
-        sizes = {path: size for path in paths if (size := self._size_if_stale(path)) is not None}
-        # The largest go first, so that no core is left with one at the end.
-        stale = sorted(sizes, key=sizes.__getitem__, reverse=True)
-        processes = min(sum(sizes.values()) // _BYTES_PER_PROCESS, len(stale), _cores())
-        for path, (content, summary) in zip(stale, self._work(stale, processes), strict=True):
-            self._known[path] = summary
-            if content:
-                self._cache.put(path, content, summary)
+        self.read_with({path: {} for path in paths if path not in self._known})
 
-    def _size_if_stale(self, path: str) -> int | None:
-        if path in self._known:
-            return None
+    def read_with(self, helpers: Mapping[str, Helpers]) -> None:
+        """Summarise each file anew, knowing these helpers."""
+        sizes = {path: self._size_if_stale(path, each) for path, each in helpers.items()}
+        # The largest go first, so that no core is left with one at the end.
+        stale = sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True)
+        processes = min(sum(sizes.values()) // _BYTES_PER_PROCESS, len(stale), _cores())
+        jobs = [(path, self._files.overlay.get(path), helpers[path]) for path in stale]
+        for path, content, summary in self._work(jobs, processes):
+            self._known[path] = summary
+            if content and path not in self._files.overlay:
+                self._cache.put(path, content, helpers[path], summary)
+
+    def _size_if_stale(self, path: str, helpers: Helpers) -> int:
         try:
-            data = read_bytes(path)
+            data = self._files.read(path)
         except Unreadable as error:
             self._known[path] = unchecked(error)
-            return None
-        if summary := self._cache.get(path, digest(data)):
+            return 0
+        if summary := self._cache.get(path, digest(data), helpers):
             self._known[path] = summary
-            return None
-        return len(data)
+            return 0
+        return len(data) + 1
 
-    def _work(self, paths: list[str], processes: int) -> Iterator[tuple[bytes, Summary]]:
+    def _work(self, jobs: list[_Job], processes: int) -> Iterator[tuple[str, bytes, Summary]]:
         if processes < 2:
-            yield from (_summarise(self._settings, path) for path in paths)
+            yield from ((job[0], *_summarise(self._settings, job)) for job in jobs)
             return
-        count = min(processes * 16, len(paths))
-        batches = [paths[start::count] for start in range(count)]
-        done: dict[str, tuple[bytes, Summary]] = {}
+        count = min(processes * 16, len(jobs))
+        batches = [jobs[start::count] for start in range(count)]
         pool = ProcessPoolExecutor(processes, initializer=_prepare_process)
         try:
             packed = pool.map(partial(_summarise_batch, self._settings), batches)
             for batch, data in zip(batches, packed, strict=True):
                 found = msgspec.msgpack.decode(data, type=list[tuple[bytes, Summary]])
-                done.update(zip(batch, found, strict=True))
+                yield from ((job[0], *each) for job, each in zip(batch, found, strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
-        yield from map(done.__getitem__, paths)
 
 
 def _cores() -> int:
@@ -170,15 +183,16 @@ def _prepare_process() -> None:
     gc.disable()
 
 
-def _summarise_batch(settings: Settings, paths: list[str]) -> bytes:
-    return msgspec.msgpack.encode([_summarise(settings, path) for path in paths])
+def _summarise_batch(settings: Settings, jobs: list[_Job]) -> bytes:
+    return msgspec.msgpack.encode([_summarise(settings, job) for job in jobs])
 
 
-def _summarise(settings: Settings, path: str) -> tuple[bytes, Summary]:
+def _summarise(settings: Settings, job: _Job) -> tuple[bytes, Summary]:
     """The summary, and the digest of the very bytes that it was made from."""
+    path, given, helpers = job
     try:
-        data = read_bytes(path)
-        return digest(data), summarise(path, data, settings)
+        data = read_bytes(path, given)
+        return digest(data), summarise(path, data, settings, helpers)
     except Unreadable as error:
         return b"", unchecked(error)
     except Exception as error:  # One file must not cost the findings of all the others.

@@ -1,4 +1,4 @@
-"""TW010: a failed HTTP response is reported by its status alone, and its body is never read.
+"""TW010: a failed call to an HTTP API is reported by its status alone, and its body is never read.
 
 Code notices a failure in one of three ways: it tests the response's status, it handles an error
 that carries the response, or it calls aiohttp's `raise_for_status`, whose error carries no body.
@@ -11,19 +11,19 @@ from itertools import islice
 
 from tree_sitter import Node
 
+from tellwhy_lint.facts.api_calls import HTTP_METHODS, clients_of, is_api_request, is_request
 from tellwhy_lint.facts.constants import codes_of
 from tellwhy_lint.facts.errors import handlers
 from tellwhy_lint.facts.names import last_word, mentions, name_of, vocabulary
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import Channel, emissions
-from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.control_flow import ancestors, can_follow, contains, ends_in_exit, within
 from tellwhy_lint.syntax.parsing import start_of
 from tellwhy_lint.syntax.reader import children
-from tellwhy_lint.syntax.values import Call, Items, Member, Name, Parameter, Value
+from tellwhy_lint.syntax.values import Call, Items, Member, Name, Parameter
 
 _STATUS = re.compile(rb"\.(?:ok|status|status_code|statusCode|is_success|is_\w{0,7}error)\b")
 _STATUS_OF_AN_ERROR = re.compile(rb"\.response[?!]?\.status")
@@ -35,21 +35,8 @@ _NOT_BODY = _STATUS_FIELDS | vocabulary("""
     ok is_success is_error is_client_error is_server_error headers url request method type code name
     redirected elapsed content_type close aclose release config message stack
 """)
-_REQUESTS = vocabulary("get post put patch delete request send stream")
-_SCRIPT_CLIENTS = vocabulary("fetch axios")
-_CLIENTS = vocabulary("axios httpx requests aiohttp client session http")
 _RESPONSES = vocabulary("response resp res upstream")
 _RESPONSE_TYPE = re.compile(r"(httpx2?|requests)\.Response|ClientResponse|AxiosResponse")
-# These functions ask whether something is there, or fetch a file. The status says it all.
-_PROBES = vocabulary("""
-    health healthy healthcheck ping alive ready readiness probe reachable exists available online
-    wait download picture avatar favicon
-""")
-_FILES = vocabulary("healthz livez readyz image img media icon asset assets cdn githubusercontent")
-_FILE_NAME = re.compile(r"\.(?:json|ya?ml|txt|md|html|xml|csv|zip|gz|pdf|png|jpg|svg)['\"`]$")
-_NOT_A_PLAIN_GET = re.compile(r"(?i)\b(?:post|put|patch|delete|body)\b|auth|key|token")
-_READ_AS_BYTES = re.compile(rb"\.(?:arrayBuffer|blob|iter_content|a?iter_bytes|iter_chunked)\(")
-_LOOK_AHEAD = 400
 _SELF_EXPLAINING = {404, 405, 409, 410, 412, 413, 416}
 # A branch for one of these knows what it means, unless it just repeats the number.
 _WELL_KNOWN = {401, 403, 429}
@@ -62,36 +49,16 @@ _NEGATIONS = {"not_operator", "unary_expression"}
 _ASSIGNMENTS = {"assignment", "variable_declarator", "assignment_expression"}
 # A function that uses one name this often is left alone, so that its cost stays bounded.
 _MAX_USES = 300
+_MESSAGE = "This reports that `{}` failed, and its body, which says why, is never read."
 
 
 def check(source: Source) -> Iterator[Violation]:
     for node, name in (*_after_a_test(source), *_in_a_handler(source), *_raised_by_aiohttp(source)):
-        scope = source.scopes.around(node)
-        if not mentions(scope.name, _PROBES):
-            message = (
-                f"This reports that `{name}` failed, and its body, which says why, is never read."
-            )
-            yield Violation(node, EXEMPT if _fetches_a_file(source, scope, node) else message)
-
-
-def _fetches_a_file(source: Source, scope: Scope, report: Node) -> bool:
-    """Whether the last request before the report is a plain GET of a file or a web page."""
-    calls = (source.reader.value(c) for c in scope.own("call") if c.end_byte <= report.start_byte)
-    requests = [each for each in calls if isinstance(each, Call) and _is_request(source, each)]
-    if not requests or not requests[-1].args:
-        return False
-    request = requests[-1]
-    if _NOT_A_PLAIN_GET.search(source.reader.text(request.node)):
-        return False
-    if any(re.search("(?i)scrap|crawl", each.name) for each in scope.chain()):
-        return True
-    address = children(request.node.child_by_field_name("arguments"))[0]
-    after = source.reader.source[report.end_byte : min(scope.end, report.end_byte + _LOOK_AHEAD)]
-    return bool(
-        mentions(source.reader.text(address), _PROBES | _FILES)
-        or _FILE_NAME.search(source.reader.text(address))
-        or _READ_AS_BYTES.search(after)
-    )
+        own = source.scopes.around(node).own("call")
+        calls = (source.reader.value(each) for each in own if each.end_byte <= node.end_byte)
+        requests = [each for each in calls if isinstance(each, Call) and is_request(source, each)]
+        if not requests or is_api_request(source, requests[-1]):
+            yield Violation(node, _MESSAGE.format(name))
 
 
 def _after_a_test(source: Source) -> Iterator[tuple[Node, str]]:
@@ -154,7 +121,7 @@ def _in_a_handler(source: Source) -> Iterator[tuple[Node, str]]:
 def _raised_by_aiohttp(source: Source) -> Iterator[tuple[Node, str]]:
     for call in source.calls("raise_for_status".__eq__):
         match call.callee:
-            case Member(Name(name) as response) if _is_aiohttp_api_call(source, response):
+            case Member(Name(name) as response) if _is_from_aiohttp(source, response):
                 if not any(
                     _run_together(use, call.node.parent or call.node)
                     for use in _uses(source, name, source.scopes.around(call.node).node)
@@ -198,13 +165,9 @@ def _is_response(source: Source, variable: Name) -> bool:
     """Whether it holds what an HTTP client gave back, and not what we are about to send."""
     for origin in source.flow.reach([variable], stop=lambda each: isinstance(each, Call)):
         if isinstance(origin, Call):
-            if name_of(origin) == "head" or re.search(
-                "[\"']HEAD[\"']", source.reader.text(origin.node)
-            ):
-                return False
-            return _is_request(source, origin) or (
+            return is_request(source, origin) or (
                 last_word(variable.name) in _RESPONSES
-                and mentions(name_of(origin), _REQUESTS | {"fetch", "call", "retry"})
+                and mentions(name_of(origin), HTTP_METHODS | {"fetch", "call", "retry"})
             )
         if isinstance(origin, Parameter):
             is_fetch_response = origin.annotation == "Response" and not source.is_python
@@ -213,47 +176,24 @@ def _is_response(source: Source, variable: Name) -> bool:
     return False
 
 
-def _is_request(source: Source, call: Call) -> bool:
-    *owners, method = source.flow.qualified(call)
-    if method == "default" and owners:  # `require("node-fetch").default`
-        method = owners[-1]
-    if not source.is_python and mentions(method, _SCRIPT_CLIENTS):
-        return True
-    makers = (name for each in _clients(source, call) for name in source.flow.qualified(each))
-    return (
-        method in _REQUESTS
-        and "db" not in owners
-        and mentions("_".join([*owners, *makers]), _CLIENTS)
-    )
-
-
-def _clients(source: Source, request: Call) -> list[Value]:
-    return source.flow.origins(request.callee.owner) if isinstance(request.callee, Member) else []
-
-
 def _follows_a_request(source: Source, parameter: Parameter) -> bool:
     """`fetch(url).then((response) => ...)`"""
     arguments = parameter.function.parent
     match source.reader.value(arguments.parent if arguments else None):
         case Call(Member(Call() as request, "then")):
-            return _is_request(source, request)
+            return is_request(source, request)
     return False
 
 
-def _is_aiohttp_api_call(source: Source, response: Name) -> bool:
-    """A plain GET is left out: it fetches a page or a file, whose error page says nothing."""
+def _is_from_aiohttp(source: Source, response: Name) -> bool:
     code = source.reader.source
     for origin in source.flow.step(response):
         if isinstance(origin, Parameter):
             return "ClientResponse" in origin.annotation
-        if isinstance(origin, Call) and name_of(origin) in _REQUESTS:
-            if name_of(origin) == "get" and not re.search(
-                "(?i)auth|key|token", source.reader.text(origin.node)
-            ):
-                return False
+        if isinstance(origin, Call) and name_of(origin) in HTTP_METHODS:
             types = (
                 each.annotation if isinstance(each, Parameter) else name_of(each)
-                for each in _clients(source, origin)
+                for each in clients_of(source, origin)
             )
             is_the_only_client = b"aiohttp" in code and not re.search(
                 rb"httpx|import requests", code
@@ -478,7 +418,7 @@ def advise(is_python: bool, settings: Settings) -> str:
 RULE = Rule(
     code="TW010",
     name="dropped-error-body",
-    summary="A failed HTTP response that is reported by its status alone, with its body unread.",
+    summary="A failed call to an API that is reported by its status alone, with its body unread.",
     why="Only the body says why: a spent key and a passing outage can have the same status.",
     instead="Read the body, and put it into the error or log line beside the status.",
     bad="""\
@@ -493,5 +433,5 @@ if reply.is_error:
 """,
     check=check,
     advise=advise,
-    is_opt_in=True,
+    is_default=False,
 )

@@ -6,15 +6,21 @@ from collections.abc import Iterator
 from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import code_of
-from tellwhy_lint.facts.errors import handlers
+from tellwhy_lint.facts.errors import handler_around, handlers
 from tellwhy_lint.facts.frameworks import STATUS_KEYS, is_http_error
 from tellwhy_lint.facts.names import chain_of, name_of, snake
 from tellwhy_lint.facts.responses import is_route
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import emissions
-from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import ancestors, block_of, can_follow, contains, within
+from tellwhy_lint.syntax.control_flow import (
+    LOOPS,
+    ancestors,
+    block_of,
+    can_follow,
+    contains,
+    within,
+)
 from tellwhy_lint.syntax.parsing import start_of
 from tellwhy_lint.syntax.reader import children
 from tellwhy_lint.syntax.values import Call, Catch
@@ -26,25 +32,28 @@ _EXITS = ("SystemExit", "Exit", "Abort", "StopIteration", "StopAsyncIteration")
 
 def check(source: Source) -> Iterator[Violation]:
     logs = sorted((each.node for each in source.facts(emissions) if each.is_error), key=start_of)
-    catching = {handler.node.id for handler in source.facts(handlers)}
     for handler in source.facts(handlers):
         scope = source.scopes.around(handler.body)
         own_logs = [
             log
             for log in within(logs, handler.body)
-            if source.scopes.around(log) is scope
-            and next(each for each in ancestors(log) if each.id in catching) == handler.node
+            if source.scopes.around(log) is scope and handler_around(source, log) is handler
         ]
         raises = _raises(source, handler.body) if own_logs else []
         after = [raised for raised in raises if any(can_follow(log, raised) for log in own_logs)]
         if after:
-            is_last = _can_carry_on(handler.body, own_logs) or all(
-                _is_a_response(source, raised)
-                or _drops_the_cause(source, handler, own_logs, raised)
-                or _drops_the_body(source, own_logs, raised)
-                for raised in after
+            is_last = (
+                _can_carry_on(handler.body, own_logs)
+                or _retries(handler)
+                or all(
+                    _is_a_response(source, raised)
+                    or _drops_the_cause(source, handler, own_logs, raised)
+                    or _drops_the_body(source, own_logs, raised)
+                    for raised in after
+                )
             )
-            yield Violation(handler.node, EXEMPT if is_last else _MESSAGE)
+            if not is_last:
+                yield Violation(handler.node, _MESSAGE)
 
 
 def _can_carry_on(body: Node, logs: list[Node]) -> bool:
@@ -55,6 +64,14 @@ def _can_carry_on(body: Node, logs: list[Node]) -> bool:
             if statement.start_byte > log.start_byte and _always_raises(statement):
                 return False
     return True
+
+
+def _retries(handler: Catch) -> bool:
+    """In a loop, a handler that does not always raise goes on to the next attempt."""
+    in_a_loop = any(each.type in LOOPS for each in ancestors(handler.node))
+    statements = children(handler.body)
+    goes_on = any(b"continue" in (each.text or b"") for each in statements)
+    return in_a_loop and (goes_on or not any(map(_always_raises, statements)))
 
 
 def _always_raises(statement: Node) -> bool:
@@ -137,4 +154,5 @@ except httpx.HTTPError as error:
     raise UpstreamError("upstream call failed") from error
 """,
     check=check,
+    is_default=False,
 )

@@ -7,8 +7,7 @@ from tellwhy_lint.facts.exports import class_statuses
 from tellwhy_lint.facts.names import chain_of, snake, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.findings import EXEMPT
-from tellwhy_lint.rules.rule import ConstantUse, Rule, Violation
+from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.values import Definition, Imported, Value
 
@@ -16,10 +15,9 @@ _TESTING = ("retry_if", "retry_on", "retry_unless")
 _RECORDERS = vocabulary("capture metrics stats telemetry span tracker")
 
 
-def check(source: Source) -> Iterator[Violation | ConstantUse]:
+def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
         if _only_speaks_of_one(source, source.reader.value(response.node)):
-            yield Violation(response.node, EXEMPT)
             continue
         origins = [found for status in response.statuses for found in source.flow.origins(status)]
         for origin in origins:

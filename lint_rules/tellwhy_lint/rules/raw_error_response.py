@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import has_error_key, shapes_of
-from tellwhy_lint.facts.names import snake
-from tellwhy_lint.facts.responses import responses
+from tellwhy_lint.facts.errors import app_error_handlers
+from tellwhy_lint.facts.frameworks import Response
+from tellwhy_lint.facts.names import snake, vocabulary
+from tellwhy_lint.facts.responses import responses, status_codes
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.findings import EXEMPT
-from tellwhy_lint.rules.rule import ConstantUse, Rule, Violation
+from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
+from tellwhy_lint.summary import Helper
 
 # JSON-RPC has a key of its own, and so has OAuth (RFC 6749, 6750, 7591 and 8628). That key is
 # optional, so OAuth's codes count too; those that any API might use count only on their own.
@@ -21,30 +23,46 @@ _STANDARD_BODY = re.compile(
     | \A\{\s*["']error["']\s*:\s*["'](?:invalid_request|invalid_token|access_denied)["']\s*\}""",
     re.VERBOSE,
 )
+# All that a body says when it is only an error. With other keys, a 200 is a report that has one.
+_ERROR_KEYS = vocabulary("error message msg detail details code type ok success status")
+_KEY = re.compile(r"""["'](\w+)["']\s*:""")
 
 
-def check(source: Source) -> Iterator[Violation | ConstantUse]:
-    helpers = source.settings.envelope_names
+def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
-        if response.is_envelope or not response.bodies:
-            continue
-        # The helper itself has to build the body.
-        if any(snake(each.name) in helpers for each in source.scopes.around(response.node).chain()):
+        if response.is_envelope or not response.bodies or _is_in_the_helper(source, response):
             continue
         shapes = list(shapes_of(source, response.bodies))
-        # `{"jsonrpc": "2.0"}` may get its `error` in a later statement.
-        if not response.is_sent or any('"jsonrpc":' in s for s in shapes if isinstance(s, str)):
-            yield Violation(response.node, EXEMPT)
-        else:
+        # A body may get its `error` in a later statement, so all its shapes count together.
+        keys = {key for each in shapes if isinstance(each, str) for key in _KEY.findall(each)}
+        if "jsonrpc" not in keys and (keys <= _ERROR_KEYS or _may_fail(source, response)):
             yield from (ConstantUse(response.node, each) for each in shapes)
 
 
+def _is_in_the_helper(source: Source, response: Response) -> bool:
+    """Some function has to build the body: an envelope helper, or the app's error handler."""
+    scopes = list(source.scopes.around(response.node).chain())
+    return (
+        source.own_helpers.get(scopes[0], Helper()).is_envelope
+        or scopes[0].node.id in dict(source.facts(app_error_handlers))
+        or any(snake(each.name) in source.settings.envelope_names for each in scopes)
+    )
+
+
+def _may_fail(source: Source, response: Response) -> bool:
+    if codes := status_codes(source, response):
+        return max(codes) >= 400
+    return response.is_error or bool(response.statuses)
+
+
 def check_constant(constant: int | str, settings: Settings) -> str | None:
-    if not isinstance(constant, str) or not has_error_key(constant):
-        return None
-    if _STANDARD_BODY.search(constant):
-        return EXEMPT
-    return "This response's body has an `error` key but does not come from the envelope helper."
+    if (
+        isinstance(constant, str)
+        and has_error_key(constant)
+        and not _STANDARD_BODY.search(constant)
+    ):
+        return "This response's body has an `error` key but does not come from the envelope helper."
+    return None
 
 
 def advise(is_python: bool, settings: Settings) -> str:
@@ -52,10 +70,9 @@ def advise(is_python: bool, settings: Settings) -> str:
         # A project in both languages has a helper in each, and Python's is in snake case.
         helper = next((each for each in helpers if each.islower() == is_python), helpers[0])
         return f"Build the response with `{helper}(...)`."
-    own = "or name your own helper in `envelope_helpers`."
     if is_python:
-        return f"Return `error_response(Failure(...))`, {own}"
-    return f"Build every error in one function named `errorResponse`, {own}"
+        return "Build every error in one function, or return `error_response(Failure(...))`."
+    return ""
 
 
 RULE = Rule(
@@ -63,7 +80,7 @@ RULE = Rule(
     name="raw-error-response",
     summary="A response with an `error` key that does not come from the envelope helper.",
     why="A home-made error has no code, action or request id, so no caller can act on it.",
-    instead="Build every error with one helper, and name that helper in `envelope_helpers`.",
+    instead="Build every error in one function, which takes the code and the message.",
     bad="""\
 def create(request):
     return JSONResponse({"error": "name is required"}, status_code=400)

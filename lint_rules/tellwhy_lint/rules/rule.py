@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tree_sitter import Node
 
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.findings import Description, Helper
+from tellwhy_lint.findings import Description
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.values import Imported
 
@@ -15,20 +15,15 @@ from tellwhy_lint.syntax.values import Imported
 class Violation:
     node: Node
     message: str
-    helper: Helper | None = None
 
 
 @dataclass(slots=True)
 class ConstantUse:
-    """A constant for the rule's `check_constant`. An imported one waits for its file.
-
-    `fallback` is the message for an import of which `check_constant` has nothing to say.
-    """
+    """A constant for the rule's `check_constant`. An imported one waits for its file."""
 
     node: Node
     constant: int | str | Imported
     text_after: str = ""
-    fallback: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Rule(Description):
     """`bad` and `good` are Python; `--explain` shows them and the tests run them.
 
     `instead` is advice for any language, and `advise` may fit it to a file: it is told whether that
-    is Python. A rule that `is_opt_in` is off until it is chosen.
+    is Python. A rule `is_default` only if nine in ten of its findings are worth fixing.
     """
 
     bad: str = ""
@@ -44,4 +39,4 @@ class Rule(Description):
     check: Callable[[Source], Iterable[Violation | ConstantUse]] = lambda source: ()
     check_constant: Callable[[int | str, Settings], str | None] = lambda constant, settings: None
     advise: Callable[[bool, Settings], str] = lambda is_python, settings: ""
-    is_opt_in: bool = False
+    is_default: bool = True

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.findings import EXEMPT
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.syntax.control_flow import ancestors
@@ -25,7 +24,8 @@ def check(source: Source) -> Iterator[Violation]:
         lambda name: snake(name) in _SERIALISERS or name in (*_OF_MODULE, "toJSON")
     ):
         if _holds_whole_error(source, _serialised(source, call)) and not _is_picked_from(call):
-            yield Violation(call.node, EXEMPT if _is_last_resort(source, call) else _MESSAGE)
+            if not _is_last_resort(source, call):
+                yield Violation(call.node, _MESSAGE)
     for node in source.find(b"__dict__" if source.is_python else b"..."):
         whole = node.parent
         if whole is None or (whole.parent and whole.parent.type in ("attribute", "subscript")):
@@ -105,4 +105,5 @@ except JobError as error:
 """,
     check=check,
     advise=advise,
+    is_default=False,
 )

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from tellwhy_lint.findings import EXEMPT, Finding
+from tellwhy_lint.findings import Finding
 from tellwhy_lint.rules.rule import Rule
 from tellwhy_lint.settings import Boundary
 from tellwhy_lint.summary import Edge
@@ -24,14 +24,10 @@ def crossings(graph: ImportGraph, boundary: Boundary, paths: list[str]) -> Itera
     paths = [path for path in paths if guarded(path) and not forbidden(path)]
     if not boundary.allow_indirect:
         graph.read_ahead(paths, lambda path: not guarded(path) and not forbidden(path))
-    at_run_time = _Search(graph, boundary, follows_types=False)
-    with_types = _Search(graph, boundary, follows_types=True)
+    search = _Search(graph, boundary)
     for path in paths:
         for edge in graph.imports_of(path):
-            if not with_types.chain(edge):
-                continue
-            if not (chain := at_run_time.chain(edge)):
-                yield edge.location.finding(path, RULE.code, EXEMPT)
+            if not (chain := search.chain(edge)):
                 continue
             files = [graph.short(each) for each in (path, *(link.target for link in chain))]
             message = f"This import crosses a boundary: {' -> '.join(files)}"
@@ -40,32 +36,28 @@ def crossings(graph: ImportGraph, boundary: Boundary, paths: list[str]) -> Itera
 
 
 class _Search:
-    def __init__(self, graph: ImportGraph, boundary: Boundary, *, follows_types: bool) -> None:
+    def __init__(self, graph: ImportGraph, boundary: Boundary) -> None:
         self._graph = graph
         self._boundary = boundary
-        self._follows_types = follows_types
         self._dead_ends: set[str] = set()
 
     def chain(self, first: Edge) -> list[Edge]:
         """The shortest chain of imports that starts with `first` and ends in a forbidden file."""
         if self._boundary.forbidden.matches(first.target):
             return [first]
-        if self._boundary.allow_indirect or not self._follows(first):
+        if self._boundary.allow_indirect or first.is_type_only:
             return []
         chains, waiting = {first.target: [first]}, deque([first.target])
         while waiting:
             if self._boundary.forbidden.matches(path := waiting.popleft()):
                 return chains[path]
             if path not in self._dead_ends and not self._boundary.guarded.matches(path):
-                for edge in filter(self._follows, self._graph.imports_of(path)):
-                    if edge.target not in chains:
+                for edge in self._graph.imports_of(path):
+                    if not edge.is_type_only and edge.target not in chains:
                         chains[edge.target] = [*chains[path], edge]
                         waiting.append(edge.target)
         self._dead_ends.update(chains)
         return []
-
-    def _follows(self, edge: Edge) -> bool:
-        return self._follows_types or not edge.is_type_only
 
 
 RULE = Rule(

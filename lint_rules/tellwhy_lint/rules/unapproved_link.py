@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from tellwhy_lint.facts.constants import UNKNOWN, texts_in
 from tellwhy_lint.facts.responses import reports_failure, responses
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.findings import EXEMPT
-from tellwhy_lint.rules.rule import ConstantUse, Rule, Violation
+from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
 
 _START = r"(?:https?://(?:[\w-]+\.\w|localhost)|mailto:\w)"
 _LINK = re.compile(rf"""{_START}[^\s"'`<>()\[\]{{}}\\{UNKNOWN}]*""", re.I)
 
 
-def check(source: Source) -> Iterator[Violation | ConstantUse]:
+def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
         found = texts_in(source, response.bodies)
         uses = [
@@ -23,7 +22,7 @@ def check(source: Source) -> Iterator[Violation | ConstantUse]:
             if not isinstance(text, str) or _LINK.search(text)
         ]
         if uses and reports_failure(source, response):
-            yield from uses if response.is_sent else [Violation(response.node, EXEMPT)]
+            yield from uses
 
 
 def check_constant(constant: int | str, settings: Settings) -> str | None:
@@ -54,4 +53,5 @@ raise tellwhy.Failure("key_invalid", "Key refused.", url="https://acme.example/d
 """,
     check=check,
     check_constant=check_constant,
+    is_default=False,
 )

@@ -1,16 +1,11 @@
 """TW005: an upstream's body, an exception's text or a traceback in a response."""
 
-import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 
-from msgspec.structs import replace
 from tree_sitter import Node
 
-from tellwhy_lint.facts.constants import codes_of
-from tellwhy_lint.facts.errors import UNTYPED, holds_exception, is_exception
+from tellwhy_lint.facts.errors import guarded_by, handler_around, holds_exception, is_exception
 from tellwhy_lint.facts.frameworks import Response
 from tellwhy_lint.facts.names import (
     chain_of,
@@ -21,22 +16,11 @@ from tellwhy_lint.facts.names import (
     snake,
     vocabulary,
 )
-from tellwhy_lint.facts.responses import reports_failure, responses
-from tellwhy_lint.facts.scopes import Scope
+from tellwhy_lint.facts.responses import reports_failure, responses, status_codes
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.findings import EXEMPT, Finding, Helper, position
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import ancestors, conditions
-from tellwhy_lint.syntax.values import (
-    Call,
-    Caught,
-    Definition,
-    Imported,
-    Member,
-    Name,
-    Parameter,
-    Value,
-)
+from tellwhy_lint.syntax.control_flow import conditions, within
+from tellwhy_lint.syntax.values import Call, Caught, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
 _DESCRIBING = vocabulary("describe format message stringify serialize vars")
@@ -49,153 +33,82 @@ _UPSTREAMS = vocabulary("upstream provider response resp reply res")
 _NAMED_BODY = re.compile(r"(raw_)?(upstream|provider)_(error_|response_)?(body|text)")
 # Fields of a body that say what kind it is, not what the upstream wrote.
 _LABELS = vocabulary("id code status type name length count")
-# A parameter with such a name is passed on as it is, so what it holds is the caller's choice.
-_PASSED_ON = vocabulary("body payload data content message msg detail details text json obj value")
-_ERROR_WORDS = vocabulary("error errors err exception exc fail failure")
-# Errors whose text the program, or a parser, wrote about the caller's own input.
-_ABOUT_THE_INPUT = re.compile(
-    r"^ValueError$|Valid|Invalid|Zod|Decode|Pars|Syntax|(?<!File)NotFound|BadRequest|Conflict|Exists|Unsupported|Not(?:Configured|Allowed)"
+# A route that tries out a connection or a key is there to show why that failed.
+_TRIAL = re.compile(r"(?i)(?<![a-z])(?:test|verify|validate|probe|diagnos)|(?-i:[a-z]Test)")
+# What the runtime raises, or what a handler gets that names no class ("").
+_ANY_ERROR = re.compile(r"|any|unknown|Any|object|(?:Base)?Exception|(?:OS|IO)?Error")
+# Libraries whose errors quote another server, its address or a query.
+_CLIENT_LIBRARY = re.compile(
+    r"(?:httpx|requests|aiohttp|urllib|openai|anthropic|litellm|google|boto|stripe|sqlalchemy"
+    r"|psycopg|asyncpg|pymongo|mongo|redis|axios|@prisma|@anthropic-ai|@ai-sdk|subprocess)"
 )
-# Errors whose text comes from the runtime, a database or another server. "" is any error.
-_FOREIGN = re.compile(
-    r"""^(?:|any|unknown|Any|object|(?:Base)?Exception)$
-    |^(?:Runtime|Key|Type|Index|Attribute|OS|IO|File\w+|URL)?Error$
-    |API|Api|HTTP(?!Exception)|Http|Client|Connect|Request|Response|Timeout|Upstream|Provider|LLM
-    |Gateway|Axios|Fetch|Network|Transport|Process|RateLimit|Authentication|OpenAI|Anthropic|Stripe
-    |SQL|Database|Integrity|Operational|Prisma|Redis""",
-    re.VERBOSE,
-)
-_ONLY_PARSES = re.compile(r"\{\s*(?:[\w ]+= )?(?:await )?[\w.]*(?:parse|json|validate\w*)\(.*\s*\}")
-_INSTANCE_TEST = re.compile(
-    r"(?:isinstance)?\((?P<name>[\w$]+)(?:,| instanceof) (?P<class>[\w.]+)\)"
-)
-
-_EXCEPTION = "An exception's text"
+_ABOUT_AN_UPSTREAM = re.compile(r"Upstream|Provider|API|HTTPStatus|Integrity|Operational|Database")
+_PARSING = vocabulary("parse loads json validate validator schema decode")
+_INSTANCE_TEST = re.compile(r"(?<![!(]\()(?:isinstance\((\w+), |\b([\w$]+) instanceof )([\w.]+)")
 
 
 def check(source: Source) -> Iterator[Violation]:
     for response in source.facts(responses):
-        if not response.bodies:
-            continue
-        scope = source.scopes.around(response.node)
-        leaks = list(_leaks(source, response))
-        real = [leak for leak in leaks if leak != EXEMPT and response.is_sent]
-        if not real:
-            if leaks:
-                yield Violation(response.node, EXEMPT)
-            elif _sends_a_parameter(source, response, scope):
-                yield Violation(response.node, EXEMPT, Helper(scope.name, is_call=False))
-        elif _hands_over_an_exception(source, response):
-            # If the helper is not found, its name must tell whether it was written for errors.
-            message = EXEMPT if mentions(response.helper, _ERROR_WORDS) else _message(real[0])
-            yield Violation(response.node, message, Helper(response.helper, is_call=True))
-        else:
-            helper = Helper(scope.name, is_call=False) if _EXCEPTION in real else None
-            yield Violation(response.node, _message(real[0]), helper)
+        if response.bodies and (leak := _leak(source, response)):
+            if not _is_a_trial(source, response):
+                yield Violation(response.node, f"{leak} is put into this response.")
 
 
-def move_into_helpers(findings: list[Finding], helpers: list[Finding]) -> Iterator[Finding]:
-    """A helper that leaks the exception that it is handed is reported, and its calls are not.
+def _leak(source: Source, response: Response) -> str | None:
+    # An envelope helper decides for itself what to say about an exception that it is handed.
+    bodies = [b for b in response.bodies if not (response.is_envelope and _is_whole(source, b))]
 
-    `helpers` are the responses in such helpers, also those that are ignored.
-    """
-    by_name = defaultdict(list)
-    for each in helpers:
-        by_name[each.helper].append(each)
-    calls: defaultdict[tuple[str, int], list[Finding]] = defaultdict(list)
-    others = []
-    for finding in findings:
-        called = finding.helper if finding.helper and finding.helper.is_call else None
-        if called and (found := by_name.get(Helper(called.name, is_call=False))):
-            nearest = max(found, key=partial(_closeness, finding))
-            calls[nearest.filename, nearest.span.row].append(finding)
-        else:
-            others.append(finding)
-    for finding in others:
-        callers = finding.helper and calls.get((finding.filename, finding.span.row))
-        if callers and finding.message == EXEMPT:
-            in_order = tuple(sorted(callers, key=position))
-            yield replace(finding, message=_message(_EXCEPTION), calls=in_order)
-        else:
-            yield finding
+    def is_judged_alone(value: Value) -> bool:
+        return name_of(value) == "Failure" or source.is_envelope(value)
 
-
-def _closeness(call: Finding, helper: Finding) -> tuple[int, bool]:
-    return len(posixpath.commonpath([call.filename, helper.filename])), helper.message != EXEMPT
-
-
-def _message(leak: str) -> str:
-    return f"{leak} is put into this response."
-
-
-def _hands_over_an_exception(source: Source, response: Response) -> bool:
-    """Whether a helper gets the exception itself, and nothing else that leaks."""
-    call = source.reader.value(response.node)
-    if not response.helper or not isinstance(call, Call):
-        return False
-    given = [*call.args, *(value for _, value in call.keywords)]
-    others = [each for each in given if not _is_whole_exception(source, each)]
-    rest = Response(response.node, response.statuses, others, response.is_error)
-    return len(others) < len(given) and set(_leaks(source, rest)) <= {EXEMPT}
-
-
-def _is_whole_exception(source: Source, value: Value) -> bool:
-    return isinstance(value, Name) and holds_exception(source, value)
-
-
-def _sends_a_parameter(source: Source, response: Response, scope: Scope) -> bool:
-    """Whether this would leak if its function were handed an exception."""
-    if scope in source.decorators or not scope.name or not response.is_sent:
-        return False
-    for value in source.flow.reach(response.bodies, inside=True):
-        is_text = isinstance(value, Member) and snake(value.name) in _ERROR_TEXT
-        for each in (
-            source.flow.step(value.owner) if is_text and isinstance(value, Member) else [value]
-        ):
-            if isinstance(each, Parameter) and each.function == scope.node:
-                could_be_one = each.annotation in UNTYPED and last_word(each.name) not in _PASSED_ON
-                if could_be_one and each.name not in ("req", "request", "res", "code", "status"):
-                    return True
-    return False
-
-
-def _leaks(source: Source, response: Response) -> Iterator[str]:
-    # The helper decides for itself what to say about an exception that it is handed.
-    bodies = [
-        b for b in response.bodies if not (response.is_envelope and holds_exception(source, b))
-    ]
-    found = list(source.flow.reach(bodies, inside=True, stop=lambda v: name_of(v) == "Failure"))
-    is_expected = None
+    found = list(source.flow.reach(bodies, inside=True, stop=is_judged_alone))
     for value in found:
         name = snake(name_of(value))
         if name in _TRACEBACKS or (name == "stack" and isinstance(value, Member)):
-            yield "A traceback"
-        elif is_exception(source, value) or _is_error_text(source, value):
-            if is_expected is None:
-                is_expected = _is_meant_for_the_caller(source, response, found)
-            yield EXEMPT if is_expected else _EXCEPTION
-        elif _is_upstream_body(source, value) and reports_failure(source, response):
-            yield "An upstream's body"
+            return "A traceback"
+    if any(is_exception(source, each) or _is_error_text(source, each) for each in found):
+        if not _is_meant_for_the_caller(source, response, found):
+            return "An exception's text"
+    elif any(_is_upstream_body(source, each) for each in found):
+        return "An upstream's body" if reports_failure(source, response) else None
+    return None
+
+
+def _is_whole(source: Source, value: Value) -> bool:
+    return isinstance(value, Name) and any(is_exception(source, v) for v in source.flow.step(value))
+
+
+def _is_a_trial(source: Source, response: Response) -> bool:
+    if max(status_codes(source, response), default=200) >= 500:
+        return False
+    scope = list(source.scopes.around(response.node).chain())[-2:][0]
+    title = source.reader.text(scope.node.parent).partition("\n")[0][:120]
+    is_named = _TRIAL.search(f"{scope.name} {title} {source.path.removesuffix('.py')[-30:]}")
+    return bool(is_named) and not response.is_error
 
 
 def _is_meant_for_the_caller(source: Source, response: Response, values: list[Value]) -> bool:
-    """The program's own words are meant for the caller, and in a 4xx so are a parser's."""
-    roots = {root for root in map(root_of, values) if isinstance(root, Name)}
-    kinds = [kind for root in roots for kind in _classes(source, root)]
-    if max(codes_of(source, response.statuses), default=400) >= 500:
-        return bool(kinds) and all(_is_own(source, k) and not _FOREIGN.search(k) for k in kinds)
-    return bool(kinds) and all(_ABOUT_THE_INPUT.search(k) or not _FOREIGN.search(k) for k in kinds)
-
-
-def _is_own(source: Source, class_name: str) -> bool:
-    """Whether the class is defined in this file, or imported by a path inside the project."""
-    for binding in source.scopes.module.bindings.get(class_name, ()):
-        match binding.read():
-            case Definition():
-                return True
-            case Imported(module):
-                return module.startswith((".", "@/", "~/"))
-    return False
+    """The project's own exceptions are worded for the caller, and in a 4xx so are a parser's."""
+    codes = status_codes(source, response)
+    is_refusal = bool(codes) and min(codes) >= 400 and max(codes) < 500
+    names = [each for each in values if isinstance(each, Name | Call | Member)]
+    given = [arg for each in names if isinstance(each, Call) for arg in each.args]
+    roots = {root for root in map(root_of, [*names, *given]) if isinstance(root, Name)}
+    kinds = [(root, kind) for root in roots for kind in _classes(source, root)]
+    for root, (owner, _, kind) in ((root, each.rpartition(".")) for root, each in kinds):
+        origin = source.flow.qualified(Name(owner.partition(".")[0] or kind, root.node))
+        is_bound = len(origin) > 1 or kind in source.scopes.module.bindings
+        if _ANY_ERROR.fullmatch(kind):
+            is_meant = is_refusal and _checks_the_input(source, root.node)
+        elif _CLIENT_LIBRARY.match(origin[0]):
+            is_meant = False
+        elif is_bound:
+            is_meant = max(codes, default=0) < 500 or not _ABOUT_AN_UPSTREAM.search(kind)
+        else:
+            is_meant = max(codes, default=0) < 500 and not _ABOUT_AN_UPSTREAM.search(kind)
+        if not is_meant:
+            return False
+    return bool(kinds)
 
 
 def _classes(source: Source, name: Name) -> Iterator[str]:
@@ -204,23 +117,31 @@ def _classes(source: Source, name: Name) -> Iterator[str]:
         if not is_exception(source, value):
             continue
         tests = (source.reader.text(test) for test, outcome in conditions(name.node) if outcome)
-        tested = filter(None, map(_INSTANCE_TEST.fullmatch, tests))
-        if narrowed := [test["class"] for test in tested if test["name"] == name.name]:
+        tested = (hit for test in tests for hit in _INSTANCE_TEST.findall(test))
+        if narrowed := [kind for *names, kind in tested if name.name in names and kind != "Error"]:
             yield narrowed[0]
         elif isinstance(value, Caught):
-            named = [source.name(each) for each in value.types]
-            yield from named or ["SyntaxError" if _guards_a_parse(source, name.node) else ""]
+            yield from [".".join(chain_of(each)) for each in value.types] or [""]
         elif isinstance(value, Parameter):
             decorators = source.decorators.get(source.scopes.around(value.function), ())
             handled = [arg for each in decorators if isinstance(each, Call) for arg in each.args]
-            yield source.name(handled[0]) if handled else value.annotation
+            yield ".".join(chain_of(handled[0])) if handled else value.annotation.split(" ")[0]
 
 
-def _guards_a_parse(source: Source, use: Node) -> bool:
-    """JavaScript cannot catch one kind of error, but a `try` may hold nothing except a parse."""
-    clause = next((each for each in ancestors(use) if each.type == "catch_clause"), None)
-    tried = clause.parent.child_by_field_name("body") if clause and clause.parent else None
-    return tried is not None and _ONLY_PARSES.fullmatch(source.reader.text(tried)) is not None
+def _checks_the_input(source: Source, use: Node) -> bool:
+    """Whether the guarded code only parses or validates, so that its errors are about the request.
+
+    JavaScript cannot catch one class, but what it does not await has reached no other server.
+    """
+    if not (handler := handler_around(source, use)):
+        return False
+    guarded = guarded_by(handler.node)
+    calls = within(source.nodes["call"], guarded)
+    if not source.is_python and handler.node.type == "catch_clause":
+        calls = [each for each in calls if each.parent and each.parent.type == "await_expression"]
+    else:
+        calls = [each for each in calls if each.parent and each.parent.type != "argument_list"]
+    return all(mentions(source.reader.callee_name(each), _PARSING) for each in calls)
 
 
 def _is_error_text(source: Source, value: Value) -> bool:

@@ -11,7 +11,8 @@ from tellwhy_lint.syntax.reader import children
 _BLOCKS = {"block", "statement_block", "module", "program", "switch_case", "switch_default"}
 _EXITS = {"return_statement", "raise_statement", "throw_statement"}
 _CATCHES = {"except_clause", "catch_clause"}
-_BROKEN_OUT_OF = {"for_statement", "for_in_statement", "while_statement", "switch_statement"}
+LOOPS = {"for_statement", "for_in_statement", "while_statement", "do_statement"}
+_BROKEN_OUT_OF = {*LOOPS, "switch_statement"}
 _BRANCHES = {"if_statement", "elif_clause", "else_clause", "case_clause", *_CATCHES}
 
 
@@ -93,4 +94,9 @@ def conditions(node: Node) -> Iterator[tuple[Node, bool]]:
         if parent.type in ("if_statement", "elif_clause") and not _is_condition(parent, node):
             if test := parent.child_by_field_name("condition"):
                 yield test, node.type not in ("else_clause", "elif_clause")
+        elif parent.type in ("conditional_expression", "ternary_expression"):
+            first, second, *_ = parts = children(parent)
+            test = first if parent.type == "ternary_expression" else second
+            if node != test:
+                yield test, node != parts[-1]
         node = parent

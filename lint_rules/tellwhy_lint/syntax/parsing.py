@@ -38,15 +38,15 @@ def language_of(path: str) -> str | None:
     return LANGUAGE_OF.get(path[path.rfind(".") :].lower())
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, given: bytes | None = None) -> bytes:
+    """The file's bytes, or those `given` in its place."""
     file = Path(path)
     try:
-        status = file.stat()
-        if not stat.S_ISREG(status.st_mode):  # Reading a pipe would wait for ever.
+        if given is None and not stat.S_ISREG(file.stat().st_mode):  # A pipe would block.
             raise Unreadable("it is not a regular file")
-        if status.st_size > MAX_FILE_BYTES:
+        if (file.stat().st_size if given is None else len(given)) > MAX_FILE_BYTES:
             raise Unreadable(f"it is over the size limit of {MAX_FILE_BYTES >> 20} MiB")
-        return file.read_bytes()
+        return file.read_bytes() if given is None else given
     except OSError as error:
         raise Unreadable(f"it cannot be read ({error.strerror})") from None
 

@@ -226,6 +226,8 @@ class ScriptReader(Reader):
                 fields.append((SPREAD, self.read_inner(item)))
             elif item.type == "shorthand_property_identifier":
                 fields.append((self.text(item), self.read_name(item)))
+            elif item.type == "method_definition":
+                fields.append((self._key(item.child_by_field_name("name")), Definition(item)))
             elif item.type in ("pair", "enum_assignment"):
                 key = item.child_by_field_name("key") or item.child_by_field_name("name")
                 fields.append((self._key(key), self.field(item, "value")))

@@ -1,0 +1,149 @@
+"""The project's own response helpers, known by what they do with their parameters."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from tellwhy_lint.facts.constants import codes_of, has_error_key, shapes_of, whole_bodies
+from tellwhy_lint.facts.errors import is_exception
+from tellwhy_lint.facts.flow import arguments_of
+from tellwhy_lint.facts.frameworks import Response, is_http_error
+from tellwhy_lint.facts.names import name_of, snake, vocabulary
+from tellwhy_lint.facts.scopes import Scope
+from tellwhy_lint.facts.source import Source
+from tellwhy_lint.summary import Helper, Slot
+from tellwhy_lint.syntax.values import Call, Items, Member, Name, Parameter, Record, Value
+
+_ERROR_KEY = re.compile(rb"""error(?<!\werror)["']?\s*[:=,}]""")
+_WHAT_WENT_WRONG = vocabulary("error message msg detail code")
+# A function that only builds a body is short. Longer ones return the results of some work.
+_MAX_BUILDER_BYTES = 2500
+
+
+def http_error_classes(source: Source) -> dict[Scope, Helper]:
+    found: dict[Scope, Helper] = {}
+    for scope in (each for each in source.scopes.all if each.is_class):
+        for base in source.reader.bases(scope.node):
+            is_ours = name_of(base) in {each.name for each in found}
+            if is_ours or is_http_error(source, base):
+                found[scope] = Helper(is_http_error=True)
+    return found
+
+
+def find_helpers(source: Source, responses: Iterable[Response]) -> dict[Scope, Helper]:
+    """The named functions that put a parameter into a response, or build an error body of one."""
+    by_scope = defaultdict(list)
+    for response in responses:
+        by_scope[source.scopes.around(response.node)].append(response)
+    builders = {s: _results(s) for s in source.facts(_builders) if s not in by_scope}
+    found = {}
+    for scope, own in (by_scope | builders).items():
+        if scope.name and scope.parameters and not _is_registered(source, scope):
+            helper = _helper(source, scope, own, responds=scope not in builders)
+            if helper.is_envelope or (
+                scope not in builders and (helper.bodies or helper.parts or helper.statuses)
+            ):
+                found[scope] = helper
+    return found
+
+
+def response_by_helper(call: Call, helper: Helper) -> Response:
+    parts = _arguments(call, helper.parts)
+    bodies = [*_arguments(call, helper.bodies), *([Items(parts)] if parts else [])]
+    statuses = _arguments(call, helper.statuses)
+    codes = () if statuses else helper.codes
+    return Response(call.node, statuses, bodies, helper.is_error, helper.is_envelope, codes)
+
+
+def _builders(source: Source) -> Iterator[Scope]:
+    hits = _ERROR_KEY.finditer(source.reader.source)
+    nodes = (source.root.descendant_for_byte_range(*hit.span()) for hit in hits)
+    for scope in dict.fromkeys(source.scopes.around(node) for node in nodes if node):
+        is_short = scope.end - scope.node.start_byte < _MAX_BUILDER_BYTES
+        if scope.parent and not scope.is_class and is_short and not scope.own("catch"):
+            yield scope
+
+
+def _results(scope: Scope) -> list[Response]:
+    return [Response(node, [], [value]) for node, value in scope.results]
+
+
+def _is_registered(source: Source, scope: Scope) -> bool:
+    """A route or a handler is called by its framework, whatever it does with its parameters."""
+    names = map(name_of, source.decorators.get(scope, ()))
+    return any(name not in ("staticmethod", "classmethod", "overload") for name in names)
+
+
+def _helper(source: Source, scope: Scope, own: list[Response], *, responds: bool) -> Helper:
+    values = [body for each in own for body in each.bodies]
+    bodies = _slots(source, scope, whole_bodies(source, values))
+    parts = _slots(source, scope, source.flow.reach(values, inside=True, stop=source.is_envelope))
+    given = [status for each in own for status in each.statuses]
+    statuses = _slots(source, scope, source.flow.reach(given))
+    codes = codes_of(source, given).union(*(each.codes for each in own))
+    sent = [each for each in own if each.bodies]
+    is_envelope = (
+        bool(sent)
+        and all(each.is_envelope or _has_error_body(source, each) for each in sent)
+        and (all(each.is_envelope for each in sent) or _words_the_error(source, scope, values))
+    )
+    return Helper(
+        bodies=bodies,
+        parts=tuple(each for each in parts if each not in bodies),
+        statuses=statuses,
+        codes=tuple(sorted(codes)),
+        is_error=is_envelope or all(each.is_error for each in own),
+        is_envelope=is_envelope,
+        responds=responds or _nests_the_error(source, values),
+    )
+
+
+def _has_error_body(source: Source, response: Response) -> bool:
+    shapes = shapes_of(source, response.bodies)
+    return any(isinstance(each, str) and has_error_key(each) for each in shapes)
+
+
+def _words_the_error(source: Source, scope: Scope, bodies: list[Value]) -> bool:
+    """Whether its caller says what went wrong: with an exception, or with the error's own words."""
+    given = source.flow.reach(each.read() for each in scope.parameters.values())
+    if any(is_exception(source, each) for each in given):
+        return True
+    fields = [
+        field
+        for value in source.flow.reach(bodies, inside=True)
+        for record in (arguments_of(value) if isinstance(value, Call) else [value])
+        if isinstance(record, Record)
+        for key, field in record.fields
+        if snake(key) in _WHAT_WENT_WRONG
+    ]
+    return bool(_slots(source, scope, source.flow.reach(fields)))
+
+
+def _nests_the_error(source: Source, bodies: list[Value]) -> bool:
+    """`{"error": {...}}` is an API's envelope. `{"error": "..."}` may be any function's result."""
+    errors = source.flow.reach([Member(each, "error") for each in bodies])
+    return any(isinstance(each, Record) for each in errors)
+
+
+def _slots(source: Source, scope: Scope, values: Iterable[Value]) -> tuple[Slot, ...]:
+    """The parameters among `values`. An exception's leak is the helper's own finding."""
+    found = []
+    for value in values:
+        owner, field = (value.owner, value.name) if isinstance(value, Member) else (value, "")
+        for each in source.flow.step(owner) if field and isinstance(owner, Name) else [owner]:
+            if isinstance(each, Parameter) and each.function == scope.node:
+                if not is_exception(source, each):
+                    found.append(Slot(each.position, each.name, field))
+    return tuple(dict.fromkeys(found))
+
+
+def _arguments(call: Call, slots: Iterable[Slot]) -> list[Value]:
+    found = []
+    for slot in slots:
+        given = [value for key, value in call.keywords if key == slot.name]
+        for value in given or call.args[slot.position : slot.position + 1]:
+            if not slot.field:
+                found.append(value)
+            elif isinstance(value, Record):
+                found += (field for key, field in value.fields if key == slot.field)
+    return found

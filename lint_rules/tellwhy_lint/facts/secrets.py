@@ -1,0 +1,87 @@
+"""What a name, or the words before a value, say about how sensitive the value is."""
+
+import re
+from functools import lru_cache
+
+from tellwhy_lint.facts.names import snake, vocabulary
+
+CREDENTIAL, HEADERS, EMAIL = "a credential", "a whole header map", "an e-mail address"
+
+_CREDENTIALS = vocabulary("""
+    password passwd pwd passphrase secret apikey authorization bearer jwt credentials creds cookie
+    cookies
+""")
+# Most keys index a cache or a dictionary. These are credentials.
+_KEY_KINDS = vocabulary("""
+    api secret private access master admin auth upstream vendor signing encryption license licence
+    subscription virtual gateway customer live plain plaintext webhook hmac role valid working
+    openai ai anthropic openrouter gemini azure aws stripe groq mistral cohere sendgrid
+""")
+# In a gateway many tokens are pieces of text, and a few are cursors or locks.
+_HARMLESS_TOKENS = vocabulary("""
+    per first last next prev page pagination continuation cursor sync resume cancel cancellation
+    abort stop start end eos bos pad unk sep special max min input output prompt completion
+    context ctx reset lock lease idempotency text delta stream streamed
+""")
+# A name is harmless by its first word (a flag or a count), by its last, or if it says it is masked.
+_ASKS = vocabulary("""
+    has have is was use uses needs need requires require should can with without no missing num n
+    total count show include send
+""")
+_MASKED = vocabulary("""
+    masked mask redacted hashed hash safe scrubbed sanitized sanitised filtered obfuscated
+    truncated short public publishable display preview
+""")
+_DESCRIBES = vocabulary("""
+    id ids name names count length len size type kind prefix suffix hint fingerprint digest present
+    set exists configured status source path file url domain alias label 4 ok at valid index
+""")
+_WRAPPERS = re.compile(
+    r"_(value|str|string|text|raw|plain|plaintext|header|bytes|address)$|(?<=headers)_(dict|map)$"
+    r"|_to_\w+$"
+)
+_LABEL = re.compile(
+    r"""(?ix)(?:(?:api|secret|private|access)[ _-]?key|(?:access|refresh|auth|bearer|session|api)
+        [ _-]?token|password|bearer|client[ _]secret)\s?[:=\uff1a]?\s*['"`]?$"""
+)
+
+
+@lru_cache(maxsize=50_000)
+def sensitivity(name: str) -> str | None:
+    spelt = snake(name)
+    if name.isupper() and spelt.endswith("_header"):  # A constant that holds a header's name.
+        return None
+    if spelt in ("auth_header", "auth_headers"):
+        return CREDENTIAL
+    if name == "META":  # Django's headers.
+        return HEADERS
+    *before, last = _WRAPPERS.sub("", spelt).split("_")
+    if is_harmless("_".join([*before, last])):
+        return None
+    if last == "key":
+        return CREDENTIAL if _KEY_KINDS.intersection(before[-1:]) else None
+    if last == "token":
+        return None if _HARMLESS_TOKENS.intersection(before[-1:]) else CREDENTIAL
+    if last == "headers":
+        return None if {"response", "resp", "res", "cors"}.intersection(before) else HEADERS
+    if last in ("email", "emails") or spelt.endswith("e_mail"):
+        return EMAIL
+    return CREDENTIAL if last in _CREDENTIALS or spelt.endswith(("db_pass", "api_keys")) else None
+
+
+@lru_cache(maxsize=50_000)
+def is_harmless(name: str) -> bool:
+    """Whether a name says that its value only describes something: `key_id`, `masked_token`."""
+    words = snake(name).split("_")
+    return words[0] in _ASKS or words[-1] in _DESCRIBES or not _MASKED.isdisjoint(words)
+
+
+def is_secret_setting(name: str) -> bool:
+    if re.search("(PUBLIC|PUBLISHABLE|OBJECT|CACHE|PARTITION|SORT|ROUTING)_KEY$", name):
+        return False
+    return sensitivity(name) == CREDENTIAL or name.endswith(("_KEY", "_PASS", "_DSN"))
+
+
+def announces_a_credential(words: str) -> bool:
+    """Whether text ends as in "Using API key: ", so that a credential comes next."""
+    return _LABEL.search(words[-40:]) is not None
