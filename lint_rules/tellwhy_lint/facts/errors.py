@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tree_sitter import Node
 
 from tellwhy_lint.facts.names import last_word, name_of, snake
+from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.syntax.control_flow import ancestors
 from tellwhy_lint.syntax.values import (
@@ -82,6 +83,11 @@ def is_exception(source: Source, value: Value) -> bool:
 def holds_exception(source: Source, value: Value) -> bool:
     found = source.flow.reach([value], stop=lambda each: isinstance(each, Call))
     return any(is_exception(source, each) for each in found)
+
+
+def takes_an_exception(source: Source, function: Scope) -> bool:
+    given = source.flow.reach(each.read() for each in function.parameters.values())
+    return any(is_exception(source, each) for each in given)
 
 
 def _error_parameters(source: Source) -> Iterator[tuple[int, int]]:

@@ -74,8 +74,10 @@ def callees(source: Source) -> Iterator[tuple[str, Imported]]:
                 found[hit[1]] = node
     for text, node in found.items():
         if isinstance(call := source.reader.value(node), Call):
-            origins = source.flow.origins(call.callee)
-            yield from ((text.decode(), each) for each in origins if isinstance(each, Imported))
+            for origin in source.flow.origins(call.callee):
+                # Our library's functions vet what they are given.
+                if isinstance(origin, Imported) and origin.module != "tellwhy":
+                    yield text.decode(), origin
 
 
 def _built_name(source: Source, name: Value) -> list[str]:

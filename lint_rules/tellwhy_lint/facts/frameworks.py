@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tree_sitter import Node
 
+from tellwhy_lint.facts.constants import codes_of
 from tellwhy_lint.facts.names import (
     chain_of,
     last_word,
@@ -79,7 +80,7 @@ _RESPONDING = vocabulary("""
 """)
 _NOT_RESPONDING = vocabulary("""
     is has should can log logger record track count observe report assert expect mock fake get parse
-    classify describe handler errorhandler register add on to check
+    classify describe handler errorhandler register add on to check format append capture
 """)
 
 
@@ -200,6 +201,8 @@ def is_http_error(source: Source, value: Value) -> bool:
     name = source.name(value)
     if isinstance(value, Call) and (helper := source.helper(value)):
         return helper.is_http_error
+    if name == "HttpError" and isinstance(value, Call):  # Many an HTTP client has one too.
+        return bool(codes_of(source, value.args[:1]))
     if name == "throw" or _HTTP_ERROR.fullmatch(name):
         receiver = chain_of(value)[:-1]
         return name not in ("abort", "throw") or (

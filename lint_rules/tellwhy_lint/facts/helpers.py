@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tellwhy_lint.facts.constants import codes_of, has_error_key, shapes_of, whole_bodies
-from tellwhy_lint.facts.errors import is_exception
+from tellwhy_lint.facts.errors import is_exception, takes_an_exception
 from tellwhy_lint.facts.flow import arguments_of
 from tellwhy_lint.facts.frameworks import Response, is_http_error
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
@@ -105,8 +105,7 @@ def _has_error_body(source: Source, response: Response) -> bool:
 
 def _words_the_error(source: Source, scope: Scope, bodies: list[Value]) -> bool:
     """Whether its caller says what went wrong: with an exception, or with the error's own words."""
-    given = source.flow.reach(each.read() for each in scope.parameters.values())
-    if any(is_exception(source, each) for each in given):
+    if takes_an_exception(source, scope):
         return True
     fields = [
         field

@@ -191,6 +191,7 @@ def _returns(source: Source, found: list[Response]) -> Iterator[Response]:
         inner = node.named_child(0) if node.named_child_count else None
         if (
             b"status_code" in code
+            and (not in_route or b"502" in code)
             and inner
             and inner.type == "call"
             and source.reader.callee_name(inner)[:1].isupper()

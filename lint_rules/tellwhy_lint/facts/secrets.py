@@ -40,6 +40,10 @@ _WRAPPERS = re.compile(
     r"_(value|str|string|text|raw|plain|plaintext|header|bytes|address)$|(?<=headers)_(dict|map)$"
     r"|_to_\w+$"
 )
+_HOLDS_A_CREDENTIAL = re.compile(
+    r"(?:^auth_headers?|db_pass|api_keys|^(?:token|credentials?|oauth)_(?:response|json)"
+    r"|(?:database|postgres|redis|mongo)_ur[li]|connection_string)$"
+)
 _LABEL = re.compile(
     r"""(?ix)(?:(?:api|secret|private|access)[ _-]?key|(?:access|refresh|auth|bearer|session|api)
         [ _-]?token|password|bearer|client[ _]secret)\s?[:=\uff1a]?\s*['"`]?$"""
@@ -51,7 +55,7 @@ def sensitivity(name: str) -> str | None:
     spelt = snake(name)
     if name.isupper() and spelt.endswith("_header"):  # A constant that holds a header's name.
         return None
-    if spelt in ("auth_header", "auth_headers"):
+    if _HOLDS_A_CREDENTIAL.search(spelt) and not is_harmless(spelt.rpartition("_")[0] + "_key"):
         return CREDENTIAL
     if name == "META":  # Django's headers.
         return HEADERS
@@ -66,7 +70,7 @@ def sensitivity(name: str) -> str | None:
         return None if {"response", "resp", "res", "cors"}.intersection(before) else HEADERS
     if last in ("email", "emails") or spelt.endswith("e_mail"):
         return EMAIL
-    return CREDENTIAL if last in _CREDENTIALS or spelt.endswith(("db_pass", "api_keys")) else None
+    return CREDENTIAL if last in _CREDENTIALS else None
 
 
 @lru_cache(maxsize=50_000)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import has_error_key, shapes_of
 from tellwhy_lint.facts.errors import app_error_handlers
+from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import Response
 from tellwhy_lint.facts.names import snake, vocabulary
 from tellwhy_lint.facts.responses import responses, status_codes
@@ -12,6 +13,7 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Helper
+from tellwhy_lint.syntax.values import Call
 
 # JSON-RPC has a key of its own, and so has OAuth (RFC 6749, 6750, 7591 and 8628). That key is
 # optional, so OAuth's codes count too; those that any API might use count only on their own.
@@ -35,7 +37,9 @@ def check(source: Source) -> Iterator[ConstantUse]:
         shapes = list(shapes_of(source, response.bodies))
         # A body may get its `error` in a later statement, so all its shapes count together.
         keys = {key for each in shapes if isinstance(each, str) for key in _KEY.findall(each)}
-        if "jsonrpc" not in keys and (keys <= _ERROR_KEYS or _may_fail(source, response)):
+        is_model = any(isinstance(each, Call) and is_construction(each) for each in response.bodies)
+        is_only_an_error = "error" in keys and keys <= _ERROR_KEYS and not is_model
+        if "jsonrpc" not in keys and (is_only_an_error or _may_fail(source, response)):
             yield from (ConstantUse(response.node, each) for each in shapes)
 
 

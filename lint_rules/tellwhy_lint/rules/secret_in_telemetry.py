@@ -53,7 +53,10 @@ _SOMETHING_ELSE = vocabulary("""
     e err error exc ex message msg reason result response data info record provider model email
     user account username i idx n text body code detail config state
 """)
-_SENT_AS_KEY = re.compile(r"""(?i)(?:Bearer \$?\{|api[_-]?key["']?\s*[=:]\s*)(\w+)\s*[,)}\n]""")
+_USED_AS_A_KEY = re.compile(
+    r"""(?i)(?:Bearer \$?\{|api[_-]?key["']?\s*[=:]\s*|(?:mask|redact)\w*\()(\w+)\s*[,)}\n]"""
+)
+_FOR_API_KEYS = re.compile("api_key|key_(?:manager|pool|rotat)")
 _SETS_A_PROFILE = re.compile(r"identify|people_set|set(?:_once|_\w+_properties)?")
 _COMMAND_LINE = re.compile(r"(?:^|/)(?:scripts?|bin|cli|commands|tools|examples?)[/.]")
 
@@ -95,19 +98,26 @@ def _labelled(source: Source, emission: Emission) -> Iterator[tuple[str, str, Va
         for before, value in pairwise(text.parts) if isinstance(text, Text) else ():
             if not isinstance(value, Name | Member) or not isinstance(before, Literal):
                 continue
-            is_key = announces_a_credential(str(before.value)) or _is_sent_as_key(source, value)
+            is_key = announces_a_credential(str(before.value)) or _is_used_as_a_key(source, value)
             name = value.name if value.name.isidentifier() else chain_of(value)[0]
             if is_key and last_word(name) not in _SOMETHING_ELSE and not is_harmless(name):
                 if not _is_safe(source, value, CREDENTIAL) and not holds_exception(source, value):
                     yield name, CREDENTIAL, value
 
 
-def _is_sent_as_key(source: Source, value: Value) -> bool:
-    """`key`, in a function that also writes `Bearer {key}` or `api_key=key`."""
+def _is_used_as_a_key(source: Source, value: Value) -> bool:
+    """A plain `key` that its function sends, masks, takes from `api_keys` or is named after."""
     if not isinstance(value, Name) or not mentions(value.name, vocabulary("key")):
         return False
-    function = source.reader.text(source.scopes.around(value.node).node)
-    return value.name in _SENT_AS_KEY.findall(function)
+    scope = source.scopes.around(value.node)
+    if value.name in _USED_AS_A_KEY.findall(source.reader.text(scope.node)):
+        return True
+    for found in source.flow.step(value):
+        if isinstance(found, Member) and found.name == ANY:
+            return sensitivity(name_of(found.owner)) == CREDENTIAL
+        if isinstance(found, Parameter) and value.name == "key":
+            return any(_FOR_API_KEYS.search(snake(each.name)) for each in scope.chain())
+    return False
 
 
 def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:

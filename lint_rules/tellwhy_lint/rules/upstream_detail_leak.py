@@ -5,7 +5,13 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from tellwhy_lint.facts.errors import guarded_by, handler_around, holds_exception, is_exception
+from tellwhy_lint.facts.errors import (
+    guarded_by,
+    handler_around,
+    holds_exception,
+    is_exception,
+    takes_an_exception,
+)
 from tellwhy_lint.facts.frameworks import Response
 from tellwhy_lint.facts.names import (
     chain_of,
@@ -19,7 +25,7 @@ from tellwhy_lint.facts.names import (
 from tellwhy_lint.facts.responses import reports_failure, responses, status_codes
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import conditions, within
+from tellwhy_lint.syntax.control_flow import ancestors, conditions, within
 from tellwhy_lint.syntax.values import Call, Caught, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
@@ -31,6 +37,7 @@ _REQUESTS = vocabulary("fetch post put patch request urlopen send axios got")
 _CLIENTS = vocabulary("requests httpx client session http axios got upstream")
 _UPSTREAMS = vocabulary("upstream provider response resp reply res")
 _NAMED_BODY = re.compile(r"(raw_)?(upstream|provider)_(error_|response_)?(body|text)")
+_WORDING = vocabulary("error errors message msg detail details description reason body data text")
 # Fields of a body that say what kind it is, not what the upstream wrote.
 _LABELS = vocabulary("id code status type name length count")
 # A route that tries out a connection or a key is there to show why that failed.
@@ -43,7 +50,9 @@ _CLIENT_LIBRARY = re.compile(
     r"|psycopg|asyncpg|pymongo|mongo|redis|axios|@prisma|@anthropic-ai|@ai-sdk|subprocess)"
 )
 _ABOUT_AN_UPSTREAM = re.compile(r"Upstream|Provider|API|HTTPStatus|Integrity|Operational|Database")
-_PARSING = vocabulary("parse loads json validate validator schema decode")
+_PARSING = vocabulary("parse loads json validate validator schema decode body")
+_MODES = vocabulary("dev development prod production debug")
+_ABOUT_THE_INPUT = re.compile("BadRequest|Invalid|Valid|ContextWindow")
 _INSTANCE_TEST = re.compile(r"(?<![!(]\()(?:isinstance\((\w+), |\b([\w$]+) instanceof )([\w.]+)")
 
 
@@ -62,16 +71,40 @@ def _leak(source: Source, response: Response) -> str | None:
         return name_of(value) == "Failure" or source.is_envelope(value)
 
     found = list(source.flow.reach(bodies, inside=True, stop=is_judged_alone))
-    for value in found:
-        name = snake(name_of(value))
-        if name in _TRACEBACKS or (name == "stack" and isinstance(value, Member)):
+    if traces := [each for each in found if _is_a_traceback(each)]:
+        if not all(_is_for_developers(source, root_of(each)) for each in traces):
             return "A traceback"
     if any(is_exception(source, each) or _is_error_text(source, each) for each in found):
-        if not _is_meant_for_the_caller(source, response, found):
+        # A report of many results may well say why some of them failed.
+        is_failure = handler_around(source, response.node) or reports_failure(source, response)
+        is_failure = is_failure or takes_an_exception(source, source.scopes.around(response.node))
+        if is_failure and not _is_meant_for_the_caller(source, response, found):
             return "An exception's text"
     elif any(_is_upstream_body(source, each) for each in found):
-        return "An upstream's body" if reports_failure(source, response) else None
+        if reports_failure(source, response) and not _is_transparent(source, response):
+            return "An upstream's body"
     return None
+
+
+def _is_a_traceback(value: Value) -> bool:
+    name = snake(name_of(value))
+    return name in _TRACEBACKS or (name == "stack" and isinstance(value, Member))
+
+
+def _is_for_developers(source: Source, use: Value) -> bool:
+    """`NODE_ENV === "development" ? error.stack : undefined`"""
+    if not isinstance(use, Name):
+        return False
+    tests = [test for test, _ in conditions(use.node)]
+    tests += (up.children[0] for up in ancestors(use.node) if up.type == "binary_expression")
+    return any(mentions(source.reader.text(test), _MODES) for test in tests if test != use.node)
+
+
+def _is_transparent(source: Source, response: Response) -> bool:
+    """A proxy that hands on the status, the headers and the body is meant to change nothing."""
+    text = source.reader.text(response.node)
+    copies = re.search(r"headers\b(?!['\"]?\s*[:=]\s*\{\s*['\"])", text)
+    return bool(copies) and not (response.is_error or status_codes(source, response))
 
 
 def _is_whole(source: Source, value: Value) -> bool:
@@ -101,12 +134,12 @@ def _is_meant_for_the_caller(source: Source, response: Response, values: list[Va
         if _ANY_ERROR.fullmatch(kind):
             is_meant = is_refusal and _checks_the_input(source, root.node)
         elif _CLIENT_LIBRARY.match(origin[0]):
-            is_meant = False
+            is_meant = is_refusal and _ABOUT_THE_INPUT.search(kind) is not None
         elif is_bound:
             is_meant = max(codes, default=0) < 500 or not _ABOUT_AN_UPSTREAM.search(kind)
         else:
             is_meant = max(codes, default=0) < 500 and not _ABOUT_AN_UPSTREAM.search(kind)
-        if not is_meant:
+        if not is_meant and not _is_for_developers(source, root):
             return False
     return bool(kinds)
 
@@ -164,7 +197,8 @@ def _is_upstream_body(source: Source, value: Value, depth: int = 0) -> bool:
         return False
     if snake(member.name) in _BODIES and _is_upstream(source, member.owner):
         return True
-    found = source.flow.reach([member.owner]) if member is value else ()
+    is_wording = member is value and (depth > 0 or mentions(member.name, _WORDING))
+    found = source.flow.reach([member.owner]) if is_wording else ()
     return any(_is_upstream_body(source, each, depth + 1) for each in found)
 
 
