@@ -55,7 +55,7 @@ def sensitivity(name: str) -> str | None:
     spelt = snake(name)
     if name.isupper() and spelt.endswith("_header"):  # A constant that holds a header's name.
         return None
-    if _HOLDS_A_CREDENTIAL.search(spelt) and not is_harmless(spelt.rpartition("_")[0] + "_key"):
+    if _HOLDS_A_CREDENTIAL.search(spelt) and not is_harmless(spelt):
         return CREDENTIAL
     if name == "META":  # Django's headers.
         return HEADERS
@@ -77,7 +77,8 @@ def sensitivity(name: str) -> str | None:
 def is_harmless(name: str) -> bool:
     """Whether a name says that its value only describes something: `key_id`, `masked_token`."""
     words = snake(name).split("_")
-    return words[0] in _ASKS or words[-1] in _DESCRIBES or not _MASKED.isdisjoint(words)
+    describes = words[-1] in _DESCRIBES and not _HOLDS_A_CREDENTIAL.search(snake(name))
+    return words[0] in _ASKS or describes or not _MASKED.isdisjoint(words)
 
 
 def is_secret_setting(name: str) -> bool:
