@@ -15,8 +15,9 @@ from sqlalchemy import func, select
 from incident_traffic import DAY, EPOCH, TEAMS, VERDICTS, Simulation, Trouble
 from processes import print_head, print_row
 from tellwhy._internal import Call, RequestRecord
-from tellwhy_services.alerts import detector, watch
+from tellwhy_services.alerts import watch
 from tellwhy_services.alerts.counts import Minute, count_calls, new_minute
+from tellwhy_services.alerts.replay import replay
 from tellwhy_services.queries import calls, incidents
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store, schema
@@ -36,7 +37,7 @@ class Alert(NamedTuple):
 
 def ours(minutes: list[tuple[int, Minute]]) -> Iterator[Alert]:
     end = minutes[-1][0] + DAY
-    for one in detector.replay(minutes, end, hold_s=600):
+    for one in replay(minutes, end, hold_s=600):
         yield Alert(one.connection, one.model, one.opened_at, one.resolved_at or end)
 
 

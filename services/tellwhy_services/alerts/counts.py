@@ -216,3 +216,10 @@ def bucket_of(seconds: float) -> int:
 
 def seconds_of(bucket: float) -> float:
     return round(_QUICKEST_S * math.pow(2, bucket / BUCKETS_PER_DOUBLING), 3)
+
+
+def by_connection(minute: Minute) -> dict[str, dict[str, Counts]]:
+    grouped: dict[str, dict[str, Counts]] = {}
+    for (connection, model), counts in minute.items():
+        grouped.setdefault(connection, {})[model] = counts
+    return grouped

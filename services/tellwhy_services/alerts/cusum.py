@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from tellwhy_services.alerts.counts import NO_ACCOUNT, POOL, SLOT_S
 from tellwhy_services.alerts.incident import Harm
-from tellwhy_services.alerts.symptoms import Sample, Symptom, kept_share, learning_weight
+from tellwhy_services.alerts.symptoms import Reading, Sample, Symptom, kept_share, learning_weight
 
-# Usual traffic reaches it about once in e^12, or 160,000, times that the score leaves zero.
+# Independent calls at the usual rate reach it less than once in e^12, or 160,000, calls.
 THRESHOLD = 12.0
 # In trouble the score stays at or below this, and the trouble is over when it is back at zero.
 RECOVERY = 8.0
@@ -27,6 +27,9 @@ _MAX_PER_ACCOUNT = 0.55 * THRESHOLD
 _BURST, _REFILL_PER_S = 0.4 * THRESHOLD, 0.1
 # Slow calls are known only by the minute, so they need two.
 _MAX_PER_MINUTE = 0.5 * THRESHOLD
+# Few calls prove little, so trouble also ends after this long without a hit: the first where
+# calls have been served since, and the second where nobody has called.
+_QUIET_S, IDLE_S = 1800, 7200
 _LEAST_IF_ALONE = 0.01
 _PRIOR_CALLS = 100
 _MAX_CONTRIBUTORS = 64
@@ -41,8 +44,9 @@ class Evidence(Struct):
     unwell: set[str]
 
     @classmethod
-    def of(cls, sample: Sample, usual: float, trouble: float) -> Self:
-        per_hit, per_miss = math.log(trouble / usual), math.log((1 - trouble) / (1 - usual))
+    def of(cls, sample: Sample, usual: float, trouble: float, weight: float) -> Self:
+        per_hit = weight * math.log(trouble / usual)
+        per_miss = weight * math.log((1 - trouble) / (1 - usual))
         accounts = {account: misses * per_miss for account, misses in sample.misses.items()}
         from_misses = sum(accounts.values())
         for account, hits in sample.hits.items():
@@ -147,11 +151,13 @@ class Gauge(Cusum, omit_defaults=True):
         return min(max(share, symptom.least), symptom.most)
 
     def observe(
-        self, symptom: Symptom, sample: Sample, minute: int, hold_s: float, *, alone: bool
+        self, symptom: Symptom, sample: Sample, reading: Reading, hold_s: float, weight: float
     ) -> Evidence:
+        minute, alone = reading.minute, reading.alone
         # One caller's failures come in runs, from a bad prompt or a loop, so they prove less.
         usual = max(self.usual(symptom), _LEAST_IF_ALONE if alone else 0)
-        evidence = Evidence.of(sample, usual, max(symptom.trouble, 4 * usual, self.trouble or 0))
+        trouble = max(symptom.trouble, 4 * usual, self.trouble or 0)
+        evidence = Evidence.of(sample, usual, trouble, weight if self.trouble is None else 1)
         if self.trouble is None:
             self.rise(evidence, minute, alone=alone)
         else:
@@ -168,6 +174,9 @@ class Gauge(Cusum, omit_defaults=True):
         # At most a half, so that trouble that eases is not taken for recovery.
         self.trouble = min(harm.hit / max(harm.calls, 1), 0.5)
         self.score, self.contributed = score, {}
+
+    def is_stale(self, now: float) -> bool:
+        return now - self.hit_at > (_QUIET_S if self.missed_at > self.hit_at else IDLE_S)
 
     def reset(self) -> None:
         self.score, self.trouble, self.harm = 0, None, None

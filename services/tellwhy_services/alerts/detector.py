@@ -5,31 +5,32 @@ incident of errors or slowness, and one of models that are gone, which may stay 
 """
 
 import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
 
-from tellwhy_services.alerts.counts import NO_ACCOUNT, POOL, Counts, Minute, seconds_of
+from tellwhy_services.alerts.counts import NO_ACCOUNT, Counts
 from tellwhy_services.alerts.cusum import RECOVERY, THRESHOLD, Cusum, Evidence, Gauge
 from tellwhy_services.alerts.incident import Change, Harm, Incident, Milestone
-from tellwhy_services.alerts.symptoms import SYMPTOMS, Latencies, Reading, SymptomName
+from tellwhy_services.alerts.model import IN_USE_S, Model, Users
+from tellwhy_services.alerts.symptoms import SYMPTOMS, SymptomName
 
 # A minute is judged this long after it ends, as exporters send spans every five seconds.
 GRACE_S = 6
 # An incident resolves after at least this many times `alerts.recovered_after` of usual calls.
 HOLD_PER_WAIT = 5
-# An account that called within this time uses the model.
-_USES_FOR_S = 3600
 # With more accounts in a minute, those that were served as usual are pooled.
 _MAX_NAMED = 8
 # Callers choose the names of models.
 _MAX_MODELS = 1000
-# Trouble on one model makes it likelier on the next.
+# A model that is this near the threshold when another reaches it is in the same trouble.
 _THRESHOLD_TO_JOIN = 0.7 * THRESHOLD
-# Few calls prove little, so trouble also ends after this long without a hit: the first where
-# calls have been served since, and the second where nobody has called.
-_QUIET_S, _IDLE_S = 1800, 7200
+# False alarms grow with the number of models, so beyond this many, each needs more evidence.
+_FEW_MODELS = 3
+# A third or further model is announced only after this long with no news.
+_WIDER_AGAIN_S = 1800
 # Much worse is twice the share that was announced, and this much more.
 _MUCH_WORSE = 0.3
 # The first minutes are partly healthy, so their share is too low to compare with.
@@ -38,68 +39,6 @@ _CALLS_TO_COMPARE = 20
 _RECENT_DECAY = 0.7
 
 Changes = list[tuple[Change, Incident]]
-
-
-class Users(Struct, omit_defaults=True):
-    """The latest account to call, and when another one last did."""
-
-    latest: str | None = None
-    latest_at: float = 0
-    other_at: float = 0
-
-    def is_alone(self, accounts: set[str], minute: int) -> bool:
-        """Takes note of a minute's accounts, and says whether only one has called lately."""
-        if len(accounts) > 1 or POOL in accounts:
-            self.other_at = minute
-        elif self.latest not in accounts:
-            self.other_at = max(self.other_at, self.latest_at)
-        self.latest, self.latest_at = min(accounts, default=self.latest), minute
-        return not self.other_at or minute - self.other_at > _USES_FOR_S
-
-
-class Model(Struct, omit_defaults=True):
-    gauges: dict[SymptomName, Gauge] = {}
-    latencies: Latencies = field(default_factory=Latencies)
-    users: Users = field(default_factory=Users)
-
-    @property
-    def usual_failure_share(self) -> float | None:
-        return self.gauges["errors"].observed if self.gauges else None
-
-    @property
-    def usual_first_output_s(self) -> float | None:
-        mean = self.latencies.mean()
-        return None if mean is None else seconds_of(mean)
-
-    def slow_from(self, counts: Counts) -> dict[int, int]:
-        return {size: self.latencies.slow_from(size) for size in {key[2] for key in counts.served}}
-
-    def read(self, minute: int, counts: Counts) -> Reading:
-        alone = self.users.is_alone(counts.accounts(), minute)
-        return Reading(minute, counts, self.slow_from(counts), alone=alone)
-
-    def measure(
-        self, reading: Reading, minute: int, now: float, hold_s: float
-    ) -> dict[SymptomName, Evidence]:
-        """Gives the evidence that is to be pooled with the other models'."""
-        found: dict[SymptomName, Evidence] = {}
-        for name, symptom in SYMPTOMS.items():
-            if name == "gone" and not self.latencies.sizes:
-                continue
-            gauge = self.gauges.get(name) or self.gauges.setdefault(name, Gauge())
-            if gauge.trouble is None and gauge.score and now - gauge.hit_at > _IDLE_S:
-                gauge.reset()
-            sample = reading.sample(name)
-            if sample.harm.hit > 0:
-                gauge.hit_at = now
-            elif sample.misses:
-                gauge.missed_at = now
-            evidence = gauge.observe(symptom, sample, minute, hold_s, alone=reading.alone)
-            if gauge.trouble is None and name != "gone":
-                found[name] = evidence
-        slow = self.gauges["slow"]
-        self.latencies.learn(reading, is_well=slow.trouble is None and slow.score < THRESHOLD / 4)
-        return found
 
 
 class Pool(Cusum, omit_defaults=True):
@@ -157,11 +96,14 @@ class Detector(Struct, omit_defaults=True):
         """
         pooled: defaultdict[SymptomName, dict[str, Evidence]] = defaultdict(dict)
         all_alone = True
+        in_use = sum(minute - model.users.latest_at <= IN_USE_S for model in self.models.values())
+        # Bonferroni's correction, which comes to a threshold that is higher by the logarithm.
+        weight = THRESHOLD / (THRESHOLD + math.log(max(in_use / _FEW_MODELS, 1)))
         for name, one in sorted(counts.items()):
             if model := self._model(name, one):
                 reading = model.read(minute, one)
                 all_alone = all_alone and reading.alone
-                for symptom, evidence in model.measure(reading, minute, now, hold_s).items():
+                for symptom, evidence in model.measure(reading, now, hold_s, weight).items():
                     pooled[symptom][name] = evidence
         for symptom, by_model in pooled.items():
             self._pool(symptom, by_model, minute, alone=all_alone)
@@ -176,7 +118,7 @@ class Detector(Struct, omit_defaults=True):
         for incident in list(incidents):
             gauges = [g for *_, g in self._gauges(gone=incident.kind == "model_gone")]
             for gauge in gauges:
-                if gauge.trouble is not None and (not gauge.score or _is_stale(gauge, now)):
+                if gauge.trouble is not None and (not gauge.score or gauge.is_stale(now)):
                     gauge.reset()
             if all(gauge.trouble is None for gauge in gauges):
                 incidents.remove(incident)
@@ -245,15 +187,11 @@ class Detector(Struct, omit_defaults=True):
     ) -> Changes:
         incident = next((one for one in incidents if (one.kind == "model_gone") == gone), None)
         gauges = [one for one in self._gauges(gone=gone) if one[2].score or one[2].harm]
-        is_on = incident is not None or any(
-            gauge.trouble is not None or gauge.score >= THRESHOLD for *_, gauge in gauges
-        )
-        if not is_on:
-            return []
-        for _, symptom, gauge in gauges:
-            if gauge.trouble is None and gauge.score >= _THRESHOLD_TO_JOIN:
-                gauge.enter_trouble()
-                self.pools.pop(symptom, None)
+        if any(gauge.score >= THRESHOLD for *_, gauge in gauges):
+            for _, symptom, gauge in gauges:
+                if gauge.trouble is None and gauge.score >= _THRESHOLD_TO_JOIN:
+                    gauge.enter_trouble()
+                    self.pools.pop(symptom, None)
         troubled = [one for one in gauges if one[2].trouble is not None]
         if not troubled:
             return []
@@ -261,8 +199,9 @@ class Detector(Struct, omit_defaults=True):
         if incident is None:
             incidents.append(incident := self._new_incident(troubled, minute, now))
             change = "opened"
-        elif len(incident.models) == 1 and any(one[0] not in incident.models for one in troubled):
-            change = "wider"
+        elif any(name not in incident.models for name, *_ in troubled):
+            if len(incident.models) == 1 or now - incident.timeline[-1].at >= _WIDER_AGAIN_S:
+                change = "wider"
         incident.models = sorted({*incident.models, *(name for name, *_ in troubled)})
         if _take_harm(incident, troubled, minute, now):
             change = change or "worse"
@@ -319,42 +258,6 @@ def _take_harm(
     return is_worse
 
 
-def _is_stale(gauge: Gauge, now: float) -> bool:
-    return now - gauge.hit_at > (_QUIET_S if gauge.missed_at > gauge.hit_at else _IDLE_S)
-
-
 def _noted(change: Change, incident: Incident, now: float) -> tuple[Change, Incident]:
     incident.timeline.append(Milestone(now, change))
     return change, incident
-
-
-def replay(minutes: Iterable[tuple[int, Minute]], until: float, hold_s: float) -> list[Incident]:
-    """The incidents that the live job would have raised, had it been given each minute on time."""
-    detectors: dict[str, Detector] = {}
-    ongoing: defaultdict[str, list[Incident]] = defaultdict(list)
-    found: list[Incident] = []
-    now = 0.0
-
-    def wait_until(moment: float) -> None:
-        nonlocal now
-        while (now := now + 60) < moment and any(ongoing.values()):
-            for connection, incidents in ongoing.items():
-                detectors[connection].expire(incidents, now)
-        now = moment
-
-    for minute, counts in minutes:
-        wait_until(minute + 60 + GRACE_S)
-        grouped = by_connection(counts)
-        for name in grouped.keys() | {name for name, incidents in ongoing.items() if incidents}:
-            detector = detectors.get(name) or detectors.setdefault(name, Detector(name))
-            changes = detector.observe(minute, grouped.get(name, {}), ongoing[name], now, hold_s)
-            found += [incident for change, incident in changes if change == "opened"]
-    wait_until(until)
-    return found
-
-
-def by_connection(minute: Minute) -> dict[str, dict[str, Counts]]:
-    grouped: dict[str, dict[str, Counts]] = {}
-    for (connection, model), counts in minute.items():
-        grouped.setdefault(connection, {})[model] = counts
-    return grouped

@@ -68,7 +68,7 @@ class IncidentOpened(Event, name="incident_opened"):
 
 
 class IncidentUpdated(IncidentOpened, name="incident_updated"):
-    """An incident has reached a second model, or has become much worse."""
+    """An incident has reached another model, or has become much worse."""
 
     change: Literal["wider", "worse"]
 

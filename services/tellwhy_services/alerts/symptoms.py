@@ -128,7 +128,7 @@ class Reading:
     def __init__(self, minute: int, counts: Counts, limits: dict[int, int], *, alone: bool) -> None:
         self.counts = counts
         self.served: defaultdict[str, int] = defaultdict(int)
-        self._minute = minute
+        self.minute = minute
         self.alone = alone
         self._on_shared_key: defaultdict[str, int] = defaultdict(int)
         self._timed: defaultdict[str, int] = defaultdict(int)
@@ -180,7 +180,7 @@ class Reading:
             harm.hit += count
             harm.covered += count * failure.covered
             harm.whys.append((failure.why, count))
-            at = self._minute + failure.slot * SLOT_S
+            at = self.minute + failure.slot * SLOT_S
             harm.add_requests(failure.account, failure.requests * count, at)
             if count > 0 and not failure.retry:
                 bursts[failure.account, failure.slot] += count

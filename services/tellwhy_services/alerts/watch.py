@@ -18,9 +18,9 @@ from tellwhy import Event
 from tellwhy._internal import to_wire
 from tellwhy_services.alerts.activity import MAX_CLOCK_LEAD_S
 from tellwhy_services.alerts.announcing import announce_account, announce_connection
-from tellwhy_services.alerts.counts import Counts
+from tellwhy_services.alerts.counts import Counts, by_connection
 from tellwhy_services.alerts.dark import end_spells, spells
-from tellwhy_services.alerts.detector import GRACE_S, HOLD_PER_WAIT, Changes, by_connection
+from tellwhy_services.alerts.detector import GRACE_S, HOLD_PER_WAIT, Changes
 from tellwhy_services.alerts.events import IncidentOpened, IncidentResolved, IncidentUpdated
 from tellwhy_services.alerts.incident import Change, Incident, Milestone
 from tellwhy_services.background import repeat

@@ -15,7 +15,7 @@ from tellwhy_services.times import in_words, iso
 _MAX_PRINTED_ACCOUNTS = 30
 _MILESTONES = {
     "opened": "opened",
-    "wider": "reached a second model",
+    "wider": "reached another model",
     "worse": "became much worse",
     "dark": "the connection went dark",
     "serving": "the connection served again",

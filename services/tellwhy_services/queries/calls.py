@@ -11,7 +11,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from tellwhy_services.alerts.counts import Totals, seconds_of
-from tellwhy_services.alerts.detector import Model
+from tellwhy_services.alerts.model import Model
 from tellwhy_services.queries.views import Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.call_counts import read_batches, read_detectors

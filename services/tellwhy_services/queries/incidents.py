@@ -7,9 +7,10 @@ from msgspec import Struct
 from sqlalchemy import Connection, select
 
 from tellwhy_services.advice import summarise
-from tellwhy_services.alerts import detector
 from tellwhy_services.alerts.counts import NO_ACCOUNT, SLOT_S
+from tellwhy_services.alerts.detector import HOLD_PER_WAIT
 from tellwhy_services.alerts.incident import Change, Incident, Kind
+from tellwhy_services.alerts.replay import replay
 from tellwhy_services.errors import NotFound
 from tellwhy_services.queries import advice
 from tellwhy_services.queries.dark import account_names, served_since
@@ -150,9 +151,9 @@ def acknowledge_incident(
 
 def replay_incidents(settings: Settings, store: Store, now: float) -> list[Incident]:
     """What the present rules raise on every minute that is stored, the latest first."""
-    hold_s = detector.HOLD_PER_WAIT * settings.alerts.recovered_after.total_seconds()
+    hold_s = HOLD_PER_WAIT * settings.alerts.recovered_after.total_seconds()
     ended = (one for one in read_all_minutes(store) if one[0] + 60 <= now)
-    found = detector.replay(ended, now, hold_s)
+    found = replay(ended, now, hold_s)
     return sorted(found, key=lambda one: (one.resolved_at is None, one.opened_at), reverse=True)
 
 

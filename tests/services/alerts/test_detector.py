@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tellwhy_services.alerts.counts import count_calls, new_minute
-from tellwhy_services.alerts.detector import replay
+from tellwhy_services.alerts.replay import replay
 from tests.support.calls import called, traffic
 
 MINUTE, HOUR = 60, 3600
