@@ -7,7 +7,7 @@ import uuid
 
 import uvicorn
 
-from tellwhy._internal import RequestRecord
+from tellwhy._internal import Evidence, RequestRecord, judge
 from tellwhy_services.inspector.app import create_app
 from tellwhy_services.settings import Settings
 from tellwhy_services.store.requests import add_requests
@@ -44,7 +44,10 @@ class Desk:
 
     def record(self, ages, code, **fields):
         now = time.time()
-        records = [RequestRecord(str(uuid.uuid4()), now - age, code=code, **fields) for age in ages]
+        if code:
+            stated = {name: fields.pop(name, None) for name in ("cause", "reason")}
+            fields |= RequestRecord.verdict_fields(judge(Evidence("service", code=code, **stated)))
+        records = [RequestRecord(str(uuid.uuid4()), now - age, **fields) for age in ages]
         with self.store.write() as db:
             add_requests(db, records)
         return [record.id for record in records]

@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import signal
-import threading
 import time
 from typing import Any
 
@@ -17,12 +16,14 @@ from tellwhy.testing import Reply
 from tellwhy_services.cli import output
 from tellwhy_services.cli.explain import print_span_tree
 from tellwhy_services.cli.output import BAD, GOOD, text
-from tellwhy_services.demo.day import fill
+from tellwhy_services.demo.day import Day
 from tellwhy_services.demo.stage import (
+    CONNECTION,
     MISROUTED_MODEL,
     MODEL,
     Stage,
     log_lines,
+    serving,
     set_stage,
     wait_for,
 )
@@ -33,7 +34,9 @@ from tellwhy_services.store.rows import SERVICE
 
 
 @click.command()
-@click.option("--serve", is_flag=True, help="Then keep the inspector open on a day of data.")
+@click.option(
+    "--serve", is_flag=True, help="Then keep the inspector open on a made-up day with an incident."
+)
 def command(serve: bool) -> None:
     """Replay an incident through the real services, against a scripted upstream.
 
@@ -50,10 +53,13 @@ def run(*, keep_serving: bool) -> bool:
     """Whether every surface agreed."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with set_stage() as stage:
-        incident = _Replay(stage)
-        incident.play()
-        if keep_serving and not incident.faults:
-            _keep_serving(stage)
+        # Before the server starts, whose alert job would judge the whole day as of now.
+        day = _make_up_a_day(stage) if keep_serving else None
+        with serving(stage):
+            incident = _Replay(stage)
+            incident.play()
+            if day and not incident.faults:
+                _keep_serving(stage, day)
     return not incident.faults
 
 
@@ -61,7 +67,7 @@ class _Replay:
     def __init__(self, stage: Stage) -> None:
         self.faults: list[str] = []
         self._stage = stage
-        own_key = ("--connection", "provider", "--upstream-key-env", "OWN_KEY", "--limit-usd", "30")
+        own_key = ("--connection", CONNECTION, "--upstream-key-env", "OWN_KEY", "--limit-usd", "30")
         added = stage.run(
             "accounts", "add", "Nightly Reports", *own_key, "--json", OWN_KEY=secrets.token_hex(16)
         )
@@ -160,12 +166,22 @@ class _Replay:
             self.faults.append(claim)
 
 
-def _keep_serving(stage: Stage) -> None:
+def _make_up_a_day(stage: Stage) -> Day:
+    _step("Making up a day of traffic for the inspector.")
     os.environ["TELLWHY_SECRET_KEY"] = stage.env["TELLWHY_SECRET_KEY"]
-    fill(stage.settings, stage.store, time.time())
+    day = Day(stage.settings, stage.store, time.time())
+    day.fill()
+    return day
+
+
+def _keep_serving(stage: Stage, day: Day) -> None:
+    """The made-up traffic goes on, so that its incident stays open."""
+    day.add_requests(until=time.time())
     _step(f"The inspector is at {stage.urls['inspector']} with a made-up day. Ctrl-C stops it.")
     with contextlib.suppress(KeyboardInterrupt):
-        threading.Event().wait()
+        while True:
+            time.sleep(2)
+            day.add_requests(until=time.time())
 
 
 def _step(words: str, style: str = "") -> None:

@@ -139,7 +139,7 @@ def _verdict(story: Story) -> list[tuple[str, object]]:
         ("Guessed cause" if guess else "True cause", formatting.true_cause(story)),
         ("Not certain", guess and text(f"{guess} See `tellwhy unrecognised`.", WARN)),
         ("Detail", story.detail),
-        ("Whose fault", formatting.whose_fault(story)),
+        ("Whose fault", formatting.whose_fault(story.fault, bool(guess))),
         ("What to check", story.what_to_check),
         ("Since then", again and f"The account was served {formatting.ago(again, time.time())}."),
     ]

@@ -21,9 +21,11 @@ from tellwhy_services.store import Store, open_store
 
 T = TypeVar("T")
 
+CONNECTION = "main"
 MODEL, MISROUTED_MODEL = "acme-chat", "acme-local"
 _COMMAND = (sys.executable, "-m", "tellwhy_services")
 _PATIENCE_S = 60
+_PAGE_TOKENS = ("TELLWHY_READ_TOKEN", "TELLWHY_ADMIN_TOKEN")
 _CONFIG = """
 [product]
 name = "Acme"
@@ -37,7 +39,7 @@ listen = "127.0.0.1:0"
 listen = "127.0.0.1:0"
 
 [[connections]]
-name = "provider"
+name = "main"
 base_url = "{upstream}"
 models = ["acme-chat*", "acme-embed"]
 
@@ -103,24 +105,23 @@ def set_stage() -> Iterator[Stage]:
         (folder / "tellwhy.toml").write_text(config, encoding="utf-8")
         settings = load_settings(folder / "tellwhy.toml")
         store = stack.enter_context(open_store(settings))
-        stage = Stage(folder, upstream, settings, store, _own_environment(folder))
-        stack.enter_context(_serving(stage))
-        yield stage
+        yield Stage(folder, upstream, settings, store, _own_environment(folder))
 
 
 def _own_environment(folder: Path) -> dict[str, str]:
-    """None of the user's keys, exporters or proxies."""
+    """None of the user's keys, exporters or proxies, but the tokens that open its pages."""
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("TELLWHY_", "OTEL_")) and not name.lower().endswith("_proxy")
     }
     own = {"TELLWHY_HOME": str(folder), "TELLWHY_SECRET_KEY": secrets.token_hex(24)}
+    own |= {name: os.environ[name] for name in _PAGE_TOKENS if name in os.environ}
     return inherited | own | {"PYTHONUTF8": "1", "NO_PROXY": "*"}
 
 
 @contextmanager
-def _serving(stage: Stage) -> Iterator[None]:
+def serving(stage: Stage) -> Iterator[None]:
     def addresses() -> dict[str, str] | None:
         if server.poll() is not None:
             raise SetupError(f"The demo's server stopped: {log_path.read_text(encoding='utf-8')}")

@@ -17,11 +17,13 @@ from tellwhy_services.errors import InputError, NotFound
 from tellwhy_services.inspector import parameters
 from tellwhy_services.inspector.openapi import PROBLEM, Operation, document
 from tellwhy_services.inspector.parameters import Nothing, read_query, read_small_body, seconds_in
-from tellwhy_services.queries import accounts, views
+from tellwhy_services.queries import accounts, incidents, views
+from tellwhy_services.queries.calls import ModelCalls, calls_by_model
 from tellwhy_services.queries.connections import list_connections
-from tellwhy_services.queries.dark import dark_accounts
+from tellwhy_services.queries.dark import acknowledge_account, dark_accounts
 from tellwhy_services.queries.events import events_after
-from tellwhy_services.queries.overview import overview
+from tellwhy_services.queries.incident_details import IncidentDetails, incident_details
+from tellwhy_services.queries.overview import Overview, overview
 from tellwhy_services.queries.requests import list_failures, summary_of_story
 from tellwhy_services.queries.search import Certainty, explain
 from tellwhy_services.queries.sinks import list_sinks
@@ -72,14 +74,20 @@ class NewKey(Struct, kw_only=True, forbid_unknown_fields=True):
     key_sha256: str | None = None
 
 
+class Note(Struct, forbid_unknown_fields=True):
+    """What others should know, such as who is on it. It replaces the note before."""
+
+    note: str = ""
+
+
 class Api:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store
         self._accounts = Accounts(store, settings)
 
-    def overview(self, given: parameters.Recent) -> views.Overview:
-        """Requests and failures over time, dark accounts, unhealthy connections and causes."""
+    def overview(self, given: parameters.Recent) -> Overview:
+        """Open incidents, counts over time, dark accounts, connections and causes."""
         return overview(self._settings, self._store, seconds_in(given.since), time.time())
 
     def search(self, given: parameters.Pasted) -> views.Matches:
@@ -105,10 +113,33 @@ class Api:
         return list_failures(self._store, given.as_filter(), given.limit, given.cursor)
 
     def dark(self, given: parameters.Dark) -> list[views.DarkAccount]:
-        """Accounts that have failed for a while, with no success since."""
+        """Accounts that cannot get what they keep asking for."""
         usual = self._settings.alerts.dark_after.total_seconds()
         at_least = usual if given.at_least is None else seconds_in(given.at_least)
-        return dark_accounts(self._settings, self._store, time.time(), for_s=at_least).accounts
+        found = dark_accounts(self._settings, self._store, time.time(), for_s=at_least)
+        return found.ended if given.ended else found.accounts
+
+    def acknowledge_account(self, given: Note, id: str) -> views.DarkAccount:
+        """Say that a dark account is being dealt with."""
+        return acknowledge_account(self._settings, self._store, id, given.note, time.time())
+
+    def list_incidents(self, given: parameters.Incidents) -> incidents.IncidentPage:
+        """The open incidents, and then the latest."""
+        return incidents.list_incidents(self._settings, self._store, **given.as_options())
+
+    def incident(self, given: Nothing, id: str) -> IncidentDetails:
+        """One incident: its calls over time, timeline, messages, samples and harmed accounts."""
+        return incident_details(self._settings, self._store, id, time.time())
+
+    def acknowledge_incident(self, given: Note, id: str) -> incidents.IncidentSummary:
+        """Say that an incident is being dealt with."""
+        now = time.time()
+        return incidents.acknowledge_incident(self._settings, self._store, id, given.note, now)
+
+    def models(self, given: parameters.Lately) -> dict[str, list[ModelCalls]]:
+        """Each connection's calls by model, beside what is usual for it."""
+        now = time.time()
+        return calls_by_model(self._store, now - seconds_in(given.since), now)
 
     def connections(self, given: Nothing) -> list[views.Connection]:
         """Each upstream, its troubles and what to check."""
@@ -172,7 +203,12 @@ OPERATIONS = (
     Operation("GET", "/api/requests/{id}", Api.request),
     Operation("GET", "/api/failures", Api.failures),
     Operation("GET", "/api/dark", Api.dark),
+    Operation("GET", "/api/incidents", Api.list_incidents),
+    Operation("GET", "/api/incidents/{id}", Api.incident),
+    Operation("POST", "/api/incidents/{id}/acknowledge", Api.acknowledge_incident),
+    Operation("POST", "/api/accounts/{id}/acknowledge", Api.acknowledge_account),
     Operation("GET", "/api/connections", Api.connections),
+    Operation("GET", "/api/models", Api.models),
     Operation("GET", "/api/events", Api.events),
     Operation("GET", "/api/unrecognised", Api.unrecognised),
     Operation("GET", "/api/sinks", Api.sinks),
@@ -228,6 +264,6 @@ async def _answer(api: Api, operation: Operation, request: Request) -> Response:
 
 def _decode(body: bytes, kind: type[msgspec.Struct]) -> msgspec.Struct:
     try:
-        return msgspec.json.decode(body, type=kind)
+        return msgspec.json.decode(body or b"{}", type=kind)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body cannot be used: {error}.") from None

@@ -1,12 +1,16 @@
-"""The geometry of the chart and the waterfall, in per cent. Templates draw it as SVG."""
+"""The geometry of the charts and the waterfall, in per cent. Templates draw it as SVG."""
 
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from tellwhy import Code
+from tellwhy_services.queries.calls import CallsInPeriod
+from tellwhy_services.queries.incident_details import IncidentDetails
+from tellwhy_services.queries.overview import Overview, Period
 from tellwhy_services.queries.span_tree import most_telling
-from tellwhy_services.queries.views import Overview, Period, Span
+from tellwhy_services.queries.views import Span
 
 _MAX_SPANS = 300
 _TICKS = 4
@@ -35,6 +39,33 @@ class Chart(NamedTuple):
     ticks: list[str]
 
 
+class Point(NamedTuple):
+    """`height` is that of `value` on its chart's scale."""
+
+    period: CallsInPeriod
+    value: float
+    left: float
+    height: float
+
+
+class Series(NamedTuple):
+    """`top` is the value at the top edge, and `usual_height` where the usual one lies."""
+
+    points: list[Point]
+    top: float
+    usual_height: float | None
+
+
+class IncidentCharts(NamedTuple):
+    """`band` is the left edge and the width of the incident's own time."""
+
+    failures: Series
+    first_output: Series
+    bar_width: float
+    band: tuple[float, float]
+    ticks: list[str]
+
+
 class WaterfallRow(NamedTuple):
     span: Span
     left: float
@@ -49,12 +80,47 @@ def chart(overview: Overview) -> Chart:
         Bar(period, index * width, width, _stack(period, highest))
         for index, period in enumerate(periods)
     ]
-    span_s = len(periods) * overview.period_s
-    form = (
-        "%H:%M" if span_s <= 86_400 else "%b %d" if overview.period_s >= 86_400 / 2 else "%a %H:%M"
+    return Chart(bars, highest, _ticks(overview.since, len(periods), overview.period_s))
+
+
+def incident_charts(incident: IncidentDetails) -> IncidentCharts:
+    periods = incident.periods
+    start, span_s = periods[0].start, len(periods) * incident.period_s
+    shares = [one.failed / (one.failed + one.served) if one.failed > 0 else None for one in periods]
+    end = incident.last_harm_at if incident.resolved_at else start + span_s
+    left, right = ((moment - start) / span_s * 100 for moment in (incident.started_at, end))
+    times = [one.first_output_s for one in periods]
+    return IncidentCharts(
+        _series(periods, shares, incident.usual_failure_share, at_least=0.1),
+        _series(periods, times, incident.usual_first_output_s, at_least=0.01),
+        100 / len(periods),
+        (left, max(right - left, _MIN_SIZE)),
+        _ticks(start, len(periods), incident.period_s),
     )
-    moments = (overview.since + span_s * tick / _TICKS for tick in range(_TICKS))
-    return Chart(bars, highest, [f"{datetime.fromtimestamp(at, UTC):{form}}" for at in moments])
+
+
+def _series(
+    periods: Sequence[CallsInPeriod],
+    values: Sequence[float | None],
+    usual: float | None,
+    at_least: float,
+) -> Series:
+    highest = max(*(value or 0 for value in values), usual or 0, at_least)
+    decade = 10.0 ** math.floor(math.log10(highest))
+    top = next(step * decade for step in (1, 2, 3, 4, 6, 8, 10) if step * decade >= highest)
+    points = [
+        Point(period, value, index * 100 / len(periods), value / top * 100)
+        for index, (period, value) in enumerate(zip(periods, values, strict=True))
+        if value is not None
+    ]
+    return Series(points, top, None if usual is None else usual / top * 100)
+
+
+def _ticks(start: float, periods: int, period_s: int) -> list[str]:
+    span_s = periods * period_s
+    form = "%H:%M" if span_s <= 86_400 else "%b %d" if period_s >= 86_400 / 2 else "%a %H:%M"
+    moments = (start + span_s * tick / _TICKS for tick in range(_TICKS))
+    return [f"{datetime.fromtimestamp(at, UTC):{form}}" for at in moments]
 
 
 def waterfall(*trees: Sequence[Span]) -> list[list[WaterfallRow]]:

@@ -4,7 +4,7 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import quote, urlencode
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -15,23 +15,29 @@ from starlette.staticfiles import StaticFiles
 
 from tellwhy import scrub
 from tellwhy_services.errors import InputError
-from tellwhy_services.inspector import parameters
+from tellwhy_services.inspector import incident_pages, parameters
 from tellwhy_services.inspector.access import COOKIE, SESSION_S, Access, Right
 from tellwhy_services.inspector.charts import chart, waterfall
 from tellwhy_services.inspector.parameters import (
+    read_form,
     read_query,
-    read_small_body,
     seconds_in,
     time_range,
 )
-from tellwhy_services.inspector.rendering import pager_by_cursor, pager_by_offset, render
+from tellwhy_services.inspector.rendering import (
+    address_of,
+    pager_by_cursor,
+    pager_by_offset,
+    render,
+)
 from tellwhy_services.queries import accounts
+from tellwhy_services.queries.calls import calls_by_model
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.dark import dark_accounts
 from tellwhy_services.queries.events import latest_events
-from tellwhy_services.queries.incidents import incidents_among
+from tellwhy_services.queries.incidents import ID as INCIDENT_ID
 from tellwhy_services.queries.names import names_of
-from tellwhy_services.queries.overview import overview
+from tellwhy_services.queries.overview import overview, thinning
 from tellwhy_services.queries.pastes import MAX_PASTE_LENGTH
 from tellwhy_services.queries.requests import list_failures
 from tellwhy_services.queries.search import PAGE_SIZE, Certainty, explain, oldest
@@ -53,6 +59,7 @@ def routes(settings: Settings, store: Store, access: Access) -> list[BaseRoute]:
         Route("/search", pages.search),
         Route("/search", pages.paste, methods=["POST"]),
         Route("/requests/{id:path}", pages.request),
+        *incident_pages.routes(settings, store, access),
         Route("/failures", pages.failures),
         Route("/dark", pages.dark),
         Route("/accounts", pages.accounts),
@@ -73,7 +80,7 @@ async def error_page(request: Request, status: int, why: str) -> Response:
         return render(request, "error", status, why=why)
     if (request.method, request.scope["path"]) == ("POST", "/search"):
         with suppress(HTTPException):
-            return _sign_in_page(request, status, await _form(request))
+            return _sign_in_page(request, status, await read_form(request))
     query = request.scope["query_string"].decode("latin-1")
     address = f"{quote(request.scope['path'])}?{query}".removesuffix("?")
     return _sign_in_page(request, status, {"then": address if request.method == "GET" else "/"})
@@ -103,35 +110,25 @@ class _Pages:
             way_in=self._way_in,
             origin=str(request.base_url).rstrip("/"),
             gateway=self._settings.gateway.listen,
-            connections=list_connections(self._settings, self._store),
-            names={one.account_id: one.account_name for one in found.dark + found.not_dark_yet},
-            in_incidents={id_ for incident in found.incidents for id_ in incident.account_ids},
         )
 
     def dark(self, request: Request) -> Response:
-        query = read_query(parameters.DarkListing, request.query_params)
+        window = read_query(parameters.Window, request.query_params)
         found = dark_accounts(self._settings, self._store, time.time())
-        failing, incident = found.accounts + found.not_yet, None
-        if query.incident:
-            incidents = incidents_among(self._settings, self._store, failing)
-            incident = next((one for one in incidents if one.key == query.incident), None)
-            ids = set(incident.account_ids if incident else ())
-            failing = [one for one in failing if one.account_id in ids]
+        listed = found.accounts + found.not_yet + found.ended
         return render(
             request,
             "dark",
             it=found,
-            listed=failing[query.offset :][: query.limit],
-            pager=pager_by_offset("/dark", request.query_params, query, len(failing)),
+            listed=listed[window.offset :][: window.limit],
+            pager=pager_by_offset("/dark", request.query_params, window, len(listed)),
             not_yet={one.account_id for one in found.not_yet},
             dark_after=self._settings.alerts.dark_after.total_seconds(),
-            wanted=query.incident,
-            incident=incident,
         )
 
     async def paste(self, request: Request) -> Response:
         # The form posts, because what people paste can hold a key, and addresses are kept.
-        pasted = (await _form(request)).get("q", "")
+        pasted = (await read_form(request)).get("q", "")
         return await run_in_threadpool(self._search, request, pasted)
 
     def search(self, request: Request) -> Response:
@@ -143,41 +140,53 @@ class _Pages:
     ) -> Response:
         if not pasted.strip():
             return render(request, "matches", it=None)
+        if INCIDENT_ID.fullmatch(pasted.strip()):
+            return RedirectResponse(address_of("/incidents", pasted.strip()), 303)
         try:
             at_least = None if as_list else Certainty.CERTAIN
             found = explain(self._store, pasted, self._settings, at_least=at_least, offset=offset)
         except InputError as error:
             return render(request, "matches", 400, it=None, error=error, pasted=_kept(pasted))
         if isinstance(found, Story):
-            address = _address("/requests", found.request_id or found.trace_id or "")
+            address = address_of("/requests", found.request_id or found.trace_id or "")
             # What was not found may be a secret, so it stays out of the address.
             if found.not_found:
                 return _story(request, found, address)
             return RedirectResponse(address, 303)
         if found.total_accounts == 1 and not found.total:
-            return RedirectResponse(_address("/accounts", found.accounts[0].id), 303)
+            return RedirectResponse(address_of("/accounts", found.accounts[0].id), 303)
         if found.query and request.method == "POST" and not (found.total and found.not_found):
             page = "/search?list=1&" if found.total else "/accounts?"
             return RedirectResponse(f"{page}{urlencode({'q': found.query})}", 303)
-        return _matches(request, found, pasted)
+        return self._matches(request, found, pasted)
 
     def request(self, request: Request) -> Response:
         given = request.path_params["id"]
         found = explain(self._store, given, self._settings, at_least=Certainty.CERTAIN)
         if isinstance(found, Matches):
-            return _matches(request, found, given)
+            return self._matches(request, found, given)
         return _story(request, found)
+
+    def _matches(self, request: Request, found: Matches, pasted: str) -> Response:
+        window = parameters.Window(offset=found.offset, limit=PAGE_SIZE)
+        kept = {"list": "1", "q": found.query or ""}
+        pager = pager_by_offset("/search", kept, window, found.total)
+        status = 200 if found.total or found.accounts else 404
+        address = f"/search?{urlencode(kept)}" if found.total else None
+        shown = {"pager": pager, "pasted": _kept(pasted), "address": address}
+        return render(request, "matches", status, it=found, thinned=thinning(self._store), **shown)
 
     def failures(self, request: Request) -> Response:
         wanted = {name: value for name, value in request.query_params.items() if value}
         connections = [one.name for one in self._settings.connections]
-        shown = {"wanted": wanted, "connections": connections}
+        shown: dict[str, object] = {"wanted": wanted, "connections": connections}
         try:
             query = read_query(parameters.Failures, wanted)
             page = list_failures(self._store, found := query.as_filter(), query.limit, query.cursor)
         except InputError as error:
             return render(request, "failures", 400, it=None, error=error, **shown)
         pager = pager_by_cursor(request, page, len(page.failures))
+        shown["thinned"] = thinning(self._store)
         return render(request, "failures", it=page, pager=pager, filter=found, **shown)
 
     def accounts(self, request: Request) -> Response:
@@ -194,10 +203,24 @@ class _Pages:
         cursor = read_query(parameters.Paged, request.query_params).cursor
         found = accounts.history_of(self._settings, self._store, request.path_params["id"], cursor)
         pager = pager_by_cursor(request, found.requests, len(found.requests.failures))
-        return render(request, "account", it=found, pager=pager)
+        return render(
+            request,
+            "account",
+            it=found,
+            pager=pager,
+            thinned=thinning(self._store),
+            has_admin_token=self._access.has_token(Right.ADMIN),
+        )
 
     def connections(self, request: Request) -> Response:
-        return render(request, "connections", it=list_connections(self._settings, self._store))
+        since, now = read_query(parameters.Lately, request.query_params).since, time.time()
+        return render(
+            request,
+            "connections",
+            it=list_connections(self._settings, self._store, now),
+            models=calls_by_model(self._store, now - seconds_in(since), now),
+            since=since,
+        )
 
     def events(self, request: Request) -> Response:
         query = read_query(parameters.LatestEventsQuery, request.query_params)
@@ -229,7 +252,7 @@ class _Pages:
         return RedirectResponse("/", 303)
 
     async def sign_in(self, request: Request) -> Response:
-        form = await _form(request)
+        form = await read_form(request)
         if not self._access.is_token(Right.READ, form.get("token", "")):
             return _sign_in_page(request, 401, form, wrong=True)
         if pasted := form.get("q"):
@@ -253,16 +276,6 @@ def _story(request: Request, story: Story, address: str | None = None) -> Respon
     return render(request, "request", it=story, waterfall=own, others=others, address=address)
 
 
-def _matches(request: Request, found: Matches, pasted: str) -> Response:
-    window = parameters.Window(offset=found.offset, limit=PAGE_SIZE)
-    kept = {"list": "1", "q": found.query or ""}
-    pager = pager_by_offset("/search", kept, window, found.total)
-    status = 200 if found.total or found.accounts else 404
-    address = f"/search?{urlencode(kept)}" if found.total else None
-    shown = {"pager": pager, "pasted": _kept(pasted), "address": address}
-    return render(request, "matches", status, it=found, **shown)
-
-
 def _sign_in_page(
     request: Request, status: int, form: dict[str, str], wrong: bool = False
 ) -> Response:
@@ -278,11 +291,3 @@ def _kept(pasted: str) -> str:
 
 def _own_address(form: dict[str, str]) -> str:
     return form["then"] if _OWN_ADDRESS.fullmatch(form.get("then", "")) else "/"
-
-
-def _address(page: str, id_: str) -> str:
-    return f"{page}/{quote(id_, safe='')}"
-
-
-async def _form(request: Request) -> dict[str, str]:
-    return dict(parse_qsl((await read_small_body(request)).decode(errors="replace")))

@@ -3,7 +3,8 @@
 import dataclasses
 import time
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
+from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec import Meta, Struct
@@ -20,7 +21,7 @@ _MAX_BYTES = 256 << 10
 Limit = Annotated[int, Meta(ge=1, le=1000)]
 TimeSpan = Annotated[str, Meta(description="A time span, such as 15m, 2h or 7d.")]
 Offset = Annotated[int, Meta(ge=0, le=2**31, description="How many to leave out at the start.")]
-When = Annotated[str, Meta(description="A time in UTC, or a span before now, such as 2h.")]
+When = Annotated[str, Meta(description="A time or a day in UTC, or a span before now, such as 2h.")]
 Name = Annotated[str, Meta(description="A whole name, or else a part of one in any case.")]
 Query = TypeVar("Query", bound=Struct)
 
@@ -31,6 +32,10 @@ class Nothing(Struct):
 
 class Recent(Struct):
     since: TimeSpan = "24h"
+
+
+class Lately(Struct):
+    since: TimeSpan = "1h"
 
 
 class Pasted(Struct):
@@ -56,8 +61,13 @@ class Unrecognised(Window):
     since: When | None = None
 
 
-class DarkListing(Window):
-    incident: str | None = None
+class Incidents(Window):
+    open: Annotated[bool, Meta(description="Leave out those that are resolved.")] = False
+    since: When | None = None
+
+    def as_options(self) -> dict[str, Any]:
+        since = time_range(self.since, None)[0] or 0
+        return {"only_open": self.open, "since": since, "offset": self.offset, "limit": self.limit}
 
 
 class Paged(Struct):
@@ -76,6 +86,9 @@ class LatestEventsQuery(Paged):
 
 class Dark(Struct):
     at_least: TimeSpan | None = msgspec.field(default=None, name="for")
+    ended: Annotated[
+        bool, Meta(description="List those whose cause is over, and that have not called since.")
+    ] = False
 
 
 class AccountsQuery(Struct):
@@ -128,6 +141,10 @@ def seconds_in(span: str) -> float:
         return parse_duration(span).total_seconds()
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await read_small_body(request)).decode(errors="replace")))
 
 
 async def read_small_body(request: Request) -> bytes:

@@ -20,6 +20,7 @@ from tellwhy._internal import printable
 from tellwhy_services.inspector.access import COOKIE
 from tellwhy_services.inspector.parameters import Window
 from tellwhy_services.queries import formatting
+from tellwhy_services.queries.notes import MAX_NOTE_LENGTH
 from tellwhy_services.queries.paging import Page
 from tellwhy_services.queries.requests import NONE
 from tellwhy_services.queries.views import FailurePage
@@ -50,6 +51,10 @@ def pager_by_offset(path: str, kept: Mapping[str, str], window: Window, total: i
     previous = _address(path, kept, offset=max(start - window.limit, 0)) if start else None
     following = _address(path, kept, offset=end) if end < total else None
     return Pager(total, start, end - start, previous, following)
+
+
+def address_of(page: str, id_: str) -> str:
+    return f"{page}/{quote(id_, safe='')}"
 
 
 def _address(path: str, kept: Mapping[str, str], **changed: object) -> str:
@@ -98,6 +103,9 @@ _templates.filters |= {
     "hue": _hue,
     "in_words": in_words,
     "iso": iso,
+    "length_of_time": formatting.length_of_time,
+    "duration": formatting.duration,
+    "percent": formatting.percent,
     "number": "{:,}".format,
     "prose": _prose,
     "result": formatting.result,
@@ -108,6 +116,8 @@ _templates.globals |= {
     "CODES": list(Code),
     "REASONS": list(Reason),
     "NONE": NONE,
+    "MAX_NOTE_LENGTH": MAX_NOTE_LENGTH,
+    "time": time.time,
     "formatting": formatting,
 }
 

@@ -24,7 +24,7 @@ _RECENT = 30
 class Listed(NamedTuple):
     """`account` is None for one that was removed, or that only received spans have named.
 
-    `failing` is its streak, which may not have lasted long enough for `is_dark`.
+    `failing` is its streak, which may not have lasted long enough for `is_dark`, or have ended.
     """
 
     id: str
@@ -93,10 +93,11 @@ def account_story(settings: Settings, store: Store, who: str) -> views.AccountSt
         fields = dict.fromkeys(views.Account.__struct_fields__)
         fields |= {"id": history.who.id, "has_key": False, "has_upstream_key": False}
         fields |= {"keys": [], "allow_shared_keys": False}
+    failing = history.who.failing
     return views.AccountStory(
         **fields,
         registered=account is not None,
-        dark=history.who.failing,
+        dark=None if failing and failing.ended_at else failing,
         last_success_at=history.last_success_at,
         recent=history.requests.failures,
     )
@@ -105,7 +106,7 @@ def account_story(settings: Settings, store: Store, who: str) -> views.AccountSt
 def _listed(settings: Settings, store: Store, ids: list[str]) -> list[Listed]:
     found = dark_accounts(settings, store, time.time())
     dark = {one.account_id: one for one in found.accounts}
-    failing = dark | {one.account_id: one for one in found.not_yet}
+    failing = dark | {one.account_id: one for one in found.not_yet + found.ended}
     stored = Accounts(store, settings).with_ids(ids)
     known = {one.id: views.Account(**shown(one)) for one in stored}
     keys = {one.id: _upstream_key(settings, one) for one in stored}

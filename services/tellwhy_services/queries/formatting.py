@@ -50,7 +50,8 @@ def duration(seconds: float) -> str:
 
 
 def length_of_time(seconds: float) -> str:
-    """In its two largest units: `1 hour 10 minutes`."""
+    """In its two largest units, `1 hour 10 minutes`, with seconds only below ten minutes."""
+    seconds = seconds if seconds < 600 else seconds // 60 * 60
     larger = next((size for size in (86_400, 3600, 60) if seconds >= size), None)
     smaller = {86_400: 3600, 3600: 60, 60: 1}.get(larger or 0)
     if larger and smaller and seconds % larger >= smaller:
@@ -61,6 +62,10 @@ def length_of_time(seconds: float) -> str:
 def dollars(amount: float | None) -> str | None:
     """`$30` or `$2.33`."""
     return None if amount is None else f"${amount:,.2f}".removesuffix(".00")
+
+
+def percent(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.{1 if 0 < share < 0.1 else 0}%}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -94,6 +99,8 @@ def span_place(span: Span) -> str:
 def statuses(story: Story) -> str | None:
     """For a failure: a stream, or a service that caught the error, may still have answered 200."""
     if story.outcome != "failed" or not story.status:
+        return None
+    if story.status >= 400 and story.upstream_status in (None, story.status):
         return None
     sent = f"{story.status} went out{', although the work failed' if story.status < 400 else ''}."
     return (
@@ -148,11 +155,10 @@ def guess(story: Story) -> str | None:
     )
 
 
-def whose_fault(story: Story) -> str | None:
-    if not story.fault:
+def whose_fault(fault: str | None, is_guess: bool = False) -> str | None:
+    if not (words := _FAULT_IN_WORDS.get(fault or "")):
         return None
-    words = _FAULT_IN_WORDS[story.fault]
-    return f"Probably {words}" if guess(story) else words[0].upper() + words[1:]
+    return f"Probably {words}" if is_guess else words[0].upper() + words[1:]
 
 
 def whose_key(story: Story) -> str:
@@ -185,9 +191,16 @@ def _property(name: str, value: object) -> tuple[str, str]:
         shown = "yes" if value else "no"
     elif isinstance(value, int | float) and 0 <= value < 1e15:
         if name.endswith("_s"):
-            name, shown = name.removesuffix("_s"), length_of_time(value)
+            name, shown = (
+                name.removesuffix("_s"),
+                (length_of_time if value >= 60 else duration)(value),
+            )
+        elif name.endswith("share"):
+            shown = percent(value)
         elif name.endswith("_usd"):
             name, shown = name.removesuffix("_usd"), dollars(value) or ""
+    elif isinstance(value, list) and all(isinstance(one, str) for one in value):
+        shown = ", ".join(value)
     elif isinstance(value, str):
         with suppress(ValueError, OverflowError):
             if (moment := datetime.fromisoformat(value)).tzinfo:

@@ -88,7 +88,7 @@ def list_failures(
         page = page_of_requests(db, [*own, *conditions], limit, cursor or Cursor())
         page.not_stored = max(counted - page.total, 0)
         if on_connection:
-            _name_covered_failures(db, page.failures, on_connection)
+            name_covered_failures(db, page.failures, on_connection)
     return page
 
 
@@ -97,13 +97,14 @@ def _with_labels(db: Connection, table: Table, wanted: Filter, among: Condition)
     return [_named(db, table.c[name], value, among) for name, value in given.items() if value]
 
 
-def _name_covered_failures(
+def name_covered_failures(
     db: Connection, listed: list[RequestSummary], conditions: list[Condition]
 ) -> None:
+    """Where a listed request succeeded, its summary tells of its failed call that matches."""
     served = {one.request_id: one for one in listed if one.outcome == "succeeded"}
     query = select(failed_calls).where(is_among(db, failed_calls.c.request_id, served), *conditions)
     for call in db.execute(query):
-        failure = summarise(call.reason, call.cause)
+        failure = summarise(call.reason if call.cause else GatewayReason.NOT_ANSWERING, call.cause)
         served[call.request_id].summary = f"{failure} on {call.connection}, and another call served"
 
 

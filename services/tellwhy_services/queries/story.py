@@ -1,5 +1,6 @@
 """Gathers all that the store knows of one request."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +30,7 @@ from tellwhy_services.queries.views import (
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import schema
 from tellwhy_services.store.accounts.rows import ACCOUNTS, from_row
+from tellwhy_services.store.incidents import read_incidents
 from tellwhy_services.store.packed_spans import read_packed_spans
 from tellwhy_services.store.records import is_failed_call, record_of
 from tellwhy_services.store.schema import accounts, events, logs, requests
@@ -36,6 +38,7 @@ from tellwhy_services.store.schema import accounts, events, logs, requests
 MAX_SPANS = 20_000
 MAX_LOGS = 200
 _MAX_TRACES = 20
+_MAX_INCIDENTS = 1000
 _MAX_OTHER_SPANS = 200
 
 _spans = schema.spans
@@ -124,6 +127,7 @@ def add_context(db: Connection, story: Story, settings: Settings | None) -> None
     keys = account.keys if account else ()
     story.key_name = next((key.name for key in keys if key.id == story.key_id), None)
     story.trace_url = settings.inspector.trace_link(story.trace_id)
+    _link_incidents(db, story.calls)
     if story.verdict_from == "gateway" and story.own_key:
         forwarding = [one.name for one in settings.connections if one.forward_keys]
         stored_for = account and account.sealed_upstream_key and account.connection
@@ -132,6 +136,18 @@ def add_context(db: Connection, story: Story, settings: Settings | None) -> None
         )
     if story.code:
         story.what_to_check = advice.for_request(story)
+
+
+def _link_incidents(db: Connection, calls: list[ModelCall]) -> None:
+    """A call that was served is linked only if the incident was one of slowness."""
+    for incident in read_incidents(db, since=calls[0].time, limit=_MAX_INCIDENTS) if calls else ():
+        until = incident.last_harm_at if incident.resolved_at else math.inf
+        for call in calls:
+            is_hit = call.fault != "customer" or incident.kind == "model_gone"
+            is_hit &= call.outcome != "served" or incident.kind == "slow"
+            is_during = incident.started_at <= call.time + call.duration_s <= until
+            if is_hit and is_during and incident.reaches(call.connection, call.model):
+                call.incident_id = incident.id
 
 
 def _attempt(index: int, record: Record) -> Attempt:

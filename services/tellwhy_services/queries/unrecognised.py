@@ -110,6 +110,11 @@ def list_changes(
     return total, changes
 
 
+def without_variables(message: str) -> str:
+    """The same for errors that differ only in their ids and numbers."""
+    return _VARIABLE.sub("#", message)
+
+
 @dataclass(frozen=True, slots=True)
 class _StoredError:
     status: int
@@ -176,7 +181,7 @@ def _replay(
     for id_, time, detail, status, reason, basis, account, connection in rows:
         if (error := _parse(detail, status)) is None:
             continue
-        kind = error.status, _VARIABLE.sub("#", error.message), error.codes, by_reason and reason
+        kind = error.status, without_variables(error.message), error.codes, by_reason and reason
         if (group := groups.get(kind)) is None:
             group = groups[kind] = _Group(error, detail, reason, basis, id_, time)
         group.first = time

@@ -291,24 +291,6 @@ class DarkPage(Struct, kw_only=True):
     total_ended: int = 0
 
 
-class Period(Struct):
-    """One bar of the chart. `failed` is by code."""
-
-    start: Moment
-    ok: int
-    failed: dict[str, int]
-    cancelled: int = 0
-
-
-class FrequentCause(Struct, kw_only=True):
-    summary: str
-    code: str
-    cause: str | None
-    reason: str | None
-    connection: str | None
-    count: int
-
-
 class Trouble(Struct, kw_only=True):
     """What is wrong with a connection, or with one `model` on it."""
 
@@ -386,44 +368,6 @@ class Sink(Struct, kw_only=True):
     @property
     def is_failing(self) -> bool:
         return self.state in ("failing", "stopped")
-
-
-class Incident(Struct, kw_only=True):
-    """Several accounts, dark or soon to be, that fail in one place for one reason."""
-
-    service: str | None
-    connection: str | None
-    code: str
-    reason: str | None
-    summary: str | None
-    what_to_check: str | None
-    since: Moment
-    failures: int
-    last_failure_at: Moment
-    request_id: str
-    account_ids: list[str]
-
-    @property
-    def key(self) -> str:
-        """The same for as long as it lasts, whoever is in it."""
-        return " ".join(filter(None, (self.service, self.connection, self.code, self.summary)))
-
-
-class Overview(Struct, kw_only=True):
-    """`dark` is what `tellwhy dark` lists. Those in `not_dark_yet` have not failed for so long."""
-
-    since: Moment
-    period_s: int
-    requests: int
-    cancelled: int
-    failures: dict[str, int]
-    periods: list[Period]
-    causes: list[FrequentCause]
-    not_dark_yet: list[DarkAccount]
-    dark: list[DarkAccount]
-    incidents: list[Incident]
-    unhealthy: list[Connection]
-    failing_sinks: list[Sink]
 
 
 class AccountKey(Struct):

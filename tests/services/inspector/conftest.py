@@ -11,7 +11,8 @@ def settings(monkeypatch):
     monkeypatch.setenv("TELLWHY_SECRET_KEY", SECRET)
     for right in ("READ", "INGEST", "ADMIN"):
         monkeypatch.delenv(f"TELLWHY_{right}_TOKEN", raising=False)
-    return Settings(connections=[{"name": "provider", "base_url": "http://127.0.0.1:1/v1"}])
+    closed = "http://127.0.0.1:1/v1"
+    return Settings(connections=[{"name": one, "base_url": closed} for one in ("provider", "main")])
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 from starlette.testclient import TestClient
 
-from tellwhy_services.demo.day import fill
+from tellwhy._internal import Call, Evidence, judge
+from tellwhy_services.demo.day import Day
 from tellwhy_services.errors import InputError, SetupError, StoreUnavailable
 from tellwhy_services.inspector.app import create_app
 from tellwhy_services.store import schema
@@ -69,11 +70,15 @@ def test_a_request_is_answered_with_exactly_these_values(client, settings, store
 
 
 def test_the_openapi_document_tells_what_the_server_does(client, settings, store):
-    fill(settings, store, time.time())
+    Day(settings, store, time.time(), hours=0.25).fill()
     document = client.get("/openapi.json").json()
     for component in document["components"]["schemas"].values():
         component["additionalProperties"] = False
     (failure,) = client.get("/api/failures?limit=1&code=allowance_exhausted").json()["failures"]
+
+    (incident,) = client.get("/api/incidents?open=true").json()["incidents"]
+    ids = {"accounts": failure["account_id"], "incidents": incident["id"]}
+    key_id = client.get(f"/api/requests/{failure['request_id']}").json()["key_id"]
 
     def assert_documented(operation, response):
         responses = operation["responses"]
@@ -83,21 +88,24 @@ def test_the_openapi_document_tells_what_the_server_does(client, settings, store
 
     served = [route for route in client.app.routes if route.path.startswith("/api/")]
     assert len(served) == sum(map(len, document["paths"].values()))
-    # Removing the account comes last.
-    for route in sorted(served, key=lambda route: "DELETE" in route.methods):
+    # Removing comes last, and a key is revoked before its account is rotated or removed.
+    last = ("revoke_key", "rotate_key", "remove_account")
+    for route in sorted(served, key=lambda one: last.index(one.name) if one.name in last else -1):
         (method,) = route.methods - {"HEAD"}
         operation = document["paths"][route.path_format][method.lower()]
-        known = failure["account_id" if "accounts" in route.path else "request_id"]
-        call = partial(client.request, method, route.path_format.format(id=known), headers=ADMIN)
+        known = ids.get(route.path.split("/")[2], failure["request_id"])
+        path = route.path_format.format(id=known, key_id=key_id)
+        call = partial(client.request, method, path, headers=ADMIN)
         query = [one for one in operation["parameters"] if one["in"] == "query"]
         required = {one["name"]: failure["sentence"] for one in query if one["required"]}
-        body = {"name": f"By {method}"} if "requestBody" in operation else None
+        field = "note" if "acknowledge" in path else "name"
+        body = {field: f"By {method}"} if "requestBody" in operation else None
 
         response = call(params=required, json=body)
         assert str(response.status_code) in operation["responses"], route.path
         assert_documented(operation, response)
         if required or body:
-            assert call().status_code == 400, route.path
+            assert call(json=body and {field: 1}).status_code == 400, route.path
         for one in query:
             if "minimum" in one["schema"]:
                 refused = call(params=required | {one["name"]: one["schema"]["minimum"] - 1})
@@ -141,23 +149,42 @@ def test_a_list_says_how_many_counted_failures_have_no_record(client, store):
     assert [one["request_id"] for one in page["failures"]] == [kept]
 
 
-def test_only_a_cause_that_accounts_share_is_an_incident(client, store):
-    refused = {"code": "upstream_unavailable", "cause": "credential", "reason": "bad_key"}
-    kinds = {
-        "shared": refused,
-        "own": refused | {"own_key": True},
-        "capped": {"code": "allowance_exhausted", "cause": "quota", "reason": "key_cap"},
-    }
-    for kind, how in kinds.items():
-        for n in range(3):
-            record_request(
-                store, time.time(), account_id=f"{kind}{n}", connection="provider", **how
-            )
+def test_a_connections_failures_include_those_that_a_backup_covered(client, store):
+    now = time.time()
+    verdict = judge(Evidence("provider", reason="overloaded"))
+    failed = Call(now, 0.1, "failed", "provider", "m", "chat", verdict=verdict)
+    served = Call(now, 0.2, "served", "backup", "m", "chat", stream=True, first_output_s=0.16)
+    covered = record_request(store, now, connection="backup", model="m", calls=(failed, served))
+    lost = record_request(store, now - 1, "rate_limited", connection="provider")
+    record_request(store, now, "key_invalid", reason="missing_key", inference=False)
 
-    (incident,) = client.get("/api/overview").json()["incidents"]
+    def listed(**wanted):
+        return client.get("/api/failures", params=wanted).json()["failures"]
 
-    assert sorted(incident["account_ids"]) == ["shared0", "shared1", "shared2"]
-    assert "the api_key_env of connection provider" in incident["what_to_check"]
+    first, second = listed(connection="provider", since="1h")
+    assert (first["request_id"], second["request_id"]) == (covered, lost)
+    assert first["summary"] == "The provider is overloaded on provider, and another call served"
+    assert (listed(connection="backup"), listed()) == ([], [second])
+    models = client.get("/api/models").json()
+    assert (models["provider"][0]["covered"], models["backup"][0]["first_output_s"]) == (1, 0.16)
+    calls = client.get(f"/api/requests/{covered}").json()["calls"]
+    assert [(one["connection"], one["fault"]) for one in calls] == [
+        ("provider", "upstream"),
+        ("backup", None),
+    ]
+
+
+def test_only_the_admin_token_acknowledges(client, store):
+    lasting = {"account_id": "ann/1", "lasting": True, "fault": "customer", "operation": "chat"}
+    record_request(store, time.time() - 3600, "allowance_exhausted", **lasting)
+    path, note = "/api/accounts/ann/1/acknowledge", {"note": "Sales has called."}
+    assert client.post(path, json=note).status_code == 401
+    assert client.post(path.removeprefix("/api"), data=note).status_code == 403
+    assert client.get("/api/dark").json()[0]["acknowledged"] is None
+    assert client.post(path, json={"note": "x" * 1001}, headers=ADMIN).status_code == 400
+    assert client.post(path, json=note, headers=ADMIN).status_code == 200
+    assert client.get("/api/dark").json()[0]["acknowledged"]["note"] == note["note"]
+    assert client.post("/api/incidents/inc_0/acknowledge", headers=ADMIN).status_code == 404
 
 
 def test_a_billing_system_manages_an_account(client, settings, store):

@@ -1,5 +1,6 @@
 """What the pages say for each way in. The browser's tests cover how they behave."""
 
+import html
 import re
 import time
 
@@ -11,8 +12,10 @@ from tellwhy_services.inspector.app import create_app
 from tellwhy_services.settings import Settings
 from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.requests import add_requests
+from tellwhy_services.store.schema import sequences
 from tellwhy_services.store.writes import append_events
 from tests.support.gateway import add_account
+from tests.support.records import record_request
 
 MAIN = {"name": "main", "base_url": "http://127.0.0.1:1/v1"}
 IN_FRONT = [MAIN | {"forward_keys": True}]
@@ -79,3 +82,27 @@ def test_beside_a_spike_stray_failures_stay_a_small_part_of_their_bar(client, st
     drawn = re.findall(r'<rect class="(\w+)".*? height="([\d.]+)%"', client.get("/").text)
     heights = {code: float(height) for code, height in drawn}
     assert 0 < heights["rate_limited"] + heights["bad_request"] < heights["ok"] / 5
+
+
+def test_pages_say_when_records_were_thinned(client, store):
+    record_request(store, time.time(), account_id="ann")
+    pages = ("/", "/accounts/ann", "/search?q=nothing")
+    assert not any("were thinned" in client.get(page).text for page in pages)
+    with store.write() as db:
+        db.execute(sequences.insert().values(name="retention.successes_since", value=1_700_000_000))
+    assert all("2023-11-14 22:13:20 UTC</time> were thinned" in client.get(one).text for one in pages)
+
+
+def test_a_request_links_to_its_trace_and_names_its_key_and_the_status_that_went_out(settings, store):
+    account = add_account(settings, store)[0]
+    _, key, _ = Accounts(store, settings).add_key(account.id, name="mobile app")
+    known = {"account_id": account.id, "key_id": key.id, "status": 200, "upstream_status": 429}
+    request_id = record_request(store, time.time(), "rate_limited", trace_id="ab" * 16, **known)
+    linked = Settings(inspector={"trace_url": 'https://grafana.example/explore?q={"id":"{trace_id}"}'})
+    client = TestClient(create_app(linked, store), base_url="http://localhost")
+
+    page = html.unescape(client.get(f"/requests/{request_id}").text)
+
+    assert f'https://grafana.example/explore?q={{"id":"{"ab" * 16}"}}' in page
+    assert f"mobile app ({key.id})" in page
+    assert "200 went out, although the work failed. The provider answered 429." in page

@@ -38,7 +38,8 @@ async function refresh() {
     const live = document.getElementById("live");
     const focused = live.contains(document.activeElement) && document.activeElement.getAttribute("href");
     const isSelecting = !getSelection().isCollapsed && live.contains(getSelection().anchorNode);
-    if (!isSelecting) live.replaceWith(page.getElementById("live"));
+    const isWritingNote = live.querySelector("details[open]");
+    if (!isSelecting && !isWritingNote) live.replaceWith(page.getElementById("live"));
     if (focused) document.querySelector(`#live [href="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
     stale.hidden = true;
   } catch (error) {
