@@ -1,9 +1,11 @@
 """The work of support and on-call, in real Chromium."""
 
+import csv
 import re
 import shutil
 import socket
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -13,19 +15,25 @@ import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tellwhy import Reason
 from tellwhy._internal import CapExhausted, render_sentence, to_wire
 from tellwhy.testing import Reply
 from tellwhy_services.alerts.events import AccountDark
+from tellwhy_services.alerts.watch import reset_connection
+from tellwhy_services.demo.day import Day
+from tellwhy_services.store.accounts import Accounts, Status
 from tellwhy_services.store.writes import append_events
 from tests.support import otlp
-from tests.support.gateway import CHAT, config, connection
+from tests.support.gateway import CHAT, SECRET, config, connection
 from tests.support.inspector import Desk
 from tests.support.processes import eventually
 
 MARKUP = '<img src=x onerror="document.title=1">'
 TOKEN = "the-read-token-000001"
+ADMIN_TOKEN = "the-admin-token-000001"
 KEY = "sk-proj-abcdefghijklmnopqrstuvwxyz012345"
-PAGES = ["", "dark", "failures", "accounts", "connections", "events", "sinks", "unrecognised"]
+PAGES = ["", "incidents", "dark", "failures", "accounts", "connections", "events", "sinks"]
+PAGES += ["unrecognised"]
 
 expect.set_options(timeout=30_000)
 
@@ -271,23 +279,80 @@ def test_a_request_shows_only_its_own_branch_of_a_shared_trace(desk, page):
         expect(page.locator("#others .bad, #attempts")).to_have_count(0)
 
 
-def test_a_wide_incident_is_one_card_and_every_list_pages_both_ways(desk, page):
+def test_from_the_overview_through_an_incident_to_its_accounts_and_its_end(
+    sqlite_store, monkeypatch, browser, page
+):
+    monkeypatch.setenv("TELLWHY_SECRET_KEY", SECRET)
+    monkeypatch.setenv("TELLWHY_ADMIN_TOKEN", ADMIN_TOKEN)
+    formula = "=HYPERLINK(1), <img src=x>"
+    with Desk(sqlite_store) as desk:
+        Day(desk.settings, desk.store, time.time(), hours=1).fill()
+        Accounts(desk.store, desk.settings).change("Harbour Analytics", name=formula)
+        page.goto(desk.url)
+        expect(page.locator("#live > :first-child")).to_contain_text("acme-chat-large on main")
+        follow(page, "The provider is overloaded", ".incident")
+        address = page.url
+        expect(page.locator("#messages li")).to_contain_text(["overloaded", "error on shard"])
+        expect(page.locator("#timeline")).to_contain_text("The incident was opened")
+        expect(page.locator("#charts line.usual")).to_have_count(2)
+        assert page.locator("#charts rect.failed").count() > 30
+        gone = page.locator("#harmed tr", has_text="Birch & Bloom")
+        expect(gone).to_contain_text("Not served since")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download as CSV").click()
+        with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+            rows = {row["account_name"]: row for row in csv.DictReader(file)}
+        assert (rows["Birch & Bloom"]["served_since"], f"'{formula}" in rows) == ("no", True)
+        assert "Øresund Logistics" in rows
+        assert len(rows) == page.locator("#harmed tbody tr").count()
+
+        page.get_by_text("Acknowledge with a note").click()
+        page.get_by_label("Note").fill(f"Ann is on it {MARKUP}")
+        for token in ("not the admin token", ADMIN_TOKEN):
+            page.get_by_label("Admin token").fill(token)
+            with page.expect_navigation():
+                page.keyboard.press("Enter")
+            expect(page.get_by_role("alert")).to_have_count(token != ADMIN_TOKEN)
+        expect(page.locator(".acknowledged")).to_contain_text(f"Ann is on it {MARKUP}")
+
+        follow(page, "The provider is overloaded", "#samples")
+        follow(page, "incident inc_")
+        expect(page).to_have_url(address)
+        follow(page, "Connections")
+        expect(page.locator(".models .lead")).to_have_text(
+            ["acme-chat-large incident", "acme-chat"]
+        )
+        page.goto(f"{desk.url}/unrecognised")
+        expect(page.locator("#reasons tbody tr")).to_have_count(len(Reason))
+
+        with browser.new_context(viewport={"width": 360, "height": 700}) as phone:
+            small = phone.new_page()
+            for url in (address, *(f"{desk.url}/{path}" for path in PAGES)):
+                assert small.goto(url).ok
+                assert small.evaluate("document.documentElement.scrollWidth") == 360, url
+                assert small.locator("main img").count() == 0, url
+
+        Accounts(desk.store, desk.settings).change("Pebble Notes", status=Status.ACTIVE)
+        reset_connection(desk.settings, desk.store, "main", time.time())
+        page.goto(desk.url)
+        expect(page.locator(".incident")).to_have_count(0)
+        expect(page.locator("#resolved")).to_contain_text("The provider is overloaded")
+        follow(page, "not called since")
+        follow(page, "Pebble Notes")
+        expect(page.locator(".verdict")).to_contain_text("has not called since")
+
+
+def test_every_list_pages_both_ways(desk, page):
     outage = {"cause": "outage", "reason": "overloaded", "connection": "main"}
     for number in range(55):
         account = desk.account(f"{'aB'[number % 2]} {number:02}")
-        desk.record([4000, 3000, 2000], "upstream_unavailable", account_id=account, **outage)
+        desk.record([2000, 1000, 100], "upstream_unavailable", account_id=account, **outage)
     capped = desk.account("Capped")
     desk.record([5000], "allowance_exhausted", account_id=capped, cause="quota", reason="key_cap")
     cap = CapExhausted(limit_usd=30, trialing=False)
     events = [AccountDark(code="c", failures=1, since=datetime.now(UTC)), *[cap] * 120]
     with desk.store.write() as db:
         append_events(db, [to_wire(one, account_id=capped, request_id=None) for one in events])
-
-    page.goto(desk.url)
-    expect(page.locator(".incident")).to_contain_text("55 accounts are failing on main")
-    expect(page.locator("#dark li b")).to_have_text(["Capped"])
-    follow(page, "47 more")
-    expect(page.locator(".pager")).to_contain_text("1 to 50 of 55 accounts")
 
     for path, total in (("dark", 56), ("accounts", 56), ("failures", 166), ("events", 121)):
         page.goto(f"{desk.url}/{path}")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from sqlalchemy import Connection, null, select
 
 from tellwhy_services.queries.views import AccountName
-from tellwhy_services.store.schema import accounts, activity
+from tellwhy_services.store.schema import accounts, activity, streaks
 
 # Latin letters that Unicode does not decompose, as people type them on another keyboard.
 _PLAIN_LETTERS = str.maketrans(
@@ -21,14 +21,17 @@ def accounts_named(db: Connection, part: str, *, exact_only: bool = False) -> li
     """
     # Compared here, because SQLite knows the case of ASCII letters only.
     registered = select(accounts.c.id, accounts.c.name).where(accounts.c.name.is_not(None))
-    seen = activity.c.subject
-    unregistered = select(seen, null()).where(
-        activity.c.kind == "account", seen.not_in(select(accounts.c.id))
+    # `activity` has those of release 234a4a4 until the alert job moves them to `streaks`.
+    unregistered = (
+        select(table.c.subject, null()).where(
+            table.c.kind == "account", table.c.subject.not_in(select(accounts.c.id))
+        )
+        for table in (streaks, activity)
     )
     wanted = fold(part.strip())
     found = [
         AccountName(id_, name)
-        for id_, name in db.execute(registered.union_all(unregistered))
+        for id_, name in db.execute(registered.union(*unregistered))
         if wanted in fold(name or "") or wanted in _searchable(id_, wanted)
     ]
     found.sort(key=lambda one: (one.name is None, sort_key(one.name or one.id)))

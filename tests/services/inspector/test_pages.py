@@ -90,15 +90,21 @@ def test_pages_say_when_records_were_thinned(client, store):
     assert not any("were thinned" in client.get(page).text for page in pages)
     with store.write() as db:
         db.execute(sequences.insert().values(name="retention.successes_since", value=1_700_000_000))
-    assert all("2023-11-14 22:13:20 UTC</time> were thinned" in client.get(one).text for one in pages)
+    assert all(
+        "2023-11-14 22:13:20 UTC</time> were thinned" in client.get(one).text for one in pages
+    )
 
 
-def test_a_request_links_to_its_trace_and_names_its_key_and_the_status_that_went_out(settings, store):
+def test_a_request_links_to_its_trace_and_names_its_key_and_the_status_that_went_out(
+    settings, store
+):
     account = add_account(settings, store)[0]
     _, key, _ = Accounts(store, settings).add_key(account.id, name="mobile app")
     known = {"account_id": account.id, "key_id": key.id, "status": 200, "upstream_status": 429}
     request_id = record_request(store, time.time(), "rate_limited", trace_id="ab" * 16, **known)
-    linked = Settings(inspector={"trace_url": 'https://grafana.example/explore?q={"id":"{trace_id}"}'})
+    linked = Settings(
+        inspector={"trace_url": 'https://grafana.example/explore?q={"id":"{trace_id}"}'}
+    )
     client = TestClient(create_app(linked, store), base_url="http://localhost")
 
     page = html.unescape(client.get(f"/requests/{request_id}").text)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tellwhy._internal import REASONS, ConnectionFailure
+from tellwhy._internal import REASONS, Call, Evidence, RequestRecord, judge
 from tellwhy_services.advice import what_to_check
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.search import explain
@@ -135,13 +135,16 @@ def test_in_front_of_a_gateway_advice_tells_its_keys_from_the_providers(
 ):
     theirs = {"name": "main", "base_url": "http://127.0.0.1:1/v1", "forward_keys": True}
     settings = Settings(connections=[theirs])
-    tried = (ConnectionFailure("main", reason),) * (code == "upstream_unavailable")
-    known = {"reason": reason, "cause": REASONS[reason].cause.value, "connection_failures": tried}
-    request_id = record_request(store, START, code, connection="main", own_key=True, **known)
+    verdict = judge(Evidence("provider", code=code, reason=reason))
+    call = Call(START, 1, "failed", "main", "m", "chat", verdict=verdict)
+    known = RequestRecord.verdict_fields(verdict) | {"calls": (call,), "operation": "chat"}
+    request_id = record_request(store, START, connection="main", own_key=True, **known)
 
     story = explain(store, request_id, settings)
 
     assert story.forwarded_key
     assert (summary in story.summary, advice in story.what_to_check) == (True, True)
     (connection,) = list_connections(settings, store)
-    assert connection.what_to_check == (story.what_to_check if tried else None)
+    assert connection.what_to_check == (
+        story.what_to_check if code == "upstream_unavailable" else None
+    )
