@@ -12,7 +12,6 @@ from tellwhy._internal import (
     Completion,
     Evidence,
     GatewayReason,
-    UpstreamCall,
     failure_from_evidence,
     judge,
     refusal,
@@ -20,13 +19,14 @@ from tellwhy._internal import (
 from tellwhy_services.alerts.counts import UNANSWERED_S
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway import candidates, models
-from tellwhy_services.gateway.call import AdmittedRequest, ProxyCall
+from tellwhy_services.gateway.call import ProxyCall
 from tellwhy_services.gateway.callers import Identity, StoredAccounts
 from tellwhy_services.gateway.candidates import Access
 from tellwhy_services.gateway.circuit_breaker import CircuitBreaker, Routing
 from tellwhy_services.gateway.cooldown import FailedCall, standing_diagnosis
 from tellwhy_services.gateway.history import History
 from tellwhy_services.gateway.ownership import Ownership
+from tellwhy_services.gateway.relay import AdmittedRequest
 from tellwhy_services.gateway.upstream import Sessions, Upstream
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
@@ -143,7 +143,7 @@ class Proxy:
                 call.failed(diagnosis, failure.verdict)
                 return failure
             call.served()
-            pages.append(page := models.read_page(call.unsent))
+            pages.append(page := models.read_page(call.relay.unsent))
             query = models.next_query(query, page)
         return pages
 
@@ -177,7 +177,7 @@ class _Attempts:
             upstream, block = proxy.breaker.choose(untried, routing)
             if block:
                 if not failure:
-                    context.calls.append(UpstreamCall(upstream.name, "cooldown"))
+                    context.connection, context.source = upstream.name, "cooldown"
                     evidence = Evidence("provider", standing_diagnosis(block, proxy.clock()))
                     failure = self._word(evidence, upstream)
                 break
@@ -195,7 +195,7 @@ class _Attempts:
                 call.served()
                 proxy.history[upstream.name].served(routing, proxy.clock())
                 proxy.breaker.succeeded(upstream, routing, started_at)
-                return await self._admitted.downstream.finish(call.unsent)
+                return await self._admitted.downstream.finish(call.relay.unsent)
             failure, goes_on = self._failed(call, diagnosis, started_at, untried)
             untried = [one for one in untried if one is not upstream] if goes_on else []
         try:
@@ -241,7 +241,7 @@ class _Attempts:
             self._admitted.context.stored = True
 
     def _abandoned(self, call: ProxyCall, started_at: float) -> None:
-        if not call.has_output and self._proxy.clock() - started_at >= UNANSWERED_S:
+        if call.relay.first_output_s is None and self._proxy.clock() - started_at >= UNANSWERED_S:
             detail = "a caller gave up waiting for its first output"
             failed = FailedCall(
                 _NOT_ANSWERING, detail, "transport", started_at, request_id=self._routing.request_id
@@ -260,7 +260,7 @@ class _Attempts:
         failed = FailedCall(
             verdict,
             diagnosis.detail,
-            call.source,
+            call.relay.source,
             started_at,
             diagnosis.retry_after,
             call.status,
@@ -271,11 +271,11 @@ class _Attempts:
         breaker.failed(upstream, routing, failed)
         has_alternative = breaker.has_alternative(upstream, self._upstreams, routing)
         failure = self._word(evidence._replace(has_alternative=has_alternative), upstream)
-        if "{id}" in routing.route.path and (call.status, call.source) == (200, "response"):
+        if "{id}" in routing.route.path and (call.status, call.relay.source) == (200, "response"):
             # The stored response has failed, and will have failed however often it is read.
             failure.should_retry = False
         others = [one for one in untried if one is not upstream]
-        if verdict.reason == Reason.UNKNOWN_MODEL and not call.has_started:
+        if verdict.reason == Reason.UNKNOWN_MODEL and not call.relay.has_started:
             # No client retries this error, so a probe for a retired model must not end with it.
             lost = [breaker.has_lost_model(one, routing) for one in (upstream, *others)]
             goes_on = lost[0] and not all(lost)
@@ -288,18 +288,13 @@ class _Attempts:
         self, evidence: Evidence, diagnosis: Diagnosis, upstream: Upstream
     ) -> Evidence:
         routing, history = self._routing, self._proxy.history[upstream.name]
-        account_id, references = (
-            self._admitted.context.account_id,
-            self._admitted.request.references,
-        )
+        account_id, names = self._admitted.context.account_id, self._admitted.request.references.ids
+        works = evidence.route_works or history.route_works(routing, self._proxy.clock())
         # An error about something that only this request names is not the one that others met.
-        is_comparable = routing.route.operation and not (references.ids or diagnosis.details)
-        return evidence._replace(
-            route_works=history.route_works(routing, self._proxy.clock()),
-            met_by_others=bool(
-                account_id and is_comparable and history.met_by_others(account_id, diagnosis)
-            ),
-        )
+        if account_id and routing.route.operation and not (names or diagnosis.details):
+            is_common = history.met_by_others(account_id, routing.model, diagnosis)
+            return evidence._replace(route_works=works, met_by_others=is_common)
+        return evidence._replace(route_works=works)
 
     def _word(self, evidence: Evidence, upstream: Upstream) -> Failure:
         began = self._proxy.incident_since(upstream.name, self._routing.model)

@@ -1,40 +1,48 @@
-"""A cheaper way to make the gateway's spans.
+"""The gateway's spans as plain values, for when they go nowhere but into our own store.
 
-Checking attributes one by one is half of what the SDK spends on a span. This reaches into the
-SDK's classes to skip that, and a test holds it to the same results.
+The OpenTelemetry SDK validates, locks and copies each span for its processors, which costs about a
+fifth of a small request. This implements the same public API without any of that.
 """
 
-from collections.abc import Mapping
+import os
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk import trace as sdk
-from opentelemetry.trace import SpanContext, SpanKind, TraceFlags
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from tellwhy._internal import ScrubbingProvider
+from tellwhy import scrub
+from tellwhy._internal import printable, scrub_attributes
+from tellwhy_services.store.rows import OwnSpan
 
-_SCALARS = frozenset({str, int, float, bool})
-_TEXT = frozenset({str})
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_SAMPLED_AND_RANDOM = TraceFlags(TraceFlags.SAMPLED | TraceFlags.RANDOM_TRACE_ID)
-
-
-class Provider(ScrubbingProvider):
-    """Pass it to `trace.set_tracer_provider` before `tellwhy.configure`."""
-
-    def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
-        tracer = super().get_tracer(*args, **kwargs)
-        if type(tracer) is sdk.Tracer:
-            # Kept where the SDK looks for it, to hand it out again and to update it after a fork.
-            tracer = self._tracers[tracer._instrumentation_scope] = _Tracer(tracer, self)
-        return tracer
+# Sampled, with a random trace id.
+_NEW_TRACE = TraceFlags(0x03)
+_KINDS = {kind: kind.name.lower() for kind in SpanKind}
+_sdk_tracer = trace.get_tracer("tellwhy")
 
 
-class _Tracer(sdk.Tracer):
-    def __init__(self, original: sdk.Tracer, provider: Provider) -> None:
-        vars(self).update(vars(original))
-        self._owner = provider
+def server_tracer(add_span: Callable[[OwnSpan], None] | None) -> trace.Tracer:
+    """Any `OTEL_` variable may ask for export, sampling or limits, which are the SDK's job."""
+    if add_span and not any(name.startswith("OTEL_") for name in os.environ):
+        return _Tracer(add_span)
+    return _sdk_tracer
+
+
+def start_client_span(name: str, attributes: dict[str, Any]) -> trace.Span:
+    """By the tracer that made the request's span."""
+    current = trace.get_current_span()
+    if type(current) is _Span:
+        return _Span(current.add_span, name, SpanKind.CLIENT, attributes, current.context)
+    return _sdk_tracer.start_span(name, kind=SpanKind.CLIENT, attributes=attributes)
+
+
+class _Tracer(trace.Tracer):
+    def __init__(self, add_span: Callable[[OwnSpan], None]) -> None:
+        self._add_span = add_span
 
     def start_span(
         self,
@@ -42,62 +50,106 @@ class _Tracer(sdk.Tracer):
         context: Context | None = None,
         kind: SpanKind = SpanKind.INTERNAL,
         attributes: Mapping[str, Any] | None = None,
-        *args: Any,
-        **kwargs: Any,
+        *_: Any,
+        **__: Any,
     ) -> trace.Span:
-        if args or kwargs or not self._owner.keeps_every_span:
-            return super().start_span(name, context, kind, attributes, *args, **kwargs)
         parent = trace.get_current_span(context).get_span_context()
-        span = _Span(
-            name,
-            self._new_context(parent),
-            parent if parent.is_valid else None,
-            resource=self.resource,
-            kind=kind,
-            span_processor=self.span_processor,
-            limits=self._span_limits,
-            instrumentation_info=self.instrumentation_info,
-            instrumentation_scope=self._instrumentation_scope,
-        )
-        if attributes:
-            span.set_attributes(attributes)
-        span.start(parent_context=context)
-        return span
+        known = dict(attributes or ())
+        return _Span(self._add_span, name, kind, known, parent if parent.is_valid else None)
 
-    def _new_context(self, parent: SpanContext) -> SpanContext:
-        ids = self.id_generator
-        if not parent.is_valid:
-            return SpanContext(
-                ids.generate_trace_id(), ids.generate_span_id(), False, _SAMPLED_AND_RANDOM
+    @contextmanager
+    def start_as_current_span(self, *args: Any, **kwargs: Any) -> Iterator[trace.Span]:  # type: ignore[override]
+        with trace.use_span(self.start_span(*args, **kwargs), end_on_exit=True) as span:
+            yield span
+
+
+class _Span(trace.Span):
+    def __init__(
+        self,
+        add_span: Callable[[OwnSpan], None],
+        name: str,
+        kind: SpanKind,
+        attributes: dict[str, Any],
+        parent: SpanContext | None,
+    ) -> None:
+        span_id = random.getrandbits(64) or 1
+        if parent:
+            flags = TraceFlags(parent.trace_flags & _NEW_TRACE | TraceFlags.SAMPLED)
+            self.context = SpanContext(parent.trace_id, span_id, False, flags, parent.trace_state)
+        else:
+            self.context = SpanContext(random.getrandbits(128) or 1, span_id, False, _NEW_TRACE)
+        self.add_span = add_span
+        self._parent_id = parent.span_id if parent else None
+        self._name = name
+        self._kind = kind
+        self._attributes = attributes
+        self._status = "unset"
+        self._status_message: str | None = None
+        self._events: list[dict[str, Any]] = []
+        self._start_ns = time.time_ns()
+        self._has_ended = False
+
+    def end(self, end_time: int | None = None) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        message = self._status_message
+        self.add_span(
+            OwnSpan(
+                self.context.trace_id,
+                self.context.span_id,
+                self._parent_id,
+                _clean(self._name),
+                _KINDS[self._kind],
+                self._start_ns,
+                end_time or time.time_ns(),
+                scrub_attributes(self._attributes),
+                self._status,
+                message and _clean(message),
+                self._events or None,
             )
-        flags = _SAMPLED_AND_RANDOM if parent.trace_flags.random_trace_id else _SAMPLED
-        return SpanContext(
-            parent.trace_id, ids.generate_span_id(), False, flags, parent.trace_state
         )
 
+    def get_span_context(self) -> SpanContext:
+        return self.context
 
-class _Span(sdk.Span):
-    _attributes: Any
+    def is_recording(self) -> bool:
+        return not self._has_ended
+
+    def update_name(self, name: str) -> None:
+        self._name = name
 
     def set_attribute(self, key: str, value: Any) -> None:
-        if key and type(key) is str and type(value) in _SCALARS and self._has_room_for(1):
-            self._attributes._dict[key] = value
-        else:
-            super().set_attribute(key, value)
+        self._attributes[key] = value
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        if (
-            _SCALARS.issuperset(map(type, attributes.values()))
-            and _TEXT.issuperset(map(type, attributes))
-            and "" not in attributes
-            and self._has_room_for(len(attributes))
-        ):
-            self._attributes._dict.update(attributes)
-        else:
-            for key, value in attributes.items():
-                self.set_attribute(key, value)
+        self._attributes.update(attributes)
 
-    def _has_room_for(self, count: int) -> bool:
-        own = self._attributes
-        is_plain = self._end_time is None and own.max_value_len is None and own.maxlen is not None
-        return is_plain and len(own._dict) + count <= own.maxlen
+    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        if isinstance(status, Status):
+            description, status = status.description, status.status_code
+        self._status, self._status_message = status.name.lower(), description
+
+    def add_event(
+        self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None
+    ) -> None:
+        cleaned = scrub_attributes(attributes, event_name=name)
+        at = (timestamp or time.time_ns()) / 1e9
+        self._events.append({"name": _clean(name), "time": at, "attributes": cleaned})
+
+    def record_exception(
+        self,
+        exception: BaseException,
+        attributes: Mapping[str, Any] | None = None,
+        timestamp: int | None = None,
+        escaped: bool = False,
+    ) -> None:
+        kind = type(exception)
+        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+        known = {"exception.type": name, "exception.message": str(exception)}
+        self.add_event("exception", {**known, **(attributes or {})}, timestamp)
+
+
+def _clean(text: str) -> str:
+    cleaned = scrub(str(text))
+    return cleaned if cleaned.isascii() else printable(cleaned)

@@ -214,7 +214,7 @@ class Protocol:
             strict = as_strict_json(body)
             fields = msgspec.json.decode(strict, type=shape, dec_hook=(found := Found()).note)
         try:
-            model = msgspec.json.decode(fields.model, type=str)
+            model: str | None = msgspec.json.decode(fields.model, type=str)
         except ValueError:
             model = None if is_unset(fields.model) and not self.needs_model(route, fields) else ""
         references = References() if shape is RequestFields else self.references(fields, found)

@@ -1,5 +1,6 @@
 """OpenAI's Responses."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from typing import Literal
@@ -24,14 +25,14 @@ from tellwhy._protocols.protocol import (
     parts,
     token_count,
 )
-from tellwhy._protocols.state import Found, Id, Nested, Node, References
+from tellwhy._protocols.state import Encrypted, Found, Id, Nested, Node, References
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.cancelled")
 # These say why there is no output.
 _EXPLAINED = ("queued", "in_progress", "incomplete", "cancelled")
 _NOT_OUTPUT = ("id", "type", "role", "status", "phase")
-# A shorter id in a list of input items may be the caller's own, and so another caller's too.
-_MIN_GENERATED_ID_LENGTH = 24
+# Any other id in a list of input items is the caller's own text, which must not claim anything.
+_GENERATED_ITEM_ID = re.compile(r"(?:msg|rs|fco?|ctco?)_\w{20,}", re.ASCII)
 
 
 class _Delta(RoutineEvent, gc=False, kw_only=True):
@@ -71,6 +72,17 @@ class _Request(RequestFields):
     tools: Nested = None
     store: Raw = Raw()
     background: Raw = Raw()
+
+
+class _Environment(msgspec.Struct):
+    container_id: Id | None = None
+
+
+class _OutputItem(_Environment):
+    """Not its `file_id`, which a model chooses and so a caller can dictate."""
+
+    environment: _Environment | None = None
+    encrypted_content: Encrypted | None = None
 
 
 class _Prewarm(msgspec.Struct):
@@ -134,7 +146,7 @@ class Responses(Protocol):
 
     def references(self, fields: _Request, found: Found) -> References:
         cache = fields.prompt_cache_options
-        responses = (fields.previous_response_id, cache and cache.comparison_response_id)
+        responses = (fields.previous_response_id, cache.comparison_response_id if cache else None)
         ids, labels = [*filter(None, responses), *found.ids], []
         for item in fields.input if isinstance(fields.input, list) else [fields.input]:
             if not (isinstance(item, _InputItem) and item.id):
@@ -226,7 +238,7 @@ def _read_response(response: Document, completion: Completion, *, is_final: bool
     for item in output:
         _read_item(item, completion)
     for item in parts(response, "data"):
-        if len(str(item.get("id"))) >= _MIN_GENERATED_ID_LENGTH:
+        if _GENERATED_ITEM_ID.fullmatch(str(item.get("id"))):
             completion.note_stored(item)
     if not is_final:
         return
@@ -248,7 +260,7 @@ def _is_output(item: object) -> bool:
 
 def _read_item(item: Document, completion: Completion) -> None:
     completion.note_stored(item)
-    completion.note_state(item)
+    completion.note_state(item, _OutputItem)
     for content in parts(item, "content"):
         # Other citations name files that the answer has only read.
         for citation in parts(content, "annotations"):
