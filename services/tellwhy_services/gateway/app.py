@@ -24,14 +24,15 @@ from tellwhy._internal import (
 )
 from tellwhy_services.gateway import credentials
 from tellwhy_services.gateway.body import read_body
-from tellwhy_services.gateway.call import STREAM_HEADERS, AdmittedRequest
 from tellwhy_services.gateway.callers import Identity, StoredAccounts, unusable_keys
 from tellwhy_services.gateway.capacity import Capacity, Reservation
 from tellwhy_services.gateway.downstream import SERVERS_SEND, Downstream
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
+from tellwhy_services.gateway.relay import STREAM_HEADERS, AdmittedRequest
 from tellwhy_services.gateway.request import ClientRequest, parse_request
 from tellwhy_services.gateway.routes import OTHER, Routes, is_passed_through, with_version
+from tellwhy_services.gateway.tracer import server_tracer
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
@@ -125,6 +126,9 @@ class Gateway:
             catalogue=settings.wording(),
             fold_message=settings.gateway.fold_message,
             untraced=_PROBES,
+        )
+        app.tracer = server_tracer(
+            self._recorder.add_span if settings.gateway.store_spans else None
         )
         origins = settings.gateway.cors_origins
         self._app = _with_cors(app, origins) if origins else app
