@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import has_error_key, shapes_of
-from tellwhy_lint.facts.errors import app_error_handlers
+from tellwhy_lint.facts.errors import app_error_handlers, takes_an_exception
 from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import Response
 from tellwhy_lint.facts.names import snake, vocabulary
@@ -48,6 +48,7 @@ def _is_in_the_helper(source: Source, response: Response) -> bool:
     scopes = list(source.scopes.around(response.node).chain())
     return (
         source.own_helpers.get(scopes[0], Helper()).is_envelope
+        or (bool(scopes[0].name) and takes_an_exception(source, scopes[0]))
         or scopes[0].node.id in dict(source.facts(app_error_handlers))
         or any(snake(each.name) in source.settings.envelope_names for each in scopes)
     )

@@ -19,7 +19,7 @@ from tellwhy_lint.facts.secrets import (
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import Channel, Emission, emissions
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import conditions
+from tellwhy_lint.syntax.control_flow import conditions, contains
 from tellwhy_lint.syntax.reader import fill
 from tellwhy_lint.syntax.values import (
     ANY,
@@ -69,7 +69,7 @@ def check(source: Source) -> Iterator[Violation]:
         ):
             if not (
                 _is_on_purpose(source, emission, kind)
-                or _is_misnamed(source, name, kind, value)
+                or _is_misnamed(source, emission, name, kind, value)
                 or _is_masked(source, emission, value)
             ):
                 yield Violation(emission.node, f"`{name}`, {kind}, is given to {emission.channel}.")
@@ -120,7 +120,7 @@ def _is_used_as_a_key(source: Source, value: Value) -> bool:
     return False
 
 
-def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:
+def _is_misnamed(source: Source, emission: Emission, name: str, kind: str, value: Value) -> bool:
     """Whether the place that a value comes from shows that its name misleads."""
     if kind == HEADERS:
         return _is_of_a_response(source, value) or _is_one_header(source, value)
@@ -128,6 +128,10 @@ def _is_misnamed(source: Source, name: str, kind: str, value: Value) -> bool:
         return False
     if snake(name) != "token" and source.has_text(b"tokenizer"):
         return True  # Beside a tokenizer, a token of no known issuer is a piece of text.
+    if isinstance(value, Name) and not contains(
+        source.scopes.around(value.node).node, emission.node
+    ):
+        return True  # Deep inside some other function, a `token` is as often a word of a text.
     origins = source.flow.origins(value)
     if all(isinstance(each, Member) and each.name == "token" for each in origins):
         # A program that hashes its tokens keeps the hash in its rows.
