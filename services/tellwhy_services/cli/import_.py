@@ -24,11 +24,11 @@ from tellwhy_services.store import open_store
 @json_option
 @config_option
 def command(files: tuple[Path, ...], as_json: bool) -> None:
-    """Load spans and logs from OTLP/JSON files into the store.
+    """Load spans and logs from files into the store.
 
-    A file holds one request, or one a line as a Collector writes them. It may be gzipped, and -
-    is standard input. Loading a file twice stores nothing twice. What is imported is history: it
-    is listed and explained, but raises no alert.
+    A file holds OTLP/JSON, as a Collector writes it, or traces downloaded from Grafana, Tempo or
+    Jaeger. It may be gzipped, and - is standard input. Loading a file twice stores nothing twice.
+    What is imported is history: it is listed and explained, but raises no alert.
     """
     results = [ImportResult(str(path)) for path in files]
     settings = load_settings(config_path(), required=False)

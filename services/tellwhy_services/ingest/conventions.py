@@ -155,7 +155,7 @@ def has_failed(span: Row) -> bool:
 def route_operation(method: str, path: str) -> tuple[bool, str | None]:
     """Whether a protocol has this route, and its operation. It may be under any prefix."""
     route, _ = find_route(method, "/v1/" + path.rpartition("/v1/")[2].lstrip("/"))
-    return route is not None, route and route.operation
+    return route is not None, route.operation if route else None
 
 
 def _marked_operation(attributes: Attributes) -> str | None:

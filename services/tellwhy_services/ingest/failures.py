@@ -157,7 +157,7 @@ class Judge:
 
 
 def _names_amount(message: str, amount: object) -> bool:
-    return type(amount) in (int, float) and amount in map(float, _AMOUNT.findall(message))
+    return type(amount) in (int, float) and amount in {*map(float, _AMOUNT.findall(message))}
 
 
 def _as_stated(verdict: Verdict, stated: Attributes) -> Verdict:

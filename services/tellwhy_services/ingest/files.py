@@ -1,4 +1,4 @@
-"""Loads OTLP/JSON files. What is wrong with one request costs none of the others."""
+"""Loads files of spans and logs. What is wrong with one request costs none of the others."""
 
 import re
 from codecs import BOM_UTF8
@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
+from tellwhy_services.ingest.downloads import as_otlp
 from tellwhy_services.ingest.loading import Loader
 from tellwhy_services.ingest.otlp import MAX_BYTES, TooLarge, Undecodable, check_bytes, read_json
 
 _OPENS_REQUEST = re.compile(rb'\{\s*"resource(?:Spans|Logs|Metrics)"')
+_OLD_SCOPES = b'"instrumentationLibrarySpans"'
 # A file of something else has a problem on every line.
 _MAX_PROBLEMS = 20
-_NO_SIGNAL = "It is JSON, but has no resourceSpans or resourceLogs, so it is not OTLP/JSON."
+_NO_SIGNAL = "It is JSON, but neither OTLP/JSON nor a trace from Grafana, Tempo or Jaeger."
+_NOTHING = "It holds no span and no log record, so nothing was loaded."
 
 
 class Document(NamedTuple):
@@ -47,18 +50,21 @@ def import_stream(loader: Loader, stream: IO[bytes], result: ImportResult) -> No
                 result.note(f"line {document.line}: {error}")
     except TooLarge as error:
         result.note(f"Reading stopped at a request that cannot be loaded. {error}")
+    if not (result.spans or result.logs or result.problems):
+        result.note(_NOTHING)
 
 
 def _import_document(loader: Loader, document: Document, result: ImportResult) -> None:
-    batch = read_json(document.data)
+    is_otlp = _OPENS_REQUEST.match(document.data) and _OLD_SCOPES not in document.data
+    batch = read_json(document.data if is_otlp else as_otlp(document.data))
     if not batch.signals:
         raise Undecodable(_NO_SIGNAL)
     loaded = loader.load(batch)
     result.spans += loaded.spans
     result.logs += loaded.logs
     result.skipped_metric_points += batch.metric_points
-    if loaded.rejected:
-        result.note(f"line {document.line}: {loaded.why_rejected()}")
+    for problem in loaded.problems():
+        result.note(f"line {document.line}: {problem}")
 
 
 def documents(stream: IO[bytes]) -> Iterator[Document]:
@@ -71,7 +77,7 @@ def documents(stream: IO[bytes]) -> Iterator[Document]:
     expects_value = is_whole = False
     while line := stream.readline(MAX_BYTES + 1):
         number += 1
-        # Files that were joined have a mark at the start of each.
+        # Concatenated files have a byte order mark at the start of each.
         line = line.removeprefix(BOM_UTF8)
         if not (text := line.strip()):
             continue

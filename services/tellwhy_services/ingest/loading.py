@@ -17,12 +17,14 @@ from sqlalchemy import Connection
 from tellwhy._internal import RequestRecord
 from tellwhy._internal import attributes as names
 from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.ingest.cleaning import Cleaner, remove_quoted_prompts
 from tellwhy_services.ingest.otlp import Batch, Span
 from tellwhy_services.ingest.records import RecordMaker
 from tellwhy_services.ingest.rows import Invalid, RowMaker, is_event
 from tellwhy_services.ingest.work import Work, work_in
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, received
+from tellwhy_services.store.content import ContentFilter
 from tellwhy_services.store.requests import (
     add_requests,
     read_requests,
@@ -50,10 +52,14 @@ class Loaded:
     spans: int = 0
     logs: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
+    dropped_values: int = 0
     latest: dict[str | None, float] = field(default_factory=dict)
 
-    def why_rejected(self) -> str:
-        return " ".join(f"Rejected {count}, because {why}." for why, count in self.rejected.items())
+    def problems(self) -> list[str]:
+        found = [f"Rejected {count}, because {why}." for why, count in self.rejected.items()]
+        if self.dropped_values:
+            found.append(f"Left out {self.dropped_values} wrongly typed attributes or events.")
+        return found
 
 
 class Loader:
@@ -62,19 +68,22 @@ class Loader:
     def __init__(self, settings: Settings, store: Store, *, imported: bool = False) -> None:
         self._store = store
         self._imported = imported
+        self._content = ContentFilter(settings.ingest)
         self._maker = RecordMaker(settings.ingest, settings.diagnosis.as_rules(), imported=imported)
 
     def load(self, batch: Batch) -> Loaded:
         """Raises `StoreUnavailable`. Loading the batch again then adds only what is missing."""
-        loaded, now = Loaded(), time.time()
-        row_maker = RowMaker({}, now)
+        loaded, now = Loaded(0, 0, Counter(batch.rejected), batch.dropped_values), time.time()
+        cleaner = Cleaner(self._content)
+        row_maker = RowMaker({}, now, cleaner)
         locked: dict[str, _Trace] = {}
         while some := list(islice(batch.records, _ROWS_PER_TRANSACTION)):
             traces: dict[str, _Trace] = defaultdict(dict)
             logs, events = [], []
+            remove_quoted_prompts(one for one in some if isinstance(one, Span))
             for one in some:
                 if one.resource is not row_maker.resource:
-                    row_maker = RowMaker(one.resource, now)
+                    row_maker = RowMaker(one.resource, now, cleaner)
                 try:
                     if isinstance(one, Span):
                         row = row_maker.span_row(one)
@@ -235,6 +244,6 @@ def _is_changed(work: Work, changed: set[str]) -> bool:
 
 
 def _root_of(recorded: received.Recorded, spans: _Trace) -> str | None:
-    """Before format 0006 a record did not name its span, but it has that span's duration."""
+    """A record of release 0.1 does not name its span, but it has that span's duration."""
     alike = (key for key, span in spans.items() if span["duration_s"] == recorded.duration_s)
     return recorded.span_id or next((key for key in alike if spans[key]["kind"] == "server"), None)

@@ -1,5 +1,6 @@
 """From the bytes of an export request to plain values. It does no I/O and scrubs nothing."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 from tellwhy_services.ingest import otlp_json
 
 MAX_BYTES = 64 << 20
-# About what that many bytes of real spans hold. Decoded, an empty object takes 90 times its size.
+# Real spans of `MAX_BYTES` hold about this many. Decoding grows an empty object 90-fold.
 MAX_OBJECTS = 4_000_000
 _MIN_MESSAGE_BYTES = 2
 _MAX_DEPTH = 100
@@ -78,11 +79,14 @@ class Batch(Struct):
     """`records` are made one at a time. Those of one resource share one `resource` object.
 
     `signals` are the ones that the request has a list for: `spans`, `logs` or `metrics`.
+    `rejected` and `dropped_values` count what had the wrong type, as in `otlp_json.Parsed`.
     """
 
     signals: list[str]
     records: Iterator[Span | Log]
     metric_points: int
+    rejected: Counter[str] = msgspec.field(default_factory=Counter)
+    dropped_values: int = 0
 
 
 def _by_number_or_name(prefix: str, *names: str) -> dict[int | str, str]:
@@ -111,30 +115,34 @@ def check_bytes(count: int) -> None:
         raise TooLarge("It is larger than 64 MiB. Make the batches smaller.")
 
 
-def _check_objects(count: int) -> None:
+def check_objects(count: int) -> None:
     if count > MAX_OBJECTS:
         raise TooLarge(f"It holds more than {MAX_OBJECTS:,} objects. Make the batches smaller.")
 
 
 def read_json(data: bytes) -> Batch:
     """One request of any signal. Raises `Undecodable`."""
-    _check_objects(data.count(b"{"))
+    check_objects(data.count(b"{"))
     try:
-        request = otlp_json.parse(data)
+        parsed = otlp_json.parse(data)
     except msgspec.DecodeError as error:
         raise Undecodable(f"It is not OTLP/JSON: {error}.") from None
     except UnicodeDecodeError:
         raise Undecodable("It is not UTF-8.") from None
     except RecursionError:
         raise Undecodable("It is nested too deeply.") from None
-    return _batch(request, _Encoding(otlp_json.hex_id, otlp_json.plain, otlp_json.attributes))
+    batch = _batch(
+        parsed.request, _Encoding(otlp_json.hex_id, otlp_json.plain, otlp_json.attributes)
+    )
+    batch.rejected, batch.dropped_values = parsed.rejected, parsed.dropped_values
+    return batch
 
 
 def read_protobuf(data: bytes, request_type: type[Message]) -> Batch:
     """Raises `Undecodable`."""
     try:
         if len(data) > MAX_OBJECTS * _MIN_MESSAGE_BYTES:
-            _check_objects(_count_messages(data, request_type.DESCRIPTOR))
+            check_objects(_count_messages(data, request_type.DESCRIPTOR))
         request = request_type.FromString(data)
     except (DecodeError, IndexError):
         raise Undecodable(f"It is not an {request_type.__name__} in protobuf.") from None
@@ -231,7 +239,7 @@ def _protobuf_attributes(pairs: Sequence[KeyValue]) -> dict[str, Any]:
 
 
 def _count_messages(data: bytes, root: Any) -> int:
-    """Up to the limit. The library cannot be told to stop, and would take gigabytes."""
+    """Counts up to the limit, because protobuf's parser has none and could take gigabytes."""
     count = position = 0
     unfinished = [(len(data), root)]
     while position < len(data) and count <= MAX_OBJECTS:

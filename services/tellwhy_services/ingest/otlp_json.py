@@ -3,16 +3,21 @@
 Protobuf's own JSON parser is no help: it would read the hex ids as base64.
 """
 
+import json
 import re
+from base64 import b64decode
 from codecs import BOM_UTF8
+from collections import Counter
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-_Nanoseconds = Annotated[int, Meta(ge=0)] | None
+_Nanoseconds = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, le=1e30)] | None
 # Enums are numbers, but some writers give their names.
 _Enum = int | str | None
+_BASE64_ID = re.compile(r"[A-Za-z0-9+/]{22}==|[A-Za-z0-9+/]{11}=")
 _SURROGATE = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w")
 
 
@@ -23,7 +28,7 @@ class _Message(Struct, rename="camel", gc=False):
 class AnyValue(_Message):
     string_value: str | None = None
     bool_value: bool | None = None
-    int_value: int | None = None
+    int_value: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     double_value: float | Literal["NaN", "Infinity", "-Infinity"] | None = None
     array_value: "ArrayValue | None" = None
     kvlist_value: "KeyValueList | None" = None
@@ -115,13 +120,93 @@ class ExportRequest(_Message):
 
 # Not strict, because 64-bit integers come as strings or as numbers.
 _decode = msgspec.json.Decoder(ExportRequest, strict=False).decode
+_convert = partial(msgspec.convert, strict=False)
+_RECORDS = (("Spans", "spans", _JsonSpan), ("Logs", "logRecords", _LogRecord))
+_OPTIONAL_LISTS = (("attributes", KeyValue), ("events", _JsonEvent), ("links", _InTrace))
 
 
-def parse(data: bytes) -> ExportRequest:
+class Parsed(Struct):
+    """`rejected` counts the spans and log records that could not be read, by what was wrong.
+
+    `dropped_values` counts the attributes, events and links that were left out of the others.
+    """
+
+    request: ExportRequest = msgspec.field(default_factory=ExportRequest)
+    rejected: Counter[str] = msgspec.field(default_factory=Counter)
+    dropped_values: int = 0
+
+
+def parse(data: bytes) -> Parsed:
+    """Raises `msgspec.DecodeError`, `UnicodeDecodeError` or `RecursionError`."""
+    data = data.removeprefix(BOM_UTF8)
     if b"\\ud" in data or b"\\uD" in data:
         # JavaScript writes half a character where a length limit has cut a string.
         data = _SURROGATE.sub(lambda escape: escape[1] or rb"\ufffd", data)
-    return _decode(data.removeprefix(BOM_UTF8))
+    try:
+        return Parsed(_decode(data))
+    except msgspec.DecodeError as error:
+        return _parse_piecemeal(data, error)
+
+
+def _parse_piecemeal(data: bytes, first_error: msgspec.DecodeError) -> Parsed:
+    """The slow path, on which a wrongly typed field costs only its own value or record."""
+    try:
+        # Unlike msgspec, it takes NaN and numbers out of range, which some senders write.
+        document = json.loads(data.decode())
+    except ValueError:
+        raise first_error from None
+    parsed = Parsed()
+    for signal, key, record_type in _RECORDS:
+        for source in _objects(document, f"resource{signal}"):
+            _drop_bad_values(source.get("resource"), parsed)
+            for scope in _objects(source, f"scope{signal}"):
+                if isinstance(records := scope.get(key), list):
+                    read = (_record(record, record_type, parsed) for record in records)
+                    scope[key] = [record for record in read if record is not None]
+    parsed.request = _convert(document, ExportRequest)
+    return parsed
+
+
+def _record(record: Any, record_type: type, parsed: Parsed) -> Any:
+    if _is_valid(record, record_type):
+        return record
+    _drop_bad_values(record, parsed)
+    try:
+        _convert(record, record_type)
+    except msgspec.ValidationError as error:
+        # Without indexes, so that a batch has only a few different messages.
+        field = re.search(r"at `\$\.([\w.]+)", str(error))
+        parsed.rejected[f"{field[1] if field else 'the record'} has the wrong type"] += 1
+        return None
+    return record
+
+
+def _drop_bad_values(holder: Any, parsed: Parsed) -> None:
+    if not isinstance(holder, dict):
+        return
+    if not _is_valid(holder.get("body"), AnyValue | None):
+        holder["body"] = None
+        parsed.dropped_values += 1
+    for key, item_type in _OPTIONAL_LISTS:
+        if (items := holder.get(key)) is not None:
+            listed = items if isinstance(items, list) else [None]
+            for item in listed if key != "attributes" else ():
+                _drop_bad_values(item, parsed)
+            holder[key] = [item for item in listed if _is_valid(item, item_type)]
+            parsed.dropped_values += len(listed) - len(holder[key])
+
+
+def _objects(holder: Any, key: str) -> list[dict[str, Any]]:
+    items = holder.get(key) if isinstance(holder, dict) else None
+    return [one for one in items if isinstance(one, dict)] if isinstance(items, list) else []
+
+
+def _is_valid(value: Any, expected: Any) -> bool:
+    try:
+        _convert(value, expected)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def plain(value: AnyValue | None) -> Any:
@@ -142,4 +227,7 @@ def attributes(pairs: list[KeyValue] | None) -> dict[str, Any]:
 
 
 def hex_id(text: str | None) -> str:
+    # Tempo writes ids in base64, as protobuf's own JSON mapping does.
+    if text and text[-1] == "=" and _BASE64_ID.fullmatch(text):
+        return b64decode(text).hex()
     return (text or "").lower()

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import io
+import time
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,6 +23,7 @@ from starlette.routing import Route
 from tellwhy._internal import count_drop
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.ingest.lag import LagWatch
 from tellwhy_services.ingest.loading import Loader
 from tellwhy_services.ingest.otlp import (
     MAX_BYTES,
@@ -47,9 +49,11 @@ _RPC_CODES = {
     503: code_pb2.UNAVAILABLE,
 }
 _MAX_BYTES_HELD = 2 * MAX_BYTES
-_BODY_ARRIVES_WITHIN_S = 60
+BODY_ARRIVES_WITHIN_S = 60
+# Each takes memory. More than one, so that a batch that waits for a row's lock stalls no other.
+_BATCHES_AT_ONCE_ON_POSTGRES = 3
 # An exporter has ten seconds for all its attempts, and gives up at once if told to wait longer.
-_WAIT_FOR_TURN_S = 4
+_WAIT_FOR_SLOT_S = 4
 _RETRY_SOON = {"Retry-After": "1"}
 
 
@@ -87,7 +91,7 @@ class _Busy(Exception):
 
 
 def routes(settings: Settings, store: Store) -> list[Route]:
-    receiver = _Receiver(Loader(settings, store))
+    receiver = _Receiver(Loader(settings, store), 1 if store.path else _BATCHES_AT_ONCE_ON_POSTGRES)
     return [
         Route(path, partial(receiver.export, signal), methods=["POST"], name=signal.name)
         for path, signal in _SIGNALS.items()
@@ -95,11 +99,11 @@ def routes(settings: Settings, store: Store) -> list[Route]:
 
 
 class _Receiver:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, batches_at_once: int) -> None:
         self._loader = loader
         self._bytes_held = 0
-        # One batch at a time bounds memory, and leaves the store's lock free in between.
-        self._turn = asyncio.Lock()
+        self._slots = asyncio.Semaphore(batches_at_once)
+        self._lag = LagWatch()
         self._outage = Outage("Storing received telemetry")
 
     async def export(self, signal: _Signal, request: Request) -> Response:
@@ -114,7 +118,7 @@ class _Receiver:
             status = 413 if isinstance(error, TooLarge) else 400
             return refuse(status, f"The request was not stored. {error}")
         except (TimeoutError, ClientDisconnect):
-            return refuse(408, f"The body did not arrive within {_BODY_ARRIVES_WITHIN_S} seconds.")
+            return refuse(408, f"The body did not arrive within {BODY_ARRIVES_WITHIN_S} seconds.")
         except _Busy:
             return refuse(503, "The receiver is busy. Send it again.", _RETRY_SOON)
         except StoreUnavailable as error:
@@ -127,18 +131,18 @@ class _Receiver:
         try:
             await self._read_into(body, request)
             try:
-                await asyncio.wait_for(self._turn.acquire(), _WAIT_FOR_TURN_S)
+                await asyncio.wait_for(self._slots.acquire(), _WAIT_FOR_SLOT_S)
             except TimeoutError:
                 raise _Busy from None
             try:
                 return await asyncio.to_thread(self._load, signal, request, body)
             finally:
-                self._turn.release()
+                self._slots.release()
         finally:
             self._bytes_held -= len(body)
 
     async def _read_into(self, body: bytearray, request: Request) -> None:
-        async with asyncio.timeout(_BODY_ARRIVES_WITHIN_S):
+        async with asyncio.timeout(BODY_ARRIVES_WITHIN_S):
             async for chunk in request.stream():
                 body += chunk
                 self._bytes_held += len(chunk)
@@ -157,7 +161,8 @@ class _Receiver:
             self._outage.ended()
         if loaded.rejected:
             count_drop(signal.name, "invalid", loaded.rejected.total())
-            return _partial(signal, loaded.rejected.total(), loaded.why_rejected())
+        if remarks := loaded.problems() + self._lag.check(loaded.latest, time.time()):
+            return _partial(signal, loaded.rejected.total(), " ".join(remarks))
         if batch.metric_points:
             return _partial(signal, batch.metric_points, "tellwhy stores no metrics.")
         if not batch.signals and b'"resource_' in data:

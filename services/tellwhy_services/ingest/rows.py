@@ -1,29 +1,16 @@
-"""Received spans, logs and events as they are stored: checked, scrubbed, and never our own."""
+"""Received spans, logs and events as the rows that are stored: checked and cleaned."""
 
 import hashlib
 import json
-import math
 import re
 from dataclasses import fields
 from functools import cache
-from typing import Any
 
 import msgspec
 
-from tellwhy import scrub
-from tellwhy._internal import (
-    EVENT_NAME,
-    LOG_RECORD_UID,
-    MARK,
-    declared_events,
-    is_content_attribute,
-    one_line,
-    printable,
-    scrub_attributes,
-    scrub_emails,
-    scrub_value,
-)
+from tellwhy._internal import EVENT_NAME, LOG_RECORD_UID, MARK, declared_events, printable
 from tellwhy._internal import attributes as names
+from tellwhy_services.ingest.cleaning import Cleaner, clean_name, clean_text, clean_value
 from tellwhy_services.ingest.otlp import (
     Attributes,
     Link,
@@ -35,7 +22,6 @@ from tellwhy_services.ingest.values import name_in
 from tellwhy_services.store.rows import Row
 from tellwhy_services.times import iso
 
-_MAX_NAME_LENGTH = 500
 # A resource is stored with each of its spans, so a large one would multiply.
 _MAX_RESOURCE_LENGTH = 2000
 _MAX_PROPERTIES_BYTES = 16 << 10
@@ -56,7 +42,6 @@ _CURRENT_HTTP_NAMES = {
 _FAILURE_MARKS = frozenset(
     (names.ERROR_CODE, names.ERROR_CAUSE, names.ERROR_KIND, names.ERROR_TYPE)
 )
-_PLAIN_TYPES = frozenset((str, int, bool))
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _LEVEL_OF_TEXT = {level[:3]: level for level in _LEVELS} | {"FAT": "CRITICAL"}
 
@@ -68,17 +53,18 @@ class Invalid(ValueError):
 class RowMaker:
     """Makes the rows of one resource's records."""
 
-    def __init__(self, resource: Attributes, received_at: float) -> None:
+    def __init__(self, resource: Attributes, received_at: float, cleaner: Cleaner) -> None:
+        self._attributes = cleaner.attributes
         self.resource = resource
         self._received_at = received_at
-        cleaned = _attributes(resource)
-        self._service = _name(str(cleaned.pop("service.name", None) or "")) or None
-        self._span_name = cache(_name)
+        cleaned = dict(self._attributes(resource))
+        self._service = clean_name(str(cleaned.pop("service.name", None) or "")) or None
+        self._span_name = cache(clean_name)
         self._details = _as_many_as_fit(cleaned, _MAX_RESOURCE_LENGTH) or None
 
     def span_row(self, span: Span) -> Row:
         _check(span)
-        attributes = _with_current_http_names(_attributes(span.attributes))
+        attributes = _with_current_http_names(self._attributes(span.attributes))
         start = span.start_ns or span.end_ns
         return {
             "trace_id": span.trace_id,
@@ -93,21 +79,25 @@ class RowMaker:
             "time": self._seconds(start),
             "duration_s": max(span.end_ns - start, 0) / 1e9,
             "status": span.status,
-            "status_message": _text(span.status_message) or None,
+            "status_message": clean_text(span.status_message) or None,
             "attributes": attributes,
             "events": [self._span_event(e, start) for e in span.events] if span.events else None,
-            "links": list(map(_link, span.links)) if span.links else None,
+            "links": list(map(self._link, span.links)) if span.links else None,
             "resource": self._details,
             "received_at": self._received_at,
+            "filtered": True,
         }
 
     def log_row(self, log: Log) -> Row:
         _check_time(log.time_ns)
         event_name = _event_name(log)
-        attributes = _with_current_http_names(_attributes(log.attributes, event_name))
+        attributes = _with_current_http_names(dict(self._attributes(log.attributes, event_name)))
         if event_name:
-            attributes["event.name"] = event_name = _name(event_name)
-        body = None if is_content_attribute(event_name) else log.body
+            attributes["event.name"] = event_name = clean_name(event_name)
+        # A named record is an event, whose body is data like its attributes, and not a message.
+        body = (
+            self._attributes({"data": log.body}, event_name).get("data") if event_name else log.body
+        )
         row = {
             "request_id": _request_id(
                 attributes.get(names.REQUEST_ID) or attributes.get("request_id")
@@ -120,7 +110,7 @@ class RowMaker:
             "message": _message(body) or event_name,
             "attributes": attributes,
         }
-        # By this id, a line that our gateway has stored itself is known when it is exported too.
+        # Our gateway stores its own lines under this id, so their export is a repeat.
         digest = str(log.attributes.get(LOG_RECORD_UID))
         if _DIGEST.fullmatch(digest):
             attributes.pop(LOG_RECORD_UID, None)
@@ -131,6 +121,7 @@ class RowMaker:
             "digest": digest,
             "time": self._seconds(log.time_ns),
             "received_at": self._received_at,
+            "filtered": True,
         }
 
     def wire_event(self, log: Log) -> Row:
@@ -139,9 +130,9 @@ class RowMaker:
         event_id, name = str(log.attributes[names.EVENT_ID]).lower(), _event_name(log)
         if not _UUID.fullmatch(event_id):
             raise Invalid(f"{names.EVENT_ID} must be a UUID")
-        if not EVENT_NAME.fullmatch(name) or _name(name) != name or is_content_attribute(name):
+        if not EVENT_NAME.fullmatch(name) or clean_name(name) != name:
             raise Invalid("an event needs a name of up to 64 lower-case letters, digits, _ and .")
-        attributes = _attributes(log.attributes)
+        attributes = self._attributes(log.attributes)
         return {
             "id": event_id,
             "event": name,
@@ -153,9 +144,16 @@ class RowMaker:
 
     def _span_event(self, event: ReceivedSpanEvent, span_start: int) -> Row:
         return {
-            "name": _name(event.name),
+            "name": clean_name(event.name),
             "time": self._seconds(event.time_ns or span_start),
-            "attributes": _attributes(event.attributes, event.name),
+            "attributes": self._attributes(event.attributes, event.name),
+        }
+
+    def _link(self, link: Link) -> Row:
+        return {
+            "trace_id": _id_or_none(_TRACE_ID, link.trace_id),
+            "span_id": _id_or_none(_SPAN_ID, link.span_id),
+            "attributes": self._attributes(link.attributes),
         }
 
     def _seconds(self, nanoseconds: int) -> float:
@@ -176,7 +174,7 @@ def _properties(event_name: str, body: object) -> Row:
         raise Invalid("an event's body must be a map of its properties")
     if len(msgspec.json.encode(body)) > _MAX_PROPERTIES_BYTES:
         raise Invalid("an event's properties must fit in 16 KiB")
-    properties: Row = scrub_value(body, emails=True)
+    properties: Row = clean_value(body)
     if not (declared := declared_events().get(event_name)):
         return properties
     expected = [one.name for one in fields(declared)]
@@ -229,14 +227,6 @@ def _with_current_http_names(attributes: Attributes) -> Attributes:
     return attributes
 
 
-def _link(link: Link) -> Row:
-    return {
-        "trace_id": _id_or_none(_TRACE_ID, link.trace_id),
-        "span_id": _id_or_none(_SPAN_ID, link.span_id),
-        "attributes": _attributes(link.attributes),
-    }
-
-
 def _level(log: Log) -> str:
     if 1 <= log.severity_number <= 24:
         return _LEVELS[(log.severity_number - 1) // 4]
@@ -245,34 +235,8 @@ def _level(log: Log) -> str:
 
 def _message(body: object) -> str:
     if body is None or isinstance(body, str):
-        return _text(body or "")
-    return printable(json.dumps(scrub_value(body, emails=True), ensure_ascii=False))
-
-
-def _attributes(found: Attributes, event_name: str | None = None) -> Attributes:
-    cleaned = scrub_attributes(found, event_name=event_name)
-    # The usual case, told without a call for each attribute.
-    if _PLAIN_TYPES.issuperset(map(type, cleaned.values())):
-        text = "\n".join([*cleaned, *[value for value in cleaned.values() if type(value) is str]])
-        if scrub_emails(text) == text:
-            return cleaned
-    return {scrub_emails(name): _without_emails(value) for name, value in cleaned.items()}
-
-
-def _without_emails(value: Any) -> Any:
-    if type(value) is str:
-        return scrub_emails(value)
-    if type(value) is float:
-        return value if math.isfinite(value) else str(value)
-    return scrub_value(value, emails=True) if isinstance(value, list | dict) else value
-
-
-def _text(text: str) -> str:
-    return text and printable(scrub_emails(scrub(text)))
-
-
-def _name(text: str) -> str:
-    return one_line(scrub_emails(scrub(text)), _MAX_NAME_LENGTH)
+        return clean_text(body or "")
+    return printable(json.dumps(clean_value(body), ensure_ascii=False))
 
 
 def _as_many_as_fit(attributes: Attributes, room: int) -> Attributes:

@@ -25,7 +25,10 @@ class Inspector:
         self.loader = Loader(self.settings, store)
 
     def send(self, *spans_or_logs):
-        return self.loader.load(read_json(json.dumps(export_request(*spans_or_logs)).encode()))
+        return self.load(export_request(*spans_or_logs))
+
+    def load(self, request):
+        return self.loader.load(read_json(json.dumps(request).encode()))
 
     def settle(self):
         settle(self.store, 0, time.time())

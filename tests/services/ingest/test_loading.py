@@ -8,12 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tellwhy_services import alerts
+from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.ingest import loading
 from tellwhy_services.store import received
+from tests.services.ingest.conftest import Inspector
 from tests.support.otlp import Trace, export_request
 from tests.support.records import record_request
 
 ANN = {"tellwhy.account_id": "ann"}
 SPENT = {"tellwhy.error.code": "allowance_exhausted"}
+CHAT = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m"}
 CAPPED = ("Error", "Key limit exceeded (total limit).")
 
 
@@ -89,15 +93,85 @@ def test_one_request_id_in_two_traces_is_one_request(inspector, step):
     assert inspector.counted() == (1, 1)
 
 
-def test_retries_under_a_callers_own_id_are_requests_of_their_own(inspector):
-    known = {"http.request.header.x-request-id": ["job-7"]}
-    spans = Trace().server(503, known), Trace(ago=9).server(200, known)
-    for _ in range(2):
-        inspector.send(*spans)
-    assert [(one.status, one.client_request_id) for one in inspector.records()] == [
-        (503, None),
-        (200, "job-7"),
+@pytest.mark.parametrize("key", ["http.request.header.x-request-id", "tellwhy.request_id"])
+@pytest.mark.parametrize("service", ["shop", "other"])
+def test_an_id_that_another_account_sends_too_replaces_no_record(on_each_database, key, service):
+    inspector = on_each_database
+    theirs = Trace().server(402, {key: "job-7", "user.id": "bob"} | SPENT)
+    for span in (theirs, Trace(service).server(200, {key: "job-7"} | ANN, took=9)) * 2:
+        inspector.send(span)
+    assert [(one.account_id, one.client_request_id) for one in inspector.records()] == [
+        ("bob", None),
+        ("ann", "job-7"),
     ]
+    assert (inspector.dark(), inspector.counted()) == ({"bob": ("allowance_exhausted", 1)}, (2, 2))
+
+
+def chat(trace, parent, status=200, attributes=None, **more):
+    return trace.call(parent, status, CHAT | (attributes or {}), **more)
+
+
+def outcomes(inspector):
+    return [(one.code, [call.outcome for call in one.calls]) for one in inspector.records()]
+
+
+def test_a_call_counts_at_once_and_joins_its_work_when_that_ends(on_each_database):
+    inspector, trace = on_each_database, Trace()
+    job = trace.span(5, ANN, took=9)
+    inspector.send(chat(trace, job, 503), chat(trace, job, at=2))
+    assert outcomes(inspector) == [("upstream_unavailable", ["failed"]), (None, ["served"])]
+    inspector.send(job)
+    assert outcomes(inspector) == [(None, ["failed", "served"])]
+    assert (inspector.records()[0].span_id, inspector.counted()) == (job["spanId"], (1, 1))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_scripts_calls_to_a_traced_server_are_separate_requests(inspector, step):
+    trace = Trace("script")
+    spans = [script := trace.span(1, {}, took=9)]
+    for at, status in enumerate((400, 200, 400, 400, 200)):
+        call = chat(trace, script, status, at=at)
+        spans += [call, trace.server(status, ANN, parent=call, service="llm", at=at)]
+    for span in spans[::step]:
+        inspector.send(span)
+    assert [(one.service, one.status, one.span_id) for one in inspector.records()] == [
+        ("llm", status, span["spanId"])
+        for status, span in zip((400, 200, 400, 400, 200), spans[2::2], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_batch_over_several_accounts_is_work_for_each(inspector, step):
+    trace = Trace()
+    batch = trace.span(5, {}, took=9)
+    capped = chat(trace, batch, 403, ANN | {"tellwhy.own_key": True}, raised=CAPPED)
+    for span in [batch, capped, chat(trace, batch, 200, {"user.id": "bob"}, at=2)][::step]:
+        inspector.send(span)
+    inspector.settle()
+    assert [one.account_id for one in inspector.records()] == ["ann", "bob"]
+    assert (list(inspector.dark()), len(inspector.events())) == (["ann"], 1)
+
+
+def test_a_queued_job_is_not_part_of_the_request_that_queued_it(inspector):
+    trace, known = Trace(), ANN | {"tellwhy.request_id": "r-0001"}
+    request = trace.server(202, known, path="/reports")
+    task = trace.span(5, {}, parent=(queued := trace.span(4, {}, parent=request)), at=5)
+    job = trace.span(5, known | {"tellwhy.work": "job"}, parent=task, at=5)
+    inspector.send(request, queued, task, job, chat(trace, job, 503, at=5))
+    assert outcomes(inspector) == [(None, []), ("upstream_unavailable", ["failed"])]
+    assert [one.client_request_id for one in inspector.records()] == [None, "r-0001"]
+
+
+def test_a_frozen_replica_holds_up_only_its_own_trace(postgres_store, monkeypatch):
+    monkeypatch.setattr(loading, "_LOCKED_TRACE_WAITS_S", (0,))
+    inspector, held, free = Inspector(postgres_store), Trace().server(), Trace().server()
+    with postgres_store.write() as frozen:
+        inspector.loader._add_traces(frozen, {held["traceId"]: {}})
+        with pytest.raises(StoreUnavailable):
+            inspector.send(held, free)
+        assert [one.trace_id for one in inspector.records()] == [free["traceId"]]
+    inspector.send(held, free)
+    assert inspector.counted() == (2, 2)
 
 
 @pytest.mark.parametrize("gateway_first", [True, False])
@@ -162,8 +236,8 @@ def test_a_trace_of_many_requests_is_not_read_whole_for_each(on_each_database, m
         assert len(received.read_traces(db, [trace.id])[trace.id]) == 4
 
 
-def test_last_weeks_file_is_listed_and_raises_no_alert(cli, inspector):
-    old = [Trace(service, ago=7 * 86400).server(402, ANN | SPENT) for service in ("shop", "llm")]
+def test_a_file_is_history_and_what_is_sent_counts_however_late(cli, inspector):
+    old = [Trace(service, ago=1200).server(402, ANN | SPENT) for service in ("shop", "llm")]
     (cli.folder / "old.json").write_text(json.dumps(export_request(*old)))
     data_dir = json.dumps(str(inspector.store.path.parent))
     (cli.folder / "tellwhy.toml").write_text(f"data_dir = {data_dir}")
@@ -172,7 +246,7 @@ def test_last_weeks_file_is_listed_and_raises_no_alert(cli, inspector):
     inspector.send(Trace("hung").server(499))
     assert "hung up on 1 request" in cli("failures", "--service", "hung").stderr
 
-    inspector.send(Trace(ago=1200).server(402, {"tellwhy.account_id": "bob"} | SPENT))
+    inspector.send(Trace(ago=3 * 3600).server(402, {"tellwhy.account_id": "bob"} | SPENT))
     inspector.settle()
     alerts.check(inspector.settings, inspector.store, time.time())
     assert [(one["event"], one["account_id"]) for one in inspector.events()] == [

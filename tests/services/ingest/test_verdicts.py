@@ -10,6 +10,7 @@ from tellwhy_services.queries.story import story_of_request
 from tests.support.otlp import Trace, log_record
 
 CAPPED = "Key limit exceeded (total limit)."
+CHAT = {"gen_ai.operation.name": "chat"}
 NO_DB = ("OperationalError", "The database is away.")
 CALL_ID = "99950bf3-7d10-4790-b49f-67657e723319"
 
@@ -175,13 +176,54 @@ def test_what_a_service_says_is_carried_and_a_code_alone_does(inspector, said, e
     assert verdict(inspector) == expected
 
 
-@pytest.mark.parametrize(("status", "attributes"), [(499, {}), (200, {"tellwhy.cancelled": True})])
-def test_a_caller_who_hung_up_neither_failed_nor_succeeded(inspector, status, attributes):
-    ann = {"tellwhy.account_id": "ann"}
-    inspector.send(Trace().server(402, ann | {"tellwhy.error.code": "allowance_exhausted"}))
-    inspector.send(Trace(ago=9).server(status, ann | attributes))
-    assert inspector.records()[-1].cancelled
-    assert inspector.dark() == {"ann": ("allowance_exhausted", 1)}
+@pytest.mark.parametrize(
+    ("status", "attributes", "raised"),
+    [
+        (499, {}, None),
+        (460, {}, None),
+        (200, {"tellwhy.cancelled": True}, None),
+        (0, {"component": "proxy", "response_flags": "DC"}, ()),
+        (0, {"rpc.grpc.status_code": 1}, ()),
+        (502, {}, ("*errors.errorString", "context canceled")),
+        (500, {}, ("starlette.requests.ClientDisconnect", "")),
+    ],
+)
+def test_a_caller_who_hung_up_neither_failed_nor_succeeded(inspector, status, attributes, raised):
+    trace = Trace()
+    server = trace.server(status, attributes, took=30, raised=raised)
+    if raised is not None:
+        server["status"] = {"code": 2}
+    inspector.send(server, trace.call(server, None, CHAT, took=30))
+    (record,) = inspector.records()
+    assert (record.cancelled, record.code) == (True, None)
+    assert [(one.outcome, round(one.silent_s)) for one in record.calls] == [("abandoned", 30)]
+
+
+def test_a_mesh_in_front_does_not_hide_a_gateways_own_refusal(inspector):
+    trace, envoy = Trace("ingress"), {"component": "proxy"}
+    ingress = trace.server(401, envoy)
+    hop = trace.call(ingress, 401, envoy | {"url.full": "http://llm/v1/chat/completions"})
+    refused = trace.server(401, parent=hop, service="llm", raised=("Error", "Invalid API key."))
+    inspector.send(ingress, hop, refused)
+    assert verdict(inspector) == ("key_invalid", None, "unknown_key")
+
+
+def test_of_calls_side_by_side_the_failed_one_explains_a_502(inspector):
+    trace = Trace()
+    server = trace.server(502, path="/compare", took=9)
+    failed = trace.call(server, 403, CHAT, raised=("Error", CAPPED))
+    inspector.send(server, failed, trace.call(server, 200, CHAT, took=5))
+    assert verdict(inspector) == ("upstream_unavailable", "quota", "key_cap")
+
+
+def test_another_apis_error_is_not_read_as_a_providers(inspector):
+    trace = Trace()
+    server = trace.server(402, {"user.id": "ann"}, path="/checkout")
+    payments = {"url.full": "https://pay.example/v1/charges"}
+    inspector.send(
+        server, trace.call(server, 402, payments, raised=("Error", "Insufficient funds"))
+    )
+    assert inspector.records() == []
 
 
 def test_the_config_says_where_the_ids_are_and_adds_rules(configured):

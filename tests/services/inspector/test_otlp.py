@@ -8,7 +8,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry import trace
 
 from tellwhy_services.store.recorder import Recorder
-from tests.support.otlp import span, traces
+from tests.support.otlp import Trace, export_request, span, traces
 from tests.support.records import record_request
 
 JSON = {"content-type": "application/json"}
@@ -32,6 +32,17 @@ def test_spans_are_scrubbed_and_stored_once_and_the_invalid_are_counted(client):
     assert "gen_ai.input.messages" not in stored["attributes"]
     assert int(stored["attributes"]["http.response.status_code"]) == 402
     assert stored["attributes"]["note"] == "[redacted]"
+
+
+def test_the_sender_is_told_of_a_dropped_value_and_once_of_its_lag(client):
+    late = Trace(ago=7200).server()
+    late["attributes"].append({"key": "odd", "value": {"intValue": 1.5}})
+    said = [client.post("/v1/traces", json=export_request(late)).json() for _ in range(2)]
+    dropped = "Left out 1 wrongly typed attributes or events."
+    assert said[0]["partialSuccess"]["errorMessage"].startswith(
+        f"{dropped} Spans of shop arrive 120 minutes late."
+    )
+    assert said[1] == {"partialSuccess": {"errorMessage": dropped}}
 
 
 def test_logs_join_their_trace(client):
