@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tellwhy_services import alerts
+from tellwhy_services.alerts import watch
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.ingest import loading
 from tellwhy_services.store import received
@@ -248,7 +248,7 @@ def test_a_file_is_history_and_what_is_sent_counts_however_late(cli, inspector):
 
     inspector.send(Trace(ago=3 * 3600).server(402, {"tellwhy.account_id": "bob"} | SPENT))
     inspector.settle()
-    alerts.check(inspector.settings, inspector.store, time.time())
+    watch.check(inspector.settings, inspector.store, time.time())
     assert [(one["event"], one["account_id"]) for one in inspector.events()] == [
         ("pro_inference_cap_exhausted", "bob"),
         ("account_dark", "bob"),
