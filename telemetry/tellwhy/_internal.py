@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tellwhy._diagnosis.exceptions import diagnose_text as diagnose_text
     from tellwhy._diagnosis.exceptions import diagnose_transport as diagnose_transport
     from tellwhy._diagnosis.headers import upstream_request_id as upstream_request_id
+    from tellwhy._diagnosis.request import SentRequest as SentRequest
     from tellwhy._diagnosis.response import ResponseReader as ResponseReader
     from tellwhy._diagnosis.response import parse_json as parse_json
     from tellwhy._errors.codes import Verdict as Verdict

@@ -25,7 +25,7 @@ from tellwhy_services.serving.open_files import SocketBudget, plan_sockets
 from tellwhy_services.serving.process import Process, Signal
 from tellwhy_services.serving.workers import Supervisor, WorkerStatus
 from tellwhy_services.settings import Settings, keep_restart_keys
-from tellwhy_services.store import encryption, retention
+from tellwhy_services.store import content_removal, encryption, retention
 
 # A job that is cut off loses nothing: the next process takes up its work from the store.
 _JOBS_STOP_WITHIN_S = 2
@@ -64,13 +64,18 @@ class _Server:
             limits, connections = settings.gateway, self._budget.inspector_connections
             listener = listen("inspector", settings.inspector.listen, limits.client_timeout_s)
             process.add(HttpServer("inspector", self._inspect, listener, limits, connections))
+            if address := settings.inspector.grpc_listen:
+                from tellwhy_services.ingest.grpc_receiver import GrpcReceiver
+
+                process.while_serving.append(GrpcReceiver(address, self._inspect).run)
         process.while_serving.append(partial(self._keep_reloading, load, hang_up))
         with self._jobs.running(jobs, _JOBS_STOP_WITHIN_S):
             process.run(work)
 
     def _build(self, settings: Settings) -> tuple[list[Job], ASGIApp | None]:
         store = self._process.store
-        jobs = [module.job(settings, store) for module in (delivery, watch, retention, settling)]
+        modules = delivery, watch, retention, settling, content_removal
+        jobs = [module.job(settings, store) for module in modules]
         if not self._has_inspector:
             return jobs, None
         from tellwhy_services.inspector.app import create_app

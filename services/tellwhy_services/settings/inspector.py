@@ -102,6 +102,11 @@ class IngestSection(Section):
         "enduser.id",
         "enduser.pseudo.id",
         "user.hash",
+        "langfuse.user.id",
+        "traceloop.association.properties.user_id",
+        "ai.telemetry.metadata.userId",
+        "ai.telemetry.metadata.user_id",
+        "gen_ai.user",
     )
     # Globs. Text under these names is stored whole, though still scrubbed.
     keep_attributes: _Names = ()

@@ -10,6 +10,7 @@ from tellwhy import register_secret
 from tellwhy_services.errors import SetupError, missing_extra
 from tellwhy_services.keys import value_from_env
 from tellwhy_services.settings import Settings
+from tellwhy_services.store import content_removal
 from tellwhy_services.store.database import MAX_WAIT_S, Store
 from tellwhy_services.store.migrations import bring_up_to_date
 
@@ -27,9 +28,10 @@ def open_store(settings: Settings) -> Store:
     """Open the store, creating or migrating it. Raises `SetupError` or `StoreUnavailable`."""
     variable = settings.database_url_env
     url = value_from_env(variable) if variable else settings.database_url
-    if url:
-        return open_postgres(url)
-    return open_sqlite(settings.resolve(settings.data_dir) / SQLITE_FILE)
+    path = settings.resolve(settings.data_dir) / SQLITE_FILE
+    store = open_postgres(url) if url else open_sqlite(path)
+    content_removal.begin_after_upgrade(settings, store)
+    return store
 
 
 def open_sqlite(path: Path) -> Store:

@@ -222,6 +222,8 @@ spans = Table(
     Column("links", JsonText),
     Column("resource", JsonText),
     Column("received_at", Double),
+    # Null where release 0.1 wrote it: see `content_removal`.
+    Column("filtered", Boolean),
     _index_where("ix_spans_received", "received_at IS NOT NULL", "received_at", "seq"),
     Index("ix_spans_identity", "trace_id", "span_id", unique=True),
     _index_where("ix_spans_failed", "failed", "trace_id"),
@@ -244,6 +246,7 @@ logs = Table(
     Column("message", Text, nullable=False),
     Column("attributes", JsonText, nullable=False),
     Column("received_at", Double),
+    Column("filtered", Boolean),
     _index_where("ix_logs_received", "received_at IS NOT NULL", "received_at", "seq"),
     _index_where("ix_logs_request", "request_id IS NOT NULL", "request_id"),
     _index_where("ix_logs_trace", "trace_id IS NOT NULL", "trace_id"),
