@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
+from typing import NamedTuple
 
-from tellwhy import Cause, Diagnosis, Reason
+from tellwhy import Cause, Diagnosis, Scope
+from tellwhy._internal import Evidence
 from tellwhy_services.gateway.circuit_breaker import Routing
 
 _ROUTE_WORKS_FOR_S = 60
@@ -13,15 +15,26 @@ _OTHERS_REFUSED = 2
 _IDS_AND_TIMES = re.compile(r"\b[A-Za-z_]*+\d\w*+", re.ASCII)
 
 
+class _SpentBudget(NamedTuple):
+    """`first` and `last` count the connection's successes up to when an account met it."""
+
+    words: str
+    model: str | None
+    first: int
+    last: int
+
+
 class History:
     def __init__(self) -> None:
         # For each route, its last two successes that differ in account or model, and their times.
         self._successes: defaultdict[str, dict[tuple[str | None, str | None], float]]
         self._successes = defaultdict(dict)
-        # Each account's latest error and its model, until a success has shown it to be its own.
-        self._refusals: dict[str, tuple[str, str | None]] = {}
-        self._budgets: dict[str, tuple[str, str | None]] = {}
-        self._models_over_budget: set[str | None] = set()
+        self._served = 0
+        # Each account's latest "bad request", since anybody was last served.
+        self._refusals: dict[str, str] = {}
+        # Each account's spent budget, since it was last served, and when those models last were.
+        self._budgets: dict[str, _SpentBudget] = {}
+        self._model_served: dict[str | None, int] = {}
 
     def served(self, routing: Routing, now: float) -> None:
         recent = self._successes[routing.route_part]
@@ -29,13 +42,12 @@ class History:
         recent[routing.account_id, routing.model] = now
         if len(recent) > 2:
             del recent[next(iter(recent))]
-        if not routing.route.operation:
-            return
-        self._refusals.clear()
-        # A budget may be that of a group of models, so another model's success says nothing.
-        if routing.model in self._models_over_budget:
-            self._budgets = {k: met for k, met in self._budgets.items() if met[1] != routing.model}
-            self._models_over_budget = {model for _, model in self._budgets.values()}
+        if routing.route.operation:
+            self._served += 1
+            self._refusals.clear()
+            self._budgets.pop(routing.account_id or "", None)
+            if routing.model in self._model_served:
+                self._model_served[routing.model] = self._served
 
     def route_works(self, routing: Routing, now: float) -> bool:
         """Whether the route has just served another account or another model."""
@@ -45,25 +57,36 @@ class History:
             if caller != (routing.account_id, routing.model)
         )
 
-    def met_by_others(self, account_id: str, model: str | None, diagnosis: Diagnosis) -> bool:
-        """Notes the error, and says whether others have met it with nobody served in between."""
+    def compared(
+        self, evidence: Evidence, diagnosis: Diagnosis, account_id: str, model: str | None
+    ) -> Evidence:
+        """Notes the error, and adds to the evidence what other accounts have met."""
         if diagnosis.cause is Cause.REQUEST:
+            self._refusals.pop(account_id, None)
             words = _IDS_AND_TIMES.sub("0", diagnosis.detail)
-            return _count_others(self._refusals, account_id, words, model) >= _OTHERS_REFUSED
-        if diagnosis.reason is not Reason.QUOTA_SPENT:
-            return False
-        # The figures count here: two keys that have spent the very same share one budget.
-        others = _count_others(self._budgets, account_id, diagnosis.detail, model)
-        self._models_over_budget = {model for _, model in self._budgets.values()}
-        return others > 0
+            others = list(self._refusals.values()).count(words)
+            self._refusals[account_id] = words
+            if len(self._refusals) > _MAX_ACCOUNTS:
+                del self._refusals[next(iter(self._refusals))]
+            return evidence._replace(met_by_others=others >= _OTHERS_REFUSED)
+        if diagnosis.cause is Cause.QUOTA and diagnosis.scope is Scope.UNKNOWN:
+            return self._compare_budget(evidence, diagnosis.detail, account_id, model)
+        return evidence
 
-
-def _count_others(
-    errors: dict[str, tuple[str, str | None]], account_id: str, words: str, model: str | None
-) -> int:
-    errors.pop(account_id, None)
-    others = sum(theirs == words for theirs, _ in errors.values())
-    errors[account_id] = words, model
-    if len(errors) > _MAX_ACCOUNTS:
-        del errors[next(iter(errors))]
-    return others
+    def _compare_budget(
+        self, evidence: Evidence, words: str, account_id: str, model: str | None
+    ) -> Evidence:
+        """The figures count here: two keys that have spent the very same share one budget."""
+        own = self._budgets.pop(account_id, None)
+        first = own.first if own and own.words == words else self._served
+        # A budget may be that of a group of models, so another model's success says nothing.
+        is_shared = any(
+            other.words == words and self._model_served[other.model] <= other.last
+            for other in self._budgets.values()
+        )
+        self._budgets[account_id] = _SpentBudget(words, model, first, self._served)
+        if len(self._budgets) > _MAX_ACCOUNTS:
+            del self._budgets[next(iter(self._budgets))]
+        models = {budget.model for budget in self._budgets.values()}
+        self._model_served = {one: self._model_served.get(one, 0) for one in models}
+        return evidence._replace(met_by_others=is_shared, others_served=first < self._served)

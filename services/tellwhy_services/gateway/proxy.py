@@ -292,8 +292,7 @@ class _Attempts:
         works = evidence.route_works or history.route_works(routing, self._proxy.clock())
         # An error about something that only this request names is not the one that others met.
         if account_id and routing.route.operation and not (names or diagnosis.details):
-            is_common = history.met_by_others(account_id, routing.model, diagnosis)
-            return evidence._replace(route_works=works, met_by_others=is_common)
+            evidence = history.compared(evidence, diagnosis, account_id, routing.model)
         return evidence._replace(route_works=works)
 
     def _word(self, evidence: Evidence, upstream: Upstream) -> Failure:

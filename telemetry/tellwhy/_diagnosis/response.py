@@ -330,7 +330,7 @@ class ResponseReader:
         self, rule: str, why: str, reason: Reason = Reason.BROKEN_STREAM, scope: Scope | None = None
     ) -> None:
         if self._stop():
-            detail = f"status {self.status}: {why}"
+            detail = f"status {self.status}, but {why}"
             self.failure = Diagnosis(
                 reason.cause, reason, scope or reason.scope, None, detail, rule
             )

@@ -122,6 +122,27 @@ def test_a_backup_that_still_has_a_retired_model_takes_it_over(pair, upstream, s
     assert {one.json()["model"] for one in spare.requests} == {"old"}
 
 
+def test_a_budget_that_names_nobody_is_a_keys_own_once_another_key_is_served(start, upstream):
+    theirs = f'[[connections]]\nname = "main"\nbase_url = "{upstream.url}"\nforward_keys = true\n'
+    gateway = start(theirs)
+    said = "Budget has been exceeded! Current cost: 30.02, Max budget: 30.0"
+    spent = Reply.json(429, {"error": {"message": said, "type": "budget_exceeded"}})
+    upstream.script(spent, key="ann")
+
+    assert [gateway.chat(key).status_code for key in ("ann", "bob", "ann")] == [503, 200, 402]
+
+
+def test_a_failure_during_an_incident_says_since_when_it_is_known(gateway, upstream):
+    proxy = gateway.gateway._proxy
+    proxy.incident_since = lambda connection, model: 43_380 if model == "sick" else None
+    upstream.script(Reply(500))
+
+    sick, other = (gateway.chat(gateway.key, model=name).text for name in ("sick", "other"))
+
+    assert "that we know of, since 1970-01-01 12:03 UTC" in sick
+    assert "that we know of" not in other
+
+
 def test_what_is_plainly_each_callers_own_fault_stays_theirs(gateway, upstream):
     accounts = gateway.keys(4)
     for reply in (
