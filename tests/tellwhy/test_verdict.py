@@ -61,6 +61,11 @@ def said(status, message, origin="provider", **known):
             (*OURS[:2], False),
         ),
         (Evidence("provider", diagnose_text("", "httpx.ReadTimeout")), "timeout", THEIRS),
+        (
+            Evidence("provider", diagnose_text("top_p must be under 1", "openai.APIError")),
+            "invalid_parameter",
+            REQUEST,
+        ),
         # Another gateway's own admission, and a service's own failures.
         (
             said(401, "Invalid API key", "admission"),

@@ -19,6 +19,8 @@ from tellwhy._errors.reasons import Reason
 
 _CLIENTS = {"openai", "anthropic", "httpx", "httpx2"}
 _NETWORK_ERRORS = {"APIConnectionError", "TransportError", "DecodingError"}
+# SDKs raise these for any error, so they do not mean what the code `api_error` does.
+_BASE_CLASSES = ("APIError", "APIStatusError", "AI_APICallError")
 _TRANSPORT_CODE = re.compile(
     r"\b(?:ECONNREFUSED|ECONNRESET|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|EPIPE|EHOSTUNREACH|ENETUNREACH)\b"
 )
@@ -48,7 +50,8 @@ def diagnose_text(
     model: str | None = None,
 ) -> Diagnosis:
     """For a failed call that is known only by its exception's class and text, as on a span."""
-    error = read_error_text(message, error_type.rpartition(".")[2])
+    class_name = error_type.rpartition(".")[2]
+    error = read_error_text(message, "" if class_name in _BASE_CLASSES else class_name)
     # The model's name is the caller's own word, so an error that repeats it proves nothing.
     sent = SentRequest(json.dumps({"model": model}).encode() if model else None)
     diagnosis = Reading(status, error, {}, sent).diagnose(rules)
