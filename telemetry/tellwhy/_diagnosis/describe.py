@@ -97,9 +97,7 @@ def _exceptions_message(error: BaseException, depth: int) -> str:
     prints_its_arguments = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
     if prints_its_arguments and not all(isinstance(part, str | int) for part in error.args):
         return _joined(error.args, depth) or name
-    with contextlib.suppress(
-        Exception
-    ):  # tellwhy: ignore[TW009] with a broken __str__, its name will do
+    with contextlib.suppress(Exception):  # With a broken __str__, its name will do.
         if said := _text(str(error)):
             is_parsers = not _PARSER_ERRORS.isdisjoint(class_names(error))
             return _QUOTED_BYTES.sub("", said[:_MAX_TEXT]) if is_parsers else said
@@ -130,7 +128,7 @@ def _text(value: object) -> str | None:
 def _field(value: object, name: str) -> object:
     try:
         return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
-    except Exception:  # tellwhy: ignore[TW009] a property that raises counts as absent
+    except Exception:  # A property that raises counts as absent.
         return None
 
 
