@@ -18,36 +18,40 @@ from tellwhy._internal import (
     GatewayReason,
     Payload,
     References,
-    RequestContext,
+    Route,
+    Work,
     refusal,
     scrubbed_excerpt,
 )
 from tellwhy_services.gateway import credentials
 from tellwhy_services.gateway.body import read_body
-from tellwhy_services.gateway.callers import Identity, StoredAccounts, unusable_keys
+from tellwhy_services.gateway.callers import (
+    Identity,
+    StoredAccounts,
+    check_subscription,
+    unusable_keys,
+)
 from tellwhy_services.gateway.capacity import Capacity, Reservation
-from tellwhy_services.gateway.downstream import SERVERS_SEND, Downstream
+from tellwhy_services.gateway.downstream import Downstream
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
 from tellwhy_services.gateway.relay import STREAM_HEADERS, AdmittedRequest
 from tellwhy_services.gateway.request import ClientRequest, parse_request
-from tellwhy_services.gateway.routes import OTHER, Routes, is_passed_through, with_version
+from tellwhy_services.gateway.routes import OTHER, STATUS, Routes, is_passed_through, with_version
+from tellwhy_services.gateway.status import Statuses
 from tellwhy_services.gateway.tracer import server_tracer
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
-from tellwhy_services.store.accounts import SERVED, Accounts, Status
+from tellwhy_services.store.accounts import Account, Accounts, Status
 from tellwhy_services.store.recorder import Recorder
 
 # Refusals ahead of the rate limit cost their sender nothing. Past this rate they are only counted.
 _STORED_REFUSALS = Rate(1000, 100)
 # What Python adds to each header in memory.
 _HEADER_OVERHEAD_BYTES = 128
+_STATUS_RATE = Rate(600, 60)
 _PROBES = ("/healthz", "/readyz")
-_REASON_OF_STATUS = {
-    Status.PAST_DUE: GatewayReason.SUBSCRIPTION_PAST_DUE,
-    Status.CANCELLED: GatewayReason.SUBSCRIPTION_CANCELLED,
-}
 
 
 class _Generation:
@@ -82,23 +86,24 @@ class Gateway:
         self._keep_alive_s = keep_alive_s
         self._accounts = StoredAccounts(Accounts(store, settings), clock)
         self._rate_limit = RateLimit(settings, shared_limit)
-        self._stored_refusals = LocalLimit()
+        self._side_limits = LocalLimit()
+        self._statuses = Statuses(store, clock)
         self._capacity = Capacity(settings.gateway.max_requests)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._use(_Generation(settings, Proxy(settings, store, self._accounts, clock)))
+        self._use(_Generation(settings, self._new_proxy(settings)))
 
     def app(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["method"] == "GET" and _asks_for_websocket(scope):
             return _decline_websocket(scope, receive, send)
         if not scope["path"].startswith("/v1/"):
             scope["path"] = with_version(scope["method"], scope["path"])
-        scope[SERVERS_SEND] = send
         return self._app(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
             self._spawn(self._accounts.keep_in_sync())
+            self._spawn(self._statuses.keep_fresh())
             await self._start(self._generation)
             yield
         finally:
@@ -108,15 +113,22 @@ class Gateway:
 
     def check(self, settings: Settings) -> None:
         """Raises the `SetupError` that `reload` would."""
-        Proxy(settings, self._store, self._accounts, self._clock)
+        self._new_proxy(settings)
 
     async def reload(self, settings: Settings) -> None:
         """Serve new requests by `settings`. Those under way finish as they began."""
         old = self._generation
-        new = _Generation(settings, Proxy(settings, self._store, self._accounts, self._clock))
+        new = _Generation(settings, self._new_proxy(settings, old.proxy))
         await self._start(new)
         self._use(new)
         old.replaced.set()
+
+    def _new_proxy(self, settings: Settings, previous: Proxy | None = None) -> Proxy:
+        return Proxy(
+            *(settings, self._store, self._accounts, self._clock),
+            incident_since=self._statuses.incident_since,
+            previous=previous,
+        )
 
     def _use(self, generation: _Generation) -> None:
         self._generation, self._proxy = generation, generation.proxy
@@ -161,7 +173,7 @@ class Gateway:
     ) -> None:
         if scope["path"] in _PROBES and scope["method"] in ("GET", "HEAD"):
             return await self._answer_probe(scope, receive, send)
-        context: RequestContext = scope["tellwhy.request"]
+        context: Work = scope["tellwhy.request"]
         context.on_record = self._recorder.add_request
         context.protocol = context.protocol or OTHER
         generation.requests += 1
@@ -185,7 +197,11 @@ class Gateway:
                 admitted.is_forwarded = identity.is_forwarded
                 downstream.watch()
                 if request.route.protocol.name == "models":
-                    return await generation.proxy.list_models(admitted, identity, named_id)
+                    listing = await generation.proxy.models_for(admitted, identity, named_id)
+                    return await downstream.send_json(listing)
+                if request.route is STATUS:
+                    status = await self._status(generation, admitted, identity)
+                    return await downstream.send_json(status)
                 if request.stream:
                     # The headers are held until the first event, or the first keep-alive.
                     context.keep_alive_s = self._keep_alive_s
@@ -199,26 +215,29 @@ class Gateway:
             raise refusal(GatewayReason.SHUTDOWN, detail) from None
         finally:
             generation.requests -= 1
-            scope.pop(SERVERS_SEND, None)
 
     async def _admit(
         self, generation: _Generation, scope: Scope
     ) -> tuple[ClientRequest, str | None, Identity, Reservation]:
         """The route, the key, the subscription, the rate limit, and then the gateway's capacity."""
-        context: RequestContext = scope["tellwhy.request"]
+        context: Work = scope["tellwhy.request"]
         secrets = credentials.presented_keys(scope["headers"])
         try:
             route, named_id = generation.routes.find(scope["method"], scope["path"])
             if not route:
-                raise generation.routes.unknown(scope["method"], scope["path"])
+                raise _unknown_route(generation.routes, scope)
+            if route is STATUS:
+                context.route = route
             scope["route"] = route
             identity = await self._identify(generation.routes, scope, secrets)
-            await self._check_account(identity, generation.settings)
+            context.key_id = identity.key_id
+            if identity.account:
+                await self._check_account(identity.account, route, generation.settings)
             reservation = Reservation(self._capacity, context.account_id)
         except Failure:
             # A refusal belongs to its account wherever we can know it.
-            if secrets and (owner := self._accounts.choose(secrets).account):
-                context.account_id = owner.id
+            if secrets and (known := self._accounts.choose(secrets)).account and known.key:
+                context.account_id, context.key_id = known.account.id, known.key.id
             context.stored = self._may_store_refusal(context.account_id)
             raise
         if not identity.account:
@@ -229,8 +248,8 @@ class Gateway:
         path = scope["path"].removeprefix("/v1/")
         if named_id or route.protocol is OTHER:
             path = quote(path, safe="/:@=+,", errors="replace")
-        # A background response shows the ids of its items only when it is read.
         named = [named_id] if named_id and route.protocol.is_optional else []
+        # A background response shows the ids of its items only when it is read.
         references = References(named, stores=bool(named))
         request = ClientRequest(route, path, scope["query_string"], headers, references=references)
         return request, named_id, identity, reservation
@@ -247,24 +266,35 @@ class Gateway:
         except Failure:
             if not only_forwarded:
                 raise
-        raise routes.unknown(scope["method"], scope["path"])
+        raise _unknown_route(routes, scope)
 
-    async def _check_account(self, identity: Identity, settings: Settings) -> None:
-        if not (account := identity.account):
-            return
+    async def _check_account(self, account: Account, route: Route, settings: Settings) -> None:
         trialing = account.status is Status.TRIALING
         set_account(account.id, trialing=trialing, limit_usd=account.limit_usd)
-        if account.status not in SERVED:
-            reason = _REASON_OF_STATUS.get(account.status, GatewayReason.SUBSCRIPTION_INACTIVE)
-            raise refusal(reason, f"the account's status is {account.status}")
-        rate = account.rate_limit or settings.gateway.rate_limit
-        if wait_s := await self._rate_limit.wait_for(account.id, rate):
+        if route is STATUS:
+            # It must answer an account that is refused, and not use up the account's rate.
+            wait_s = self._side_limits.wait_for(f"status {account.id}", _STATUS_RATE)
+            limit = "the rate for its status"
+        else:
+            check_subscription(account)
+            rate = account.rate_limit or settings.gateway.rate_limit
+            wait_s = await self._rate_limit.wait_for(account.id, rate)
             limit = "its own rate_limit" if account.rate_limit else "gateway.rate_limit"
+        if wait_s:
             detail = f"the account is over {limit}"
             raise refusal(GatewayReason.ACCOUNT_RATE_LIMIT, detail, retry_after=wait_s)
 
+    async def _status(
+        self, generation: _Generation, admitted: AdmittedRequest, identity: Identity
+    ) -> dict[str, object]:
+        if not identity.account:
+            # Only the upstream knows whether this is a key at all.
+            await generation.proxy.models_for(admitted, identity)
+        context = admitted.context
+        return self._statuses.of(identity, generation.proxy, context.catalogue, context.plan)
+
     def _may_store_refusal(self, account_id: str | None) -> bool:
-        return self._stored_refusals.wait_for(account_id or "", _STORED_REFUSALS) is None
+        return self._side_limits.wait_for(f"refused {account_id}", _STORED_REFUSALS) is None
 
     async def _answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == "/readyz" and (self.draining or not self._accounts.trusted):
@@ -272,7 +302,13 @@ class Gateway:
         await JSONResponse({"status": "ok"})(scope, receive, send)
 
 
-def _with_body(request: ClientRequest, body: bytes, context: RequestContext) -> ClientRequest:
+def _unknown_route(routes: Routes, scope: Scope) -> Failure:
+    # Without a route it is recorded as a side call, which says nothing of the account's service.
+    scope["tellwhy.request"].route = None
+    return routes.unknown(scope["method"], scope["path"])
+
+
+def _with_body(request: ClientRequest, body: bytes, context: Work) -> ClientRequest:
     context.payload = Payload(None, False, len(body))
     if not request.route.names_model:
         return request._replace(body=body or None)

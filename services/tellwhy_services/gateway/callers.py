@@ -13,7 +13,16 @@ from tellwhy_services.background import Outage
 from tellwhy_services.errors import TellwhyError
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
-from tellwhy_services.store.accounts import MINTED_PREFIX, Account, Accounts, Key, hash_key, key_id
+from tellwhy_services.store.accounts import (
+    MINTED_PREFIX,
+    SERVED,
+    Account,
+    Accounts,
+    Key,
+    Status,
+    hash_key,
+    key_id,
+)
 
 _MAX_STALE_S = 300
 _POLL_S = 0.5
@@ -23,6 +32,10 @@ _MAX_WAIT_S = 2
 _MAX_UNSAVED_KEYS = 10_000
 # With a space in it, a key could be spelled in ways that LiteLLM takes for one and we for many.
 _FORWARDABLE = re.compile(rb"[!-~]{1,8192}")
+_REASON_OF_STATUS = {
+    Status.PAST_DUE: GatewayReason.SUBSCRIPTION_PAST_DUE,
+    Status.CANCELLED: GatewayReason.SUBSCRIPTION_CANCELLED,
+}
 
 
 class Identity(NamedTuple):
@@ -171,6 +184,12 @@ class StoredAccounts:
                 self._by_hash.update((key.hash, (account, key)) for key in account.keys)
             self._revision = account.revision
         self._read_at = self._clock()
+
+
+def check_subscription(account: Account) -> None:
+    if account.status not in SERVED:
+        reason = _REASON_OF_STATUS.get(account.status, GatewayReason.SUBSCRIPTION_INACTIVE)
+        raise refusal(reason, f"the account's status is {account.status}")
 
 
 def _is_upstreams_to_judge(presented: Presented) -> bool:

@@ -11,14 +11,14 @@ MAX_BYTES_HELD = 512 << 20
 
 
 class _Pool:
-    """An account may hold no more than is still free, so alone it gets half.
+    """An account may hold at most as much as is still free, which is half if it is alone.
 
     The account None stands for all forwarded keys that no upstream has accepted yet.
     """
 
     def __init__(self, what: str, total: int) -> None:
         self._what = what
-        self._free = total
+        self._total = self._free = total
         self._held: dict[str | None, int] = {}
 
     def take(self, account_id: str | None, amount: int) -> bool:
@@ -34,15 +34,13 @@ class _Pool:
             self._held[account_id] = left
 
     def refusal_for(self, account_id: str | None) -> Failure:
-        """It asks a caller to slow down only if that caller holds a part."""
+        """It asks a caller to slow down only if that caller holds a large part of the whole."""
         held = self._held.get(account_id, 0)
         who = "this account has" if account_id else "unverified keys have"
         detail = f"too many {self._what}: {who} {held}, and {self._free} are free"
-        is_own_doing = held and account_id
+        is_own_doing = account_id and 4 * held >= self._total
         told = GatewayReason.ACCOUNT_RATE_LIMIT if is_own_doing else GatewayReason.OVER_CAPACITY
-        failure = refusal(told, detail, retry_after=1)
-        failure.reason = GatewayReason.OVER_CAPACITY
-        return failure
+        return refusal(told, detail, retry_after=1)
 
 
 class Capacity:

@@ -1,6 +1,7 @@
 """The caller's end of a request: its answer, and a hang-up."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self
@@ -14,8 +15,7 @@ from tellwhy_services.network import HANG_UP, WRITE_CHUNK
 
 # An answer larger than this is sent in pieces, and counts against its account until it has left.
 PIECE_BYTES = 256 << 10
-# Where the scope keeps the `send` that no middleware has wrapped.
-SERVERS_SEND = "tellwhy.send"
+_JSON = ((b"content-type", b"application/json"),)
 
 
 class Downstream:
@@ -29,11 +29,10 @@ class Downstream:
         self, scope: Scope, receive: Receive, send: Send, reservation: Reservation
     ) -> None:
         self.send = send
-        self.receive = receive
-        self.reservation = reservation
+        self._receive = receive
+        self._reservation = reservation
         self.hold, self.let_go = reservation.hold, reservation.let_go
         self.write_chunk: Callable[[bytes], bool] | None = scope.get(WRITE_CHUNK)
-        self.servers_send: Send = scope.pop(SERVERS_SEND)
         self._hang_up: asyncio.Future[None] | None = scope.get(HANG_UP)
         self._watched: asyncio.Task[object] | None = None
         self._hung_up = False
@@ -45,7 +44,7 @@ class Downstream:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         self.stop_watching()
-        self.reservation.release()
+        self._reservation.release()
         if self._hung_up and kind is asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.uncancel() == 0:
                 raise ClientDisconnect from None
@@ -63,6 +62,9 @@ class Downstream:
         if isinstance(self._hang_up, asyncio.Task):
             self._hang_up.cancel()
         self._watched = None
+
+    async def send_json(self, document: object) -> None:
+        await self.finish(await self.begin_plain(200, _JSON, json.dumps(document).encode()))
 
     async def begin_plain(self, status: int, headers: RawHeaders, body: bytes) -> bytes:
         """Gives what is left for `finish`."""
@@ -92,5 +94,5 @@ class Downstream:
             self._watched.cancel()
 
     async def _until_disconnect(self) -> None:
-        while (await self.receive())["type"] != "http.disconnect":
+        while (await self._receive())["type"] != "http.disconnect":
             pass

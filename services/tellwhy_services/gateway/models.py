@@ -1,6 +1,5 @@
 """One list of models from those of several connections. There is no I/O here."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from tellwhy_services.settings.gateway import ConnectionSection
 Page = dict[str, Any]
 
 LIST = PROTOCOLS["models"].routes[0]
-HEADERS = ((b"content-type", b"application/json"),)
 # We read every page, so that the caller needs only one.
 _PAGING = (b"after_id", b"before_id", b"limit")
 _GLOB = re.compile(r"[*?\[]")
@@ -73,7 +71,3 @@ def _name_of(model: object, field: str) -> str | None:
 
 def find(listing: Page, name: str) -> Page | None:
     return next((model for model in listing["data"] if model["id"] == name), None)
-
-
-def encode(document: Page) -> bytes:
-    return json.dumps(document).encode()

@@ -55,6 +55,8 @@ class Routes:
             # Only a model's id may hold a slash, and no other id goes upstream unchecked.
             is_safe = not (named_id and route.protocol.is_optional) or _PLAIN_PATH.fullmatch(path)
             return (route if is_safe and route.protocol in self._protocols else None), named_id
+        if (method, path) == (STATUS.method, STATUS.path):
+            return STATUS, None
         if not (self.forwards_keys and _PLAIN_PATH.fullmatch(path)):
             return None, None
         if path.startswith("/v1/"):

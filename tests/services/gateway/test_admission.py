@@ -11,7 +11,7 @@ from sqlalchemy import text
 
 from tellwhy_services.gateway.body import zstd
 from tellwhy_services.store.accounts import Accounts, Status
-from tests.support.gateway import CHAT
+from tests.support.gateway import CHAT, connection
 from tests.support.processes import eventually
 
 
@@ -101,6 +101,17 @@ def test_a_websocket_is_declined_with_426_and_is_no_failure(gateway, header):
     assert response.status_code == 426
     assert gateway.chat(gateway.key).status_code == 200
     assert [row.code for row in eventually(lambda: gateway.rows("requests"))] == [None]
+
+
+def test_a_route_that_is_not_served_is_recorded_as_a_side_call(start, upstream):
+    gateway = start(connection("main", upstream.url, 'protocols = ["chat"]'))
+    probe = gateway.http.head(f"{gateway.url}/")
+    others = [gateway.ask("POST", path) for path in ("/api/event_logging/batch", "/v1/responses")]
+
+    records = [gateway.story(response)[0] for response in (probe, *others)]
+
+    assert {(one.reason, one.inference) for one in records} == {("unknown_route", False)}
+    assert [one.account_id for one in records] == [None, gateway.account.id, gateway.account.id]
 
 
 def test_a_compressed_body_goes_upstream_as_it_was_written(gateway, upstream):
