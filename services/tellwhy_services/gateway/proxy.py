@@ -87,10 +87,13 @@ class Proxy:
                     async with asyncio.timeout(_LAST_WRITES_WITHIN_S):
                         await asyncio.gather(self.breaker.sync(), self.ownership.save())
 
+    def access_of(self, identity: Identity) -> Access:
+        return candidates.access_of(identity, self._upstreams)
+
     async def serve(self, admitted: AdmittedRequest, identity: Identity) -> None:
         """Answer the caller, or raise the `Failure`."""
         request, context = admitted.request, admitted.context
-        access = candidates.access_of(identity, self._upstreams)
+        access = self.access_of(identity)
         usable, references = candidates.for_request(access, request), request.references
         has_backup = len(usable.upstreams) > 1
         # The upstream that knows a forwarded key also knows what that key has stored.
@@ -104,11 +107,11 @@ class Proxy:
         context.own_key = bool(usable.own_key) or identity.is_forwarded
         await _Attempts(self, admitted, identity, usable.upstreams, has_backup).run()
 
-    async def list_models(
-        self, admitted: AdmittedRequest, identity: Identity, wanted: str | None
-    ) -> None:
+    async def models_for(
+        self, admitted: AdmittedRequest, identity: Identity, wanted: str | None = None
+    ) -> models.Page:
         """What this caller can use. It works on a spent key, so it changes no health."""
-        access = candidates.access_of(identity, self._upstreams)
+        access = self.access_of(identity)
         upstreams = sorted(access.upstreams, key=lambda upstream: upstream is not access.own)
         lists = await asyncio.gather(*(self._models_of(admitted, access, one) for one in upstreams))
         sections = [upstream.section for upstream in upstreams]
@@ -123,9 +126,8 @@ class Proxy:
             if not (model := models.find(listing, wanted)):
                 unknown = refusal(Reason.UNKNOWN_MODEL, "no connection lists this model")
                 raise failures[0] if failures else unknown
-            listing = model
-        last = await admitted.downstream.begin_plain(200, models.HEADERS, models.encode(listing))
-        await admitted.downstream.finish(last)
+            return model
+        return listing
 
     async def _models_of(
         self, admitted: AdmittedRequest, access: Access, upstream: Upstream
@@ -301,10 +303,10 @@ class _Attempts:
             evidence,
             self._admitted.context.plan,
             quote=self._proxy.quotes,
-            since=began and _time_of_day(began, self._proxy.clock()),
+            since=began and time_of_day(began, self._proxy.clock()),
         )
 
 
-def _time_of_day(moment: float, now: float) -> str:
+def time_of_day(moment: float, now: float) -> str:
     is_today = time.gmtime(moment)[:3] == time.gmtime(now)[:3]
     return time.strftime("%H:%M UTC" if is_today else "%Y-%m-%d %H:%M UTC", time.gmtime(moment))

@@ -11,6 +11,7 @@ class _Item(TypedDict, total=False):
 
 class _Body(CommonFields, total=False):
     data: list[_Item]
+    models: list[_Item]
     owned_by: Any
 
 
@@ -27,6 +28,8 @@ class Models(Protocol):
     def read(self, document: Document, completion: Completion) -> None:
         models = [document] if "owned_by" in document else parts(document, "data")
         completion.is_answer = bool(models) and all(model.get("id") for model in models)
+        # Codex's own list has no `data`.
+        completion.is_answer |= bool(parts(document, "models"))
 
     def sample_body(self, route: Route, text: str) -> Document:
         model = {"id": "test-model", "object": "model", "created": 0, "owned_by": "tellwhy"}
