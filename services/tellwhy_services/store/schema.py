@@ -1,6 +1,7 @@
 """The tables. Times are Unix seconds. A change here needs a migration, and a test says so."""
 
 import json
+import zlib
 from typing import Any
 
 import msgspec
@@ -47,6 +48,21 @@ class JsonText(TypeDecorator[Any]):
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
         return None if value is None else json.loads(value)
+
+
+def compressed(text: str) -> bytes:
+    return zlib.compress(text.encode())
+
+
+class CompressedText(TypeDecorator[str]):
+    impl = LargeBinary
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> bytes | None:
+        return None if value is None else compressed(value)
+
+    def process_result_value(self, value: bytes | None, dialect: Dialect) -> str | None:
+        return None if value is None else zlib.decompress(value).decode()
 
 
 def _index_where(name: str, condition: str, *columns: str) -> Index:
@@ -351,7 +367,7 @@ call_counts = Table(
     Column("covered", BigInteger, nullable=False),
     Column("timed", BigInteger, nullable=False),
     Column("latency_sum", BigInteger, nullable=False),
-    Column("counts", Text, nullable=False),
+    Column("counts", CompressedText, nullable=False),
 )
 
 # What is usual for each model of a connection. `state` is its `Detector` in JSON.

@@ -15,7 +15,14 @@ import msgspec
 from sqlalchemy import Connection, CursorResult, LargeBinary, Table
 
 from tellwhy_services.store.database import execute_with_commit, take_numbers
-from tellwhy_services.store.schema import JsonText, events, json_text, spans
+from tellwhy_services.store.schema import (
+    CompressedText,
+    JsonText,
+    compressed,
+    events,
+    json_text,
+    spans,
+)
 
 # SQLite allows a statement 32,766 parameters.
 _ROWS_PER_STATEMENT = 512
@@ -96,6 +103,9 @@ def _overwriting(keys: Sequence[str], names: Collection[str]) -> str:
 def _insert(
     db: Connection, table: Table, rows: Rows, on_conflict: str, *, may_repeat: bool = True
 ) -> None:
+    for name in rows[0] if rows else ():
+        if isinstance(table.c[name].type, CompressedText):
+            rows = [{**row, name: compressed(row[name])} for row in rows]
     if db.dialect.name == "sqlite":
         for at in range(0, len(rows), _ROWS_PER_STATEMENT):
             some = rows[at : at + _ROWS_PER_STATEMENT]
@@ -151,7 +161,9 @@ def _insert_from_json(
 def _as_json(table: Table, rows: Rows) -> str:
     """As `json_populate_recordset` reads it."""
     encoders: dict[str, Callable[[Any], str | None]] = {
-        name: _bytea_text for name in rows[0] if isinstance(table.c[name].type, LargeBinary)
+        name: _bytea_text
+        for name in rows[0]
+        if isinstance(table.c[name].type, LargeBinary | CompressedText)
     }
     encoders |= dict.fromkeys(_nested(table, rows[0]), json_text)
     if encoders:
