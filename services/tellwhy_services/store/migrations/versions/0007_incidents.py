@@ -36,7 +36,7 @@ def upgrade() -> None:
         sa.Column("covered", sa.BigInteger(), nullable=False),
         sa.Column("timed", sa.BigInteger(), nullable=False),
         sa.Column("latency_sum", sa.BigInteger(), nullable=False),
-        sa.Column("counts", sa.Text(), nullable=False),
+        sa.Column("counts", sa.LargeBinary(), nullable=False),
     )
     op.create_table(
         "detectors",
