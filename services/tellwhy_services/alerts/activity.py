@@ -121,6 +121,7 @@ class Activity(Struct, omit_defaults=True):
         failing.lasting += news.lasting
         failing.imported += news.imported
         failing.count += news.count
+        failing.side = failing.side and news.side
 
     def merge(self, news: "Activity") -> None:
         for work, served in news.served.items():
@@ -180,6 +181,10 @@ class Activities(dict[Subject, Activity]):
                 self[subject].add_success(work, fact)
             else:
                 self[subject].add_failures(work, fact)
+        if record.connection and record.calls and (record.code or record.cancelled):
+            # It has been called, even if it was not at fault.
+            subject = "connection", record.connection
+            self.setdefault(subject, Activity(subject))
 
     def take_back(self, record: RequestRecord) -> list[_Fact]:
         """Removes a record that was added, and gives the parts of it that were not found."""
