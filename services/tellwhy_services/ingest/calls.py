@@ -68,7 +68,7 @@ def attempts_in(work: Work, judge: Judge) -> list[Attempt]:
     return [_attempt(one, work, judge) for one in found]
 
 
-def is_litellms_refusal(span: Row, judge: Judge) -> bool:
+def _is_refusal(span: Row, judge: Judge) -> bool:
     """LiteLLM marks a request that it refused by itself as a call too."""
     if LITELLM_CALL_ID not in span["attributes"] or not span["failed"]:
         return False
@@ -82,16 +82,13 @@ def _call_spans(work: Work, judge: Judge) -> list[_CallSpan]:
     nearest: dict[str, _CallSpan] = {}
     for span in work.spans:
         outer, mark = nearest.get(span["parent_id"]), mark_of(span)
-        if (
-            mark
-            and not (outer and outer.mark is Mark.OURS)
-            and not is_litellms_refusal(span, judge)
-        ):
-            # After a fallback, LiteLLM leaves the first error on the span above the served call.
-            is_fallback = outer and span["name"] == LITELLM_SERVED and outer.span["failed"]
-            if outer and is_fallback:
+        if outer and span["name"] == LITELLM_SERVED:
+            # After a fallback, LiteLLM leaves the first call's error on the span above this one.
+            if outer.span["failed"] and outer.mark is Mark.SDK:
                 outer.span = outer.span | {"duration_s": max(span["time"] - outer.span["time"], 0)}
-            found.append(outer := _CallSpan(span, mark, None if is_fallback else outer))
+                found.append(_CallSpan(span, Mark.SDK))
+        elif mark and not (outer and outer.mark is Mark.OURS) and not _is_refusal(span, judge):
+            found.append(outer := _CallSpan(span, mark, outer))
         elif outer and span["failed"] and not outer.failed_below and error_of(span).message:
             outer.failed_below = span
         if outer:
@@ -179,7 +176,7 @@ def _attempt(found: _CallSpan, work: Work, judge: Judge) -> Attempt:
         facts.output_tokens,
     )
     if _was_abandoned(call, found, error, work):
-        waited = seconds(attributes.get("tellwhy.silent_s"))
+        waited = seconds(attributes.get(names.SILENT_S))
         if waited is None and call.first_output_s is None and not (call.status and call.stream):
             waited = call.duration_s
         return Attempt(replace(call, outcome="abandoned", silent_s=waited), span)
@@ -191,7 +188,7 @@ def failed_call(call: Call, error: SpanError, span: Row, judge: Judge) -> Call:
     verdict, transport_code = judge.verdict(
         "provider", error, stated=attributes, own_key=call.own_key, model=call.model
     )
-    source = attributes.get("tellwhy.error.source")
+    source = attributes.get(names.ERROR_SOURCE)
     if source not in _SOURCES:
         has_begun = not error.status and (call.status or call.first_output_s is not None)
         source = "stream" if has_begun else "response" if verdict.basis else "transport"
@@ -233,7 +230,7 @@ def _with_outer_error(
 def _was_abandoned(call: Call, found: _CallSpan, error: SpanError | None, work: Work) -> bool:
     attributes = found.span["attributes"]
     if found.mark is Mark.OURS:
-        return bool(attributes["tellwhy.call.outcome"] == "abandoned")
+        return bool(attributes[names.CALL_OUTCOME] == "abandoned")
     if is_true(attributes.get(names.CANCELLED)) or (error and error.is_cancellation):
         return True
     if not work.hung_up or call.time + call.duration_s < end_of(work.root) - _HANG_UP_TOLERANCE_S:

@@ -31,7 +31,6 @@ _OPERATIONS = {
     "aresponses": "chat",
     "responses": "chat",
     "anthropic_messages": "chat",
-    "generate_content": "chat",
     "atext_completion": "text_completion",
     "aembedding": "embeddings",
     "embedding": "embeddings",
@@ -47,7 +46,7 @@ _AI_SDK_OPERATIONS = {
     "doEmbed": "embeddings",
     "doRerank": "rerank",
 }
-_MARKS = frozenset((_OPERATION, _MODEL, "ai.operationId", *_OPERATION_OF_KIND))
+_MARKS = frozenset((_OPERATION, "llm.request.type", "ai.operationId", *_OPERATION_OF_KIND))
 # Azure, Gemini and Bedrock, whose paths are not those of a protocol of ours.
 _OTHER_CALL_PATH = re.compile(
     r"(?:(/embeddings|[eE]mbedContents?)|/chat/completions|[gG]enerateContent|[rR]awPredict"
@@ -87,7 +86,7 @@ class CallFacts(msgspec.Struct, gc=False):
 
 def mark_of(span: Row) -> Mark | None:
     attributes = span["attributes"]
-    if "tellwhy.call.outcome" in attributes:
+    if names.CALL_OUTCOME in attributes:
         return Mark.OURS
     # LiteLLM describes its call on whichever span is current, the server's included.
     if span["kind"] in ("server", "consumer") and LITELLM_CALL_ID not in attributes:
@@ -96,6 +95,9 @@ def mark_of(span: Row) -> Mark | None:
         return Mark.SDK
     if not _MARKS.isdisjoint(attributes):
         return Mark.SDK if _marked_operation(attributes) else None
+    # Older conventions name no operation. A model alone is also on spans that only route.
+    if _MODEL in attributes and (span["kind"] == "client" or "gen_ai.system" in attributes):
+        return Mark.SDK
     return Mark.HTTP if is_http_client(span) and _called_operation(attributes) else None
 
 
@@ -135,6 +137,8 @@ def facts_of(span: Row) -> CallFacts:
         _read_langfuse(span, facts)
     elif "ai.operationId" in attributes:
         _read_ai_sdk(span, facts)
+    elif span["name"] == LITELLM_SERVED:
+        _read_litellm_answer(attributes, facts)
     if span["events"] and waited is None:
         times = (event["time"] for event in span["events"] if event["name"] in _FIRST_OUTPUT_EVENTS)
         facts.first_output_at = min(times, default=facts.first_output_at)
@@ -166,7 +170,7 @@ def _marked_operation(attributes: Attributes) -> str | None:
         return _AI_SDK_OPERATIONS.get(str(attributes["ai.operationId"]).rpartition(".")[2])
     if named := name_in(attributes, _OPERATION, "llm.request.type"):
         return None if named in _NOT_CALLS else _OPERATIONS.get(named, named)
-    return "chat" if _MODEL in attributes and "tellwhy.call.outcome" not in attributes else None
+    return None
 
 
 def _called_operation(attributes: Attributes) -> str | None:
@@ -230,6 +234,14 @@ def _read_ai_sdk(span: Row, facts: CallFacts) -> None:
     facts.input_tokens = facts.input_tokens or number_in(attributes, "ai.usage.tokens")
     if (waited_ms := seconds(attributes.get("ai.response.msToFirstChunk"))) is not None:
         facts.first_output_at = span["time"] + waited_ms / 1000
+
+
+def _read_litellm_answer(attributes: Attributes, facts: CallFacts) -> None:
+    """By default this may be a success's only span. It has `llm.PROVIDER.FIELD` for each field."""
+    provider = next((name.split(".")[1] for name in attributes if name.startswith("llm.")), None)
+    model = name_in(attributes, f"llm.{provider}.model", f"llm.{provider}.modelVersion")
+    facts.provider = None if provider == "None" else provider
+    facts.model = model and _SNAPSHOT_DATE.sub("", model)
 
 
 def _json_object(text: object) -> Attributes:

@@ -19,12 +19,13 @@ _CAUSES = frozenset(Cause)
 _SCOPES = frozenset(Scope)
 _BASES = ("field", "wording", "status")
 _FAULTS = ("customer", "operator", "upstream")
-_STATUS_ATTRIBUTES = ("litellm.provider.error.code", "error.code", "http.response.status_code")
+# LiteLLM puts either the provider's status or its code in these.
+_CODE_ATTRIBUTES = ("litellm.provider.error.code", "error.code")
 _STATUS_IN_TEXT = re.compile(r"""(?:^(?=\d+ )|code:? |status:? |error ['"]|HTTP )([45]\d\d)\b""")
 # The AI SDK records no status, and has only its reason phrase for a response with no error in it.
 _STATUS_OF_PHRASE = {status.phrase: status.value for status in HTTPStatus if status >= 400}
 _SDK_ERROR = re.compile(
-    r"(?:openai|anthropic|litellm\.exceptions|google\.genai)\.|AI_(?:API|Retry)"
+    r"(?:openai|anthropic|litellm\.exceptions|google\.genai)\.(?!Budget)|AI_(?:API|Retry)"
 )
 _HTTP_CLIENT_ERROR = re.compile(r"(?:httpx2?|requests|aiohttp)\.")
 _CANCELLATION = re.compile(
@@ -44,6 +45,8 @@ class SpanError(NamedTuple):
     status: int | None = None
     type: str = ""
     message: str = ""
+    # The provider's own, such as `insufficient_quota`.
+    code: str | None = None
 
     @property
     def detail(self) -> str | None:
@@ -80,7 +83,9 @@ def error_of(span: Row) -> SpanError:
     kind = name_in(exception, "exception.type") or name_in(attributes, names.ERROR_TYPE) or ""
     if kind.isdecimal() or kind in CODES:
         kind, message = "", None if message == kind else message
-    error = SpanError(number_in(attributes, *_STATUS_ATTRIBUTES), kind, message or "")
+    code = name_in(attributes, *_CODE_ATTRIBUTES) or ""
+    status = number_in(attributes, *_CODE_ATTRIBUTES, "http.response.status_code")
+    error = SpanError(status, kind, message or "", code if code.isidentifier() else None)
     if not 400 <= (error.status or 0) < 600:
         error = error._replace(status=None)
     if error.message in _STATUS_OF_PHRASE:
@@ -132,7 +137,7 @@ class Judge:
         """
         reason = _one_of(stated, names.ERROR_REASON, REASONS)
         diagnosis = self.diagnosis(error, model) if error and not reason else None
-        transport_code = name_in(stated, "tellwhy.error.transport_code") or (
+        transport_code = name_in(stated, names.ERROR_TRANSPORT_CODE) or (
             diagnosis.transport_code if diagnosis else None
         )
         evidence = Evidence(
@@ -152,7 +157,7 @@ class Judge:
 
     def _diagnose_uncached(self, error: SpanError, model: str | None) -> Diagnosis:
         return diagnose_text(
-            error.message, error.type, error.status, rules=self._rules, model=model
+            error.message, error.code or error.type, error.status, rules=self._rules, model=model
         )
 
 
@@ -163,9 +168,9 @@ def _names_amount(message: str, amount: object) -> bool:
 def _as_stated(verdict: Verdict, stated: Attributes) -> Verdict:
     """Our library sends its whole verdict, which rests on more evidence than its span holds."""
     return verdict._replace(
-        fault=_one_of(stated, "tellwhy.error.fault", _FAULTS) or verdict.fault,
-        lasting=is_true(stated.get("tellwhy.error.lasting", verdict.lasting)),
-        scope=Scope(_one_of(stated, "tellwhy.error.scope", _SCOPES) or verdict.scope),
+        fault=_one_of(stated, names.ERROR_FAULT, _FAULTS) or verdict.fault,
+        lasting=is_true(stated.get(names.ERROR_LASTING, verdict.lasting)),
+        scope=Scope(_one_of(stated, names.ERROR_SCOPE, _SCOPES) or verdict.scope),
         basis=_one_of(stated, names.ERROR_BASIS, _BASES),
     )
 

@@ -73,7 +73,7 @@ class RecordMaker:
             inference=outcome.pop("inference", False) or operation is not None,
             operation=operation,
             account_id=name_in(known, *self.account_keys),
-            key_id=name_in(known, "tellwhy.key_id"),
+            key_id=name_in(known, names.KEY_ID),
             connection=last.connection or name_in(known, names.CONNECTION),
             own_key=last.own_key or is_true(known.get(names.OWN_KEY)),
             model=last.model or name_in(known, "gen_ai.request.model"),
@@ -118,9 +118,8 @@ class RecordMaker:
             return _of_call(unrecovered)
         span, error = _own_error(work, failed)
         if error.is_from_sdk or (error.is_from_http_client and work.operation and not last):
-            if LITELLM_CALL_ID not in work.attributes:
-                attempts.append(self._implied_call(work, span, error))
-                return _of_call(attempts[-1])
+            attempts.append(self._implied_call(work, span, error))
+            return _of_call(attempts[-1])
         return self._without_failed_call(work, span, error, was_served=bool(last))
 
     def _as_stated(self, work: Work, span: Row, last: Attempt | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from tellwhy._internal import CapExhausted, RequestRecord, to_wire
+from tellwhy._internal import attributes as names
 from tellwhy_services.background import repeat
 from tellwhy_services.ingest.values import is_true
 from tellwhy_services.ingest.work import Work, children_of, with_descendants
@@ -24,8 +25,7 @@ _INTERVAL_S = 1
 # For what was received just before a restart.
 _LOOK_BACK_S = 3600
 _PER_TRANSACTION = 200
-_LIMIT_ATTRIBUTES = ("tellwhy.limit_usd", "metadata.user_api_key_max_budget")
-_TRIALING_ATTRIBUTE = "tellwhy.trialing"
+_LIMIT_ATTRIBUTES = (names.LIMIT_USD, "metadata.user_api_key_max_budget")
 _GUESSES = ("status", "conflict")
 
 
@@ -73,14 +73,12 @@ def _cap_event(record: RequestRecord, trace: Sequence[Row]) -> Row:
     root = next((span for span in trace if span["span_id"] == record.span_id), None)
     known = Work(with_descendants(root, children_of(trace))).attributes if root else {}
     limit_usd = next(filter(_is_amount, map(known.get, _LIMIT_ATTRIBUTES)), None)
-    event = CapExhausted(limit_usd=limit_usd, trialing=is_true(known.get(_TRIALING_ATTRIBUTE)))
+    event = CapExhausted(limit_usd=limit_usd, trialing=is_true(known.get(names.TRIALING)))
     # A late span can change the record's id and its root, but not its failed call.
     source = record.calls[-1].time if record.calls else record.span_id or record.id
     event_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{record.trace_id}-{source}")
     # The record of a job's retry is stored under another id than the one that its service knows.
-    is_retry = "tellwhy.work" in known and record.client_request_id == known.get(
-        "tellwhy.request_id"
-    )
+    is_retry = names.WORK in known and record.client_request_id == known.get(names.REQUEST_ID)
     request_id = record.client_request_id if is_retry else record.id
     wire = to_wire(event, account_id=record.account_id, request_id=request_id)
     return wire | {"id": str(event_id), "time": iso(_ended(record))}

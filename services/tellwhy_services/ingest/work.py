@@ -15,7 +15,6 @@ from tellwhy_services.store.rows import Row
 
 Children = dict[str, list[Row]]
 
-_WORK = "tellwhy.work"
 # nginx, Traefik, Kong and Caddy use 499, and AWS's load balancer 460.
 _HANG_UP_STATUSES = (499, 460)
 _GRPC_CANCELLED = 1
@@ -109,7 +108,7 @@ def end_of(span: Row) -> float:
 
 
 def _is_boundary(span: Row) -> bool:
-    return span["kind"] in ("server", "consumer") or _WORK in span["attributes"]
+    return span["kind"] in ("server", "consumer") or names.WORK in span["attributes"]
 
 
 def _split_off(root: Row, children: Children, roots: list[Row]) -> list[Row]:
@@ -142,7 +141,7 @@ def _without_calls_to_servers(spans: list[Row], callers: set[str]) -> list[Row]:
 
 def _is_same_job(root: Row, consumer: Row) -> bool:
     """A task queue's instrumentation and `tellwhy.job` each open a span for one task."""
-    is_ours = _WORK in consumer["attributes"], _WORK in root["attributes"]
+    is_ours = names.WORK in consumer["attributes"], names.WORK in root["attributes"]
     return bool(
         root["kind"] == "consumer"
         and root["service"] == consumer["service"]
