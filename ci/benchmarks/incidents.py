@@ -153,7 +153,7 @@ def busy_second(at: float, chance: random.Random, rate: int, failing: float) -> 
 def cost(rate: int, database_url: str | None) -> None:
     """The job runs as often as it would in a server. Only the clock is made up."""
     chance, start = random.Random(0), time.time() // 60 * 60 - 3600
-    print_head("Traffic", "The job, of a core", "Counting, of a core", "Counts for a week")
+    print_head("Traffic", "The job, of a core", "Counting them, of a core", "Counts of a week")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tellwhy.toml")
         path.write_text(f'database_url = "{database_url}"' if database_url else "")

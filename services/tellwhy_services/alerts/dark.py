@@ -23,12 +23,16 @@ _PAUSE_RATIO = 4
 
 
 class Spell(NamedTuple):
-    """The uncleared failures of one work. With `ended_at`, their cause is over."""
+    """The uncleared failures of one work. With `ended_at`, their cause is over.
+
+    Lasting failures that a success elsewhere has `disproved` count only while they go on.
+    """
 
     work: str
     streak: Streak
     imported: bool = False
     ended_at: float | None = None
+    disproved: bool = False
 
     def is_dark(self, now: float, dark_after_s: float) -> bool:
         """A caller may stop trying after a lasting failure, so only the others must go on."""
@@ -48,22 +52,23 @@ def spells(
             failing.lasting.after(cleared_until),
             failing.passing.after(cleared_until),
         )
-        if lasting and _is_disproved(activity, work, lasting.worst, connections):
-            lasting, passing = Streak(), passing + Streak(lasting.bursts, lasting.latest)
+        if disproved := bool(lasting) and _is_disproved(activity, work, lasting.worst, connections):
+            lasting = Streak(lasting.bursts, lasting.latest)
         # Nobody knows what came between a file's last failure and a live one.
         imported = Streak() if has_live else failing.imported.after(cleared_until)
         ended_at = max(failing.ended_at, activity.mended_at)
         for streak in filter(None, (lasting, passing, imported)):
             rest = streak.after(ended_at)
             current = _without_strays(rest or streak, dark_after_s)
-            found.append(Spell(work, current, streak is imported, None if rest else ended_at))
+            flags = streak is imported, None if rest else ended_at, disproved and streak is lasting
+            found.append(Spell(work, current, *flags))
     return found
 
 
 def _is_disproved(
     activity: Activity, work: str, failure: StreakFailure, connections: Mapping[Subject, Activity]
 ) -> bool:
-    """Whether a later success shows that a lasting failure need not last, so that it must recur."""
+    """Whether a later success shows that a lasting failure no longer keeps the account out."""
     if failure.code == Code.KEY_INVALID and ON_OWN_KEY not in work:
         # The account has moved to another key, as after a rotation.
         return activity.cleared_until(without_key(work)) > failure.at
@@ -112,24 +117,21 @@ def end_spells(
     now: float,
     dark_after_s: float,
 ) -> bool:
-    """Ends those whose incident is resolved, or that the account has given up. True if any was.
-
-    It also forgets old failures that are not dark.
-    """
-    any_ended = False
+    """Ends those whose cause is over, and says whether any was. It also forgets old strays."""
     dark = {spell.work for spell in found if spell.is_dark(now, dark_after_s)}
-    for work, streak, _, ended_at in found:
+    any_ended = False
+    for spell in (one for one in found if one.ended_at is None):
+        failing, streak = activity.failing[spell.work], spell.streak
+        has_stopped = spell.disproved and now - streak.until >= dark_after_s
         has_moved_on = (activity.last_success_at or 0) - streak.until > FORGET_AFTER_S
-        if not ended_at and (
-            explanation(streak.worst, resolved) or (work in dark and has_moved_on)
-        ):
-            activity.failing[work].ended_at, any_ended = now, True
+        if has_stopped and streak.worst.code == Code.KEY_INVALID:
+            # Its other key is served, so it has called since.
+            failing.lasting, any_ended = Streak(), True
+        elif has_stopped or has_moved_on or explanation(streak.worst, resolved):
+            failing.ended_at, any_ended = now, True
     for work, failing in list(activity.failing.items()):
-        if (
-            work not in dark
-            and not activity.alert
-            and now - _last_change(failing, activity) > FORGET_AFTER_S
-        ):
+        is_old = now - _last_change(failing, activity) > FORGET_AFTER_S
+        if is_old and work not in dark and not activity.alert:
             del activity.failing[work]
     return any_ended
 

@@ -247,7 +247,3 @@ def _view(view: type[_View], settings: Settings, incident: Incident, **more: Any
         usual_first_output_s=incident.usual_first_output_s,
         **more,
     )
-
-
-def incidents_among(*_: object) -> list[Any]:
-    return []

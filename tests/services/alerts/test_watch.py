@@ -251,6 +251,25 @@ def test_a_busy_account_recovers_despite_its_usual_few_failures(settings, sqlite
     assert [name for _, name in raised] == [DARK, RECOVERED]
 
 
+@pytest.mark.parametrize("failures", [1, 20])
+@pytest.mark.parametrize("mend", ["it moves to its new key", "the connection serves another"])
+def test_a_lasting_failure_is_over_once_it_is_disproved_and_has_stopped(
+    settings, sqlite_store, mend, failures
+):
+    times, moves = range(T, T + failures * MINUTE, MINUTE), "new key" in mend
+    records = [
+        refused(at, "rotated_key", key_id="old")
+        if moves
+        else refused(at, "wrong_path", connection="main")
+        for at in times
+    ]
+    records.append(called(T + 21 * MINUTE, "a" if moves else "b", key_id="new"))
+    raised = play(settings, sqlite_store, records, T + 45 * MINUTE, step=150)
+    assert [name for _, name in raised] == [DARK, RECOVERED]
+    assert events(sqlite_store)[1]["properties"]["served"] == moves
+    assert dark(settings, sqlite_store, T + HOUR) == []
+
+
 def test_a_mended_account_is_over_and_a_removed_one_is_forgotten(settings, sqlite_store):
     store, now, status = sqlite_store, time.time(), StatusCache(sqlite_store)
     mended, removed = (add_account(settings, store)[0].id for _ in range(2))
