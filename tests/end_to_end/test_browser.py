@@ -312,7 +312,7 @@ def test_from_the_overview_through_an_incident_to_its_accounts_and_its_end(
             page.get_by_label("Admin token").fill(token)
             with page.expect_navigation():
                 page.keyboard.press("Enter")
-            expect(page.get_by_role("alert")).to_have_count(token != ADMIN_TOKEN)
+            expect(page.get_by_role("alert")).to_have_count(int(token != ADMIN_TOKEN))
         expect(page.locator(".acknowledged")).to_contain_text(f"Ann is on it {MARKUP}")
 
         follow(page, "The provider is overloaded", "#samples")

@@ -17,7 +17,7 @@ from tellwhy_services.cli.output import BAD, GOOD, QUIET, WARN, text
 from tellwhy_services.queries import formatting
 from tellwhy_services.queries.pastes import MAX_PASTE_LENGTH
 from tellwhy_services.queries.search import explain
-from tellwhy_services.queries.span_tree import most_telling
+from tellwhy_services.queries.span_tree import most_relevant
 from tellwhy_services.queries.views import Matches, RequestSummary, Span, Story, as_json
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
@@ -97,6 +97,9 @@ def print_story(story: Story) -> None:
     _section("Spans", _span_rows(story.spans), story.more_spans)
     _section("Logs", _log_rows(story), story.more_logs)
     _section("Events", _event_rows(story))
+    if story.same_id:
+        output.console().print(text("\nOther requests came with the same id:", WARN))
+        print_requests(story.same_id)
     if story.other_spans or story.other_logs:
         rest = "\nThe trace also holds another call's spans or logs, which --json gives."
         output.console().print(text(rest, QUIET))
@@ -199,7 +202,7 @@ def _attempt_rows(story: Story) -> Iterator[list[Text]]:
 
 
 def _span_rows(spans: Sequence[Span]) -> Iterator[list[Text]]:
-    shown = most_telling(spans, _MAX_SPANS)
+    shown = most_relevant(spans, _MAX_SPANS)
     for span, branch in zip(shown, _branches(shown), strict=True):
         yield [
             Text.assemble(text(branch, QUIET), _line(span.name, 60)),
@@ -214,7 +217,7 @@ def _span_rows(spans: Sequence[Span]) -> Iterator[list[Text]]:
 
 
 def _branches(spans: Sequence[Span]) -> list[str]:
-    """Read from the end, where it is known at which depths a later sibling follows."""
+    """The tree's lines. Built in reverse, because each depends on whether a sibling follows."""
     branches: list[str] = []
     followed: set[int] = set()
     for span in reversed(spans):

@@ -61,6 +61,12 @@ class Access:
         }
         if len(set(self._tokens.values())) < len(self._tokens):
             raise SetupError("inspector: two of its tokens are the same. Give each its own.")
+        grpc = section.grpc_listen
+        if grpc and not is_loopback(grpc.host) and Right.INGEST not in self._tokens:
+            raise SetupError(
+                "inspector.grpc_listen: it can be reached from other machines, and has no token. "
+                f"Set {self._variables[Right.INGEST]} to a long random value, or use 127.0.0.1."
+            )
         if self._exposed and not self._tokens:
             raise SetupError(
                 "inspector: it can be reached from other machines, and has no token. Set "

@@ -1,4 +1,4 @@
-"""The inspector as one ASGI app: its routes, and the check that stands before them."""
+"""The inspector as one ASGI app: its routes, and the access check."""
 
 import time
 

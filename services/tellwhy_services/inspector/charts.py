@@ -9,7 +9,7 @@ from tellwhy import Code
 from tellwhy_services.queries.calls import CallsInPeriod
 from tellwhy_services.queries.incident_details import IncidentDetails
 from tellwhy_services.queries.overview import Overview, Period
-from tellwhy_services.queries.span_tree import most_telling
+from tellwhy_services.queries.span_tree import most_relevant
 from tellwhy_services.queries.views import Span
 
 _MAX_SPANS = 300
@@ -125,7 +125,7 @@ def _ticks(start: float, periods: int, period_s: int) -> list[str]:
 
 def waterfall(*trees: Sequence[Span]) -> list[list[WaterfallRow]]:
     """The rows of each tree. The first tree sets the scale, unless a later one reaches further."""
-    shown = [most_telling(spans, _MAX_SPANS) for spans in trees]
+    shown = [most_relevant(spans, _MAX_SPANS) for spans in trees]
     rows = []
     for count, spans in enumerate(shown, 1):
         so_far = [span for tree in shown[:count] for span in tree]

@@ -127,7 +127,7 @@ class _Pages:
         )
 
     async def paste(self, request: Request) -> Response:
-        # The form posts, because what people paste can hold a key, and addresses are kept.
+        # POST, because a paste can hold a key, and URLs end up in history and logs.
         pasted = (await read_form(request)).get("q", "")
         return await run_in_threadpool(self._search, request, pasted)
 
@@ -285,7 +285,7 @@ def _sign_in_page(
 
 
 def _kept(pasted: str) -> str:
-    """The paste as it is given back, for another try."""
+    """The paste, scrubbed, to refill the search box."""
     return " ".join(scrub(pasted[: MAX_PASTE_LENGTH + 1]).split())
 
 

@@ -82,7 +82,7 @@ def _shown(value: object) -> object:
 
 def _as_text(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    # A traceback names its exception at the end.
+    # The middle is cut, because a traceback names its exception at the end.
     half = _MAX_VALUE_LENGTH // 2
     return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:half]} … {text[-half:]}"
 

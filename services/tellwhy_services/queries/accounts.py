@@ -49,7 +49,7 @@ def shown(account: Account) -> dict[str, Any]:
 def list_accounts(
     settings: Settings, store: Store, part: str, after: str, limit: int
 ) -> views.AccountPage:
-    """For programs that manage accounts, so only those that they can manage."""
+    """Only the gateway's own accounts, not those known from received spans."""
     with store.read() as db:
         named = [(sort_key(one.name), one.id) for one in accounts_named(db, part) if one.name]
     start = sort_key(after)

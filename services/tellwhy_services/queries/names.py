@@ -19,7 +19,7 @@ def accounts_named(db: Connection, part: str, *, exact_only: bool = False) -> li
 
     An account whose whole id or name is `part` comes first. With `exact_only`, it hides the rest.
     """
-    # Compared here, because SQLite knows the case of ASCII letters only.
+    # Matched in Python, because SQLite folds the case of ASCII letters only.
     registered = select(accounts.c.id, accounts.c.name).where(accounts.c.name.is_not(None))
     # `activity` has those of release 234a4a4 until the alert job moves them to `streaks`.
     unregistered = (
@@ -60,6 +60,6 @@ def fold(text: str) -> str:
 
 
 def _searchable(account_id: str, wanted: str) -> str:
-    """A short word, such as "ada", is in many a random id by chance."""
+    """Short words skip our random ids, where "ada" would match by chance."""
     folded = fold(account_id)
     return folded if len(wanted) >= 6 or not folded.startswith("acct_") else ""

@@ -1,4 +1,4 @@
-"""One page of a list that grows at its top, so that new rows shift nothing on later pages."""
+"""Keyset pagination, so that new rows shift nothing on later pages."""
 
 import re
 from collections.abc import Sequence

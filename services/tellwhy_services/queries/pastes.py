@@ -11,7 +11,7 @@ from tellwhy_services.errors import InputError
 
 MAX_PASTE_LENGTH = 20_000
 # Fewer digits than this match by chance, even in a small store.
-MIN_TELLING_LENGTH = 6
+MIN_LIKELY_LENGTH = 6
 # Our lists print this much of an id.
 PRINTED_LENGTH = 8
 _MIN_PART_LENGTH = 4
@@ -55,7 +55,7 @@ _JSON_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
 
 
 class IdPart(NamedTuple):
-    """An id that `begins` and `ends` so. Either may be empty."""
+    """A prefix and a suffix of an id. Either may be empty."""
 
     begins: str
     ends: str
@@ -78,7 +78,7 @@ class SearchTerms:
     parts: list[IdPart]
 
     @property
-    def tells_of_a_timeout(self) -> bool:
+    def has_timeout_error(self) -> bool:
         """A client that was answered with a status did not time out."""
         return bool(_TIMEOUT_ERROR.search(self.whole)) and not _HTTP_ERROR.search(self.whole)
 
@@ -116,13 +116,13 @@ def parse_paste(pasted: str) -> SearchTerms:
 
 
 def only_words(text: str) -> str:
-    """What is left of a sentence however it was quoted, wrapped or escaped on its way here."""
+    """Lower-case words only, so that quoting, wrapping and JSON escapes do not affect a match."""
     unescaped = _JSON_ESCAPE.sub(lambda found: chr(int(found[1] or "20", 16)), text)
     return " ".join(re.findall(r"\w+", unescaped.casefold()))
 
 
 def _parts_of_uuids(text: str, alone: bool) -> Iterator[IdPart]:
-    """Those that are called an id come first. An order number or a date is none."""
+    """Labelled ones first. Dates, and unlabelled numbers within a text, are skipped."""
     for found in sorted(_PART_OF_UUID.finditer(text), key=lambda found: not found["label"]):
         first = found["first"]
         mixed = re.search("[a-f]", first) and re.search("[0-9]", first)

@@ -49,7 +49,7 @@ NONE = "-"
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """`code` may also be `cancelled`. A name that nothing has is taken as a part, in any case."""
+    """`code` may also be `cancelled`. A name with no exact match is matched as a substring."""
 
     code: str | None = None
     cause: str | None = None
@@ -82,6 +82,7 @@ def list_failures(
         on_connection = None
         if wanted.connection and wanted.connection != NONE and not wanted.code:
             on_connection = _with_labels(db, failed_calls, wanted, true())
+            on_connection.append(failed_calls.c.time >= (wanted.since or 0))
             ids = select(failed_calls.c.request_id).where(*on_connection)
             failed = select(requests.c.id).where(*own, *conditions).correlate(None)
             own = [requests.c.id.in_(union(ids, failed))]
@@ -141,7 +142,14 @@ def summary_of_story(story: Story) -> RequestSummary:
 
 
 def outcome_of(record: Record | RequestRecord) -> Outcome:
-    return "failed" if record.code else "cancelled" if record.cancelled else "succeeded"
+    """Work that made no model call can end in an HTTP error and have no code."""
+    if record.code:
+        return "failed"
+    return "cancelled" if record.cancelled else "failed" if _is_error(record) else "succeeded"
+
+
+def _is_error(record: Record | RequestRecord) -> bool:
+    return (record.status or 0) >= 400
 
 
 def in_one_line(record: Record | RequestRecord) -> str:
@@ -149,6 +157,8 @@ def in_one_line(record: Record | RequestRecord) -> str:
         return advice.summary(record.code, record.cause, record.reason, record.transport_code)
     if record.cancelled:
         return f"The caller hung up after {formatting.duration(record.duration_s)}"
+    if _is_error(record):
+        return f"The service answered {record.status}, and no model call failed"
     return "The request succeeded"
 
 
@@ -209,5 +219,5 @@ def _of_account(db: Connection, who: str) -> Condition:
         ids = [who]
     elif not (ids := [account.id for account in accounts_named(db, who, exact_only=True)]):
         raise NotFound(f'No account has "{who}" in its id or name.')
-    # As an expression it has no index, so only failures are read and not the accounts' successes.
+    # `+ ""` keeps the planner off the account index, which would also read every success.
     return is_among(db, requests.c.account_id + "", ids)

@@ -11,7 +11,7 @@ from sqlalchemy import Column, Connection, and_, func, or_, select
 from tellwhy import scrub
 from tellwhy_services.queries.names import accounts_named
 from tellwhy_services.queries.pastes import (
-    MIN_TELLING_LENGTH,
+    MIN_LIKELY_LENGTH,
     PRINTED_LENGTH,
     IdPart,
     SearchTerms,
@@ -68,7 +68,7 @@ class _Strength(IntEnum):
 
 
 class _SearchResult(NamedTuple):
-    """`query` finds the same again. The store holds all of its text, so it has no secret."""
+    """`query` repeats the search. It is made of stored text, so it is safe in a URL."""
 
     ids: list[str]
     matched: str
@@ -129,7 +129,7 @@ def _matches(
         query=terms.whole if named else found.query if found else None,
         accounts=named[:_MAX_ACCOUNTS],
         total_accounts=len(named),
-        client_timeout=terms.tells_of_a_timeout and (not found or found.query == _TIMEOUT_QUERY),
+        client_timeout=terms.has_timeout_error and (not found or found.query == _TIMEOUT_QUERY),
     )
 
 
@@ -217,7 +217,7 @@ def _loose_searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResul
         yield from _by_ends(db, part)
     for part in terms.parts:
         yield from _by_middle(db, part, foreign=" " not in terms.whole)
-    if terms.tells_of_a_timeout and not terms.has_whole_id:
+    if terms.has_timeout_error and not terms.has_whole_id:
         matched = "These are the latest requests whose callers hung up."
         yield _SearchResult(_latest(db, CANCELLED), matched, _TIMEOUT_QUERY, Certainty.CHANCE)
 
@@ -263,7 +263,7 @@ def _by_foreign_id(db: Connection, ids: list[str], certainty: Certainty) -> Iter
 
 
 def _by_trace(db: Connection, beginning: str) -> _SearchResult:
-    """A trace in which no span has a request id stands for itself."""
+    """For a trace in which no span has a request id, the result is the trace id."""
     traces = _distinct(db, spans.c.trace_id, _begins(spans.c.trace_id, beginning))
     carrying = and_(spans.c.trace_id.in_(traces), spans.c.request_id.is_not(None))
     ids = (
@@ -284,7 +284,7 @@ def _by_part(db: Connection, part: IdPart) -> _SearchResult:
         beginnings = (_begins(column, one) for one in spelled)
         endings = {part.ends, with_hyphens(part.ends, at_end=True)}
         ending = or_(*(column.endswith(one, autoescape=True) for one in endings))
-        return and_(or_(*beginnings), ending) if part.begins else _scanning(ending)
+        return and_(or_(*beginnings), ending) if part.begins else _by_index_scan(ending)
 
     ids = _latest(db, fits(requests.c.id))
     if part.begins:
@@ -295,10 +295,10 @@ def _by_part(db: Connection, part: IdPart) -> _SearchResult:
 
 
 def _by_middle(db: Connection, part: IdPart, foreign: bool) -> Iterator[_SearchResult]:
-    if all(part) or len(text := "".join(part)) < MIN_TELLING_LENGTH:
+    if all(part) or len(text := "".join(part)) < MIN_LIKELY_LENGTH:
         return
     certainty = min(_certainty(part), Certainty.LIKELY)
-    ids = _latest(db, _scanning(requests.c.id.contains(text.lower(), autoescape=True)))
+    ids = _latest(db, _by_index_scan(requests.c.id.contains(text.lower(), autoescape=True)))
     yield _SearchResult(ids, f"The request id contains {text}.", text, certainty)
     if foreign:
         recent = (
@@ -337,7 +337,7 @@ def _by_sentence(db: Connection, pasted: str) -> _SearchResult:
 def _certainty(part: IdPart) -> Certainty:
     if len(part.begins) >= PRINTED_LENGTH:
         return Certainty.CERTAIN
-    return Certainty.LIKELY if part.digits >= MIN_TELLING_LENGTH else Certainty.CHANCE
+    return Certainty.LIKELY if part.digits >= MIN_LIKELY_LENGTH else Certainty.CHANCE
 
 
 def _story(db: Connection, id_: str) -> Story | None:
@@ -357,8 +357,8 @@ def _latest(db: Connection, where: Condition) -> list[str]:
     return list(db.scalars(query.limit(MAX_MATCHES)))
 
 
-def _scanning(where: Condition) -> Condition:
-    """Reads the index of ids, which is a tenth of the size of the table."""
+def _by_index_scan(where: Condition) -> Condition:
+    """Forces a scan of the id index, which is a tenth of the size of the table."""
     return requests.c.id.in_(select(requests.c.id).where(where).correlate(None))
 
 

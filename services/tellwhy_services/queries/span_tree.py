@@ -1,4 +1,4 @@
-"""Spans put in the order of a tree. Callers shape traces, so any shape must do."""
+"""Spans in tree order. Traces come from outside, so they may have cycles and orphans."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -44,14 +44,17 @@ class Branch(NamedTuple):
     forks: set[str]
 
 
-def branch_of(ordered: Sequence[Span], is_own: Callable[[Span], bool]) -> Branch:
-    """A span that `is_own` passes that on to its descendants, down to another request's id."""
+def branch_of(ordered: Sequence[Span], is_own: Callable[[Span], bool], alias: str | None) -> Branch:
+    """A span that `is_own` passes that on to its descendants, down to another request's id.
+
+    `alias` is a second id of this request.
+    """
     path: list[tuple[Span, bool]] = []
     kept: set[_Key] = set()
     own: set[_Key] = set()
     for span in ordered:
         del path[span.depth :]
-        ours = is_own(span) or bool(path and path[-1][1] and not span.request_id)
+        ours = is_own(span) or bool(path and path[-1][1] and span.request_id in (None, alias))
         path.append((span, ours))
         if ours:
             own.add(_key(span))
@@ -68,8 +71,8 @@ def branch_of(ordered: Sequence[Span], is_own: Callable[[Span], bool]) -> Branch
     return Branch(spans, others, {span.span_id for span in spans if _key(span) in parents})
 
 
-def most_telling(ordered: Sequence[Span], count: int) -> list[Span]:
-    """As many as fit on a screen or a page: the gateway's first, then the failed, then the top."""
+def most_relevant(ordered: Sequence[Span], count: int) -> list[Span]:
+    """At most `count`, preferring the gateway's, then the failed, then the shallowest."""
     ranked = sorted(ordered, key=lambda span: (not span.own, not span.failed, span.depth))
     chosen = set(map(_key, ranked[:count]))
     return [span for span in ordered if _key(span) in chosen]

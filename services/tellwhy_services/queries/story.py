@@ -66,9 +66,16 @@ _SPANS_AROUND = _SPANS_OF_TRACE.where(
 _LOGS = select(logs).order_by(logs.c.own.desc(), logs.c.time).limit(MAX_LOGS + 1)
 _LOGS_OF_TRACE = _LOGS.where(logs.c.trace_id.in_(_TRACES))
 _LOGS_OF_REQUEST = _LOGS.where(
-    logs.c.request_id.in_(_IDS) | (logs.c.trace_id.in_(_TRACES) & logs.c.request_id.is_(None))
+    logs.c.request_id.in_(_IDS)
+    | logs.c.trace_id.in_(_TRACES)
+    & (logs.c.request_id.is_(None) | (logs.c.request_id == bindparam("alias")))
 )
 _ACCOUNT = ACCOUNTS.where(accounts.c.id == bindparam("id"))
+_WITH_SAME_ID = (
+    RECORDS.where(requests.c.client_request_id == bindparam("id"), requests.c.id != bindparam("id"))
+    .order_by(requests.c.time.desc())
+    .limit(_MAX_TRACES)
+)
 _EVENTS = select(events).where(events.c.request_id.in_(_IDS))
 
 
@@ -78,7 +85,13 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     attempts = [] if not (record and call) else call.attempts if call.proven else [record]
     ids = [attempt.id for attempt in attempts] or [request_id]
     carrying, more = _read_spans(db, _SPANS_WITH_ID, ids=ids)
-    # With a record, a span from outside cannot draw the rest of its own trace into the story.
+    # Callers may choose a received request's id. A second record with it keeps it as an alias.
+    is_received = record is not None and record.service is not None
+    alias = record.client_request_id if record and is_received else None
+    same_id = db.execute(_WITH_SAME_ID, {"id": request_id}).all() if is_received else []
+    foreign = {one.trace_id for one in same_id} - {one.trace_id for one in attempts}
+    carrying = [one for one in carrying if one.trace_id not in foreign]
+    # The record names the trace, so a received span with this id cannot add its own whole trace.
     traces = [one.trace_id for one in attempts] or [one.trace_id for one in carrying]
     traces = list(dict.fromkeys(filter(None, traces)))[:_MAX_TRACES]
     around, more_around = _read_spans(db, _SPANS_AROUND, ids=ids, traces=traces)
@@ -88,23 +101,25 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     ordered = span_tree.in_tree_order(list(found.values()))
     roots = {_root_span_id(one, ordered) for one in attempts if one.service}
     branch = span_tree.branch_of(
-        ordered, lambda span: span.request_id in ids or span.span_id in roots
+        ordered, lambda span: span.request_id in ids or span.span_id in roots, alias
     )
     spans = branch.spans
+    logged = db.execute(_LOGS_OF_REQUEST, {"ids": ids, "traces": traces, "alias": alias})
     lines, other_lines = _split_logs(
-        db.execute(_LOGS_OF_REQUEST, {"ids": ids, "traces": traces}), branch
+        (row for row in logged if row.trace_id not in foreign), ids, branch
     )
     if record and call:
         story = _as_recorded(db, record_of(record), record.account_name)
         story.attempts = [_attempt(*numbered) for numbered in enumerate(call.attempts)]
         story.attempts_proven = call.proven
+        story.same_id = list(map(summary_of, same_id))
     elif spans or lines:
         story = _without_record(db, request_id, spans, lines)
     else:
         return None
     emitted = sorted(db.execute(_EVENTS, {"ids": ids}), key=lambda row: row.seq)
     story.events = list(map(event_of, emitted))
-    story.other_spans = span_tree.most_telling(branch.others, _MAX_OTHER_SPANS)
+    story.other_spans = span_tree.most_relevant(branch.others, _MAX_OTHER_SPANS)
     story.other_logs = sorted(other_lines, key=lambda line: line.time)
     return _with(story, spans, more or more_around, lines)
 
@@ -120,7 +135,7 @@ def story_of_trace(db: Connection, trace_id: str) -> Story | None:
 
 
 def add_context(db: Connection, story: Story, settings: Settings | None) -> None:
-    """What the record does not hold, and the config and the account do."""
+    """Adds what comes from the config, the account and the incidents."""
     settings = settings or Settings()
     row = db.execute(_ACCOUNT, {"id": story.account_id}).first()
     account = from_row(row) if row else None
@@ -175,14 +190,14 @@ def _root_span_id(record: Record, spans: list[Span]) -> str | None:
 
 
 def _split_logs(
-    rows: Iterable[Record], branch: span_tree.Branch
+    rows: Iterable[Record], ids: list[str], branch: span_tree.Branch
 ) -> tuple[list[LogLine], list[LogLine]]:
     """The request's own lines, and those that another branch of its trace may have written."""
     exclusive = {span.span_id for span in branch.spans} - branch.forks
     own: list[LogLine] = []
     others: list[LogLine] = []
     for row in rows:
-        is_own = row.request_id or row.span_id in exclusive or not branch.others
+        is_own = row.request_id in ids or row.span_id in exclusive or not branch.others
         (own if is_own else others).append(view_of(LogLine, row._asdict()))
     return own, others
 

@@ -97,7 +97,7 @@ def list_changes(
     total, changes = 0, []
     for group, now in _replay(store, rules, [], since, None, by_reason=True):
         total += group.count
-        # A header, a field or the gateway's own evidence decided, and the line does not show it.
+        # The stored reason may rest on a header, a field or route evidence that `detail` lacks.
         is_hidden = group.basis == "field" and now.basis != "field"
         is_hidden |= group.reason not in list(Reason) and now.basis == "status"
         is_hidden |= group.reason == Reason.SHARED_BUDGET and group.basis is None
@@ -206,7 +206,7 @@ def _parse(detail: str, upstream_status: int | None) -> _StoredError | None:
 
 def _with_rule(group: _Group, guess: Reason) -> UnrecognisedError:
     note = "a guess"
-    # A rule cannot give the gateway's own reason, and must not blame the request again.
+    # No rule can give `refuses_everyone`. `forbidden` is the nearest that blames no request.
     if group.refused_everyone:
         guess, note = Reason.FORBIDDEN, "a guess, because every account was refused"
     fields = group.fields()

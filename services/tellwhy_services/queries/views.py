@@ -146,7 +146,8 @@ class Story(Struct, kw_only=True):
     With `forwarded_key`, the `own_key` was the caller's, passed on to another gateway.
     `matched` says how the request was found, if that was not by a sure id, and `not_found`
     lists the other ids of the search, which no stored request has. `other_spans` and `other_logs`
-    are of the same trace, but not of this request.
+    are of the same trace, but not of this request. `same_id` lists other received requests that
+    came with this one's id.
     """
 
     request_id: str | None
@@ -194,6 +195,7 @@ class Story(Struct, kw_only=True):
     calls: list[ModelCall] = []
     attempts: list[Attempt] = []
     attempts_proven: bool = True
+    same_id: list[RequestSummary] = []
     spans: list[Span] = []
     more_spans: bool = False
     logs: list[LogLine] = []

@@ -63,6 +63,11 @@ def test_elsewhere_it_needs_a_token_and_what_has_none_is_closed(inspector, secti
     assert client.get("/healthz").status_code == 200
 
 
+def test_grpc_beyond_loopback_needs_the_ingest_token(inspector):
+    with pytest.raises(SetupError, match="TELLWHY_INGEST_TOKEN"):
+        inspector(["read"], grpc_listen="0.0.0.0:4317")
+
+
 def test_each_token_opens_its_own_routes_only(inspector):
     client = inspector(TOKENS, **PUBLIC)
     assert {right: granted(client, token) for right, token in TOKENS.items()} == {

@@ -128,7 +128,7 @@ def test_of_two_ids_both_are_listed_or_the_missing_one_is_named(client, store, s
     ],
 )
 def test_only_a_timeout_error_is_taken_for_one(pasted, is_timeout):
-    assert parse_paste(pasted).tells_of_a_timeout == is_timeout
+    assert parse_paste(pasted).has_timeout_error == is_timeout
 
 
 def test_explain_tells_a_likely_request_with_what_matched_and_lists_a_chance_one(store, stored):

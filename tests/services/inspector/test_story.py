@@ -10,6 +10,7 @@ from tellwhy_services.advice import what_to_check
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.search import explain
 from tellwhy_services.settings import Settings
+from tests.support import otlp
 from tests.support.gateway import add_account
 from tests.support.records import record_request
 
@@ -148,3 +149,29 @@ def test_in_front_of_a_gateway_advice_tells_its_keys_from_the_providers(
     assert connection.what_to_check == (
         story.what_to_check if code == "upstream_unavailable" else None
     )
+
+
+def test_two_services_that_were_sent_one_id_keep_their_own_spans(client):
+    for service, status in (("shop", 200), ("mail", 503)):
+        trace = otlp.Trace(service)
+        root = trace.server(status, {"tellwhy.request_id": "job-1", "user.id": service})
+        below = trace.call(root, status, {"tellwhy.request_id": "job-1"})
+        client.post("/v1/traces", json=otlp.export_request(root, below)).raise_for_status()
+
+    first = client.get("/api/requests/job-1").json()
+    (other,) = first["same_id"]
+    second = client.get(f"/api/requests/{other['request_id']}").json()
+
+    assert {first["account_id"], second["account_id"]} == {"shop", "mail"}
+    for story in (first, second):
+        assert [span["service"] for span in story["spans"]] == [story["account_id"]] * 2
+    assert "came with the same id" in client.get("/requests/job-1").text
+
+
+def test_a_refusal_with_no_model_call_is_not_called_a_success(client):
+    trace = otlp.Trace()
+    sent = otlp.export_request(trace.server(403, path="/admin/users"))
+    client.post("/v1/traces", json=sent).raise_for_status()
+    story = client.get(f"/api/requests/{trace.id}").json()
+    assert (story["outcome"], story["code"]) == ("failed", None)
+    assert story["summary"] == "The service answered 403, and no model call failed"
