@@ -97,6 +97,7 @@ class Gateway:
             return _decline_websocket(scope, receive, send)
         if not scope["path"].startswith("/v1/"):
             scope["path"] = with_version(scope["method"], scope["path"])
+            credentials.move_key_out_of_query(scope)
         return self._app(scope, receive, send)
 
     @contextlib.asynccontextmanager

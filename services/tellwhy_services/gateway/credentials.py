@@ -1,6 +1,9 @@
-"""The keys in a request's headers, read as LiteLLM reads them."""
+"""The keys that a request presents, read as LiteLLM reads them."""
 
 import re
+from urllib.parse import unquote_to_bytes
+
+from starlette.types import Scope
 
 from tellwhy_services.gateway.request import RawHeaders
 
@@ -14,6 +17,21 @@ _WITH_SCHEME = _HEADERS[:2]
 _SCHEMES = re.compile(rb"(?:(?:bearer|basic)(?:\s++|$))*+", re.IGNORECASE)
 # LangChain's Bedrock client puts the key where AWS has the id of an access key.
 _SIGNATURE = re.compile(rb"AWS4-HMAC-SHA256\s+Credential=(?:Bearer\s+)?([^/\s,]+)")
+
+
+def move_key_out_of_query(scope: Scope) -> None:
+    """Gemini's clients may send `?key=`, which LiteLLM prefers to a header on its Gemini routes."""
+    # There, `key` is the key that is asked about.
+    if scope["path"] == "/key/info":
+        return
+    kept = []
+    for pair in scope["query_string"].split(b"&"):
+        name, _, value = pair.partition(b"=")
+        if unquote_to_bytes(name) == b"key":
+            scope["headers"].append((b"x-goog-api-key", unquote_to_bytes(value)))
+        else:
+            kept.append(pair)
+    scope["query_string"] = b"&".join(kept)
 
 
 def presented_keys(headers: RawHeaders) -> list[bytes]:

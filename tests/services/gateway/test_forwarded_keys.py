@@ -95,6 +95,7 @@ def test_a_key_is_one_caller_however_it_is_spelled_and_goes_upstream_alone(front
     Accounts(front.store, front.settings).change(account.id, status=Status.CANCELLED)
     eventually(lambda: statuses() == {402})
     assert front.chat(f"{THEIRS[:5]}Bearer {THEIRS[5:]}").status_code == 401
+    assert front.ask("POST", f"/gemini/v1/a:b?%6Bey={THEIRS}", "a-decoy").status_code == 402
     assert forwarded_accounts(front) == []
 
 
@@ -102,12 +103,12 @@ def test_base_urls_without_v1_and_a_keys_own_information_work(front, upstream):
     upstream.script(Reply.completion(), Reply.json(200, {"spend": 1}))
 
     chat = front.ask("POST", "/chat/completions", THEIRS, json=CHAT)
-    others = [front.ask("GET", path, THEIRS) for path in ("/key/info", "/files/f-1")]
+    others = [front.ask("GET", path, THEIRS) for path in ("/key/info?key=1", "/files/f-1?key=2&a")]
 
     assert front.story(chat)[0].route == "/v1/chat/completions"
     assert [one.json() for one in others] == [{"spend": 1}] * 2
     paths = [request.path for request in upstream.requests]
-    assert paths == ["/v1/chat/completions", "/key/info", "/files/f-1"]
+    assert paths == ["/v1/chat/completions", "/key/info?key=1", "/files/f-1?a"]
 
 
 def test_our_own_keys_never_go_there(front, upstream, spare):
