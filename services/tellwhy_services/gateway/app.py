@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from functools import partial
+from itertools import chain
 from urllib.parse import quote
 
 from loguru import logger
@@ -36,7 +37,7 @@ from tellwhy_services.gateway.downstream import Downstream
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
 from tellwhy_services.gateway.relay import STREAM_HEADERS, AdmittedRequest
-from tellwhy_services.gateway.request import ClientRequest, parse_request
+from tellwhy_services.gateway.request import ClientRequest, RawHeaders, parse_request
 from tellwhy_services.gateway.routes import OTHER, STATUS, Routes, is_passed_through, with_version
 from tellwhy_services.gateway.status import Statuses
 from tellwhy_services.gateway.tracer import server_tracer
@@ -182,12 +183,7 @@ class Gateway:
             request, named_id, identity, reservation = await self._admit(generation, scope)
             with Downstream(scope, receive, send, reservation) as downstream:
                 limits = generation.settings.gateway
-                reservation.hold(
-                    sum(
-                        len(name) + len(value) + _HEADER_OVERHEAD_BYTES
-                        for name, value in scope["headers"]
-                    )
-                )
+                reservation.hold(_size_in_memory(scope["headers"]))
                 if request.route.method != "GET":
                     headers = dict(scope["headers"])
                     body = await read_body(receive, headers, reservation, limits.client_timeout_s)
@@ -307,6 +303,10 @@ def _unknown_route(routes: Routes, scope: Scope) -> Failure:
     # Without a route it is recorded as a side call, which says nothing of the account's service.
     scope["tellwhy.request"].route = None
     return routes.unknown(scope["method"], scope["path"])
+
+
+def _size_in_memory(headers: RawHeaders) -> int:
+    return sum(map(len, chain.from_iterable(headers))) + len(headers) * _HEADER_OVERHEAD_BYTES
 
 
 def _with_body(request: ClientRequest, body: bytes, context: Work) -> ClientRequest:

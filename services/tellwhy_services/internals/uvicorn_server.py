@@ -107,7 +107,7 @@ async def self_check(make_config: Callable[[ASGIApp], uvicorn.Config]) -> None:
     connections = Connections(make_config(echo), 60, lambda _: True)
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=theirs)
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(30):
         try:
             await connections.add(ours)
             writer.write(sent)
@@ -168,7 +168,7 @@ class _HttpProtocol(HttpToolsProtocol):
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
-            cycle.scope.pop(WRITE_CHUNK)  # type: ignore[typeddict-item]
+            cycle.scope.pop(WRITE_CHUNK)  # type: ignore[misc]
             cycle.scope[HANG_UP].set_result(None)  # type: ignore[literal-required]
         super().connection_lost(exc)
 
@@ -272,7 +272,7 @@ class _HttpProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         # The scope must not refer back to us, or only the garbage collector could free it.
-        self._unanswered.popleft().scope.pop(WRITE_CHUNK)  # type: ignore[typeddict-item]
+        self._unanswered.popleft().scope.pop(WRITE_CHUNK)  # type: ignore[misc]
         self._idle_since = self.loop.time()
         super().on_response_complete()
         if self._unparsed and not self.transport.is_closing():

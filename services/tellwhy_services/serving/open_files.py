@@ -1,4 +1,4 @@
-"""Shares out the process's limit on open files, so that a full gateway can still say so."""
+"""Shares out the process's limit on open files, so that a full gateway can still send refusals."""
 
 import contextlib
 import resource
@@ -40,7 +40,7 @@ def plan_sockets(settings: Settings, *, gateway: bool, inspector: bool) -> Socke
     if not gateway:
         return SocketBudget(0, 0, free)
     if inspector:
-        # It has a quarter of what the gateway does not need, and gives way when files are short.
+        # The inspector gets a quarter of the spare files, and less when there are too few.
         spare = (limit - needed) // 4
         inspector_share = max(inspector_share + spare, _MIN_INSPECTOR_CONNECTIONS)
     free -= inspector_share

@@ -58,12 +58,12 @@ class WorkerStatus:
         self._own.probed_at = time.monotonic()
 
     def was_probed(self, within_s: float) -> bool:
-        """Whether any worker was asked `/readyz` that lately."""
+        """Whether any worker has had a request for `/readyz` in that time."""
         since = max(time.monotonic() - within_s, 0)
         return any(row.probed_at > since for row in self._rows)
 
     def has_more_than_its_share(self) -> bool:
-        """Whether another worker is awake and has clearly fewer connections."""
+        """Whether another worker is responsive and has clearly fewer connections."""
         fewer, awake_since = 0.95 * self._own.connections - 4, time.monotonic() - _LATE_AFTER_S
         return any(row.connections < fewer and row.reported_at > awake_since for row in self._rows)
 
@@ -131,7 +131,7 @@ class Supervisor:
             if process.is_alive():
                 logger.error("A worker did not stop, so it is killed. Its last records are lost.")
                 process.kill()
-        # One that the signal itself ended was still starting, and had served nobody.
+        # A worker that died of the signal had no handler yet, so it had served no request.
         return all(one.exitcode in (0, -signal.SIGTERM, -signal.SIGINT) for one in processes)
 
     def _start(self, index: int) -> _Worker:
@@ -143,7 +143,7 @@ class Supervisor:
         return _Worker(process, ours)
 
     def _is_frozen(self, worker: _Worker, row: _Row) -> bool:
-        # Checks are counted rather than seconds, so that a paused machine kills nobody on waking.
+        # Checks are counted rather than seconds, so that a machine's resume kills no worker.
         is_silent = row.reported_at == worker.reported_at
         worker.silent_checks = worker.silent_checks + 1 if is_silent else 0
         worker.reported_at = row.reported_at

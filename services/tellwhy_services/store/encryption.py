@@ -117,7 +117,7 @@ class Cipher:
         return _fernet(newest)
 
     def _shared_secret(self) -> str | None:
-        """The newest of our secrets that the gateway has too. None if no gateway has said."""
+        """The newest of our secrets that the gateway has too. None if none is recorded."""
         rows = self._db.execute(select(secret_fingerprints))
         if not (recorded := {row.fingerprint: row.source for row in rows}):
             self._check_against_stored_key()
@@ -155,7 +155,7 @@ class Cipher:
 
 
 def _record(db: Connection, fingerprints: list[str]) -> None:
-    # Replicas that start together take turns.
+    # Takes the accounts' lock, because replicas may start together.
     take_numbers(db, "accounts", 0)
     db.execute(delete(secret_fingerprints))
     rows = [{"fingerprint": one, "source": secret_source()} for one in set(fingerprints)]

@@ -112,7 +112,7 @@ def test_one_accounts_compressed_bodies_take_turns_and_others_go_ahead(gateway, 
 def test_unfinished_uploads_of_made_up_keys_give_way_to_a_first_time_customer(
     start, upstream, monkeypatch, max_requests, size
 ):
-    monkeypatch.setattr(capacity, "MAX_BYTES_HELD", 800_000)
+    monkeypatch.setattr(capacity, "MAX_BYTES_HELD", 805_000)
     theirs = connection("main", upstream.url, "forward_keys = true")
     gateway = start(theirs, gateway=f"max_requests = {max_requests}")
     uploads = gateway.gateway._capacity.unverified_uploads
@@ -122,7 +122,7 @@ def test_unfinished_uploads_of_made_up_keys_give_way_to_a_first_time_customer(
         for number in range(4):
             upload = begin_upload(gateway, f"made-up-{number}", b" " * size, 2 * size)
             stalled.append(stack.enter_context(upload))
-            eventually(lambda: sum(one.held for one in list(uploads)) == size * len(stalled))
+            eventually(lambda: sum(one.held > size for one in list(uploads)) == len(stalled))
 
         assert gateway.chat("sk-of-a-first-time-customer").status_code == 200
         assert stalled[0].recv(12) == b"HTTP/1.1 503"

@@ -37,7 +37,8 @@ def has_key(key_hash: str) -> ColumnElement[bool]:
 
 def to_row(account: Account) -> dict[str, Any]:
     row = asdict(account) | {"rate_limit": account.rate_limit and str(account.rate_limit)}
-    keys = row.pop("keys")
+    keys = account.keys
+    del row["keys"]
     first = next(iter(account.active_keys), None)
     key_hash, minted = (first.hash, first.minted) if first else (None, False)
     ended = [key.hash for key in keys if not key.is_active]
@@ -53,8 +54,17 @@ def from_row(row: Row[*tuple[Any, ...]]) -> Account:
     keys = _first_keys(key_hash, minted, retired)
     if listed and name:
         keys = _merged(keys, _decode_keys(listed))
-    return Account(  # type: ignore[misc]
-        *(id_, name, Status(status), created_at, keys, *plain),
+    limit_usd, connection, sealed, shared = plain
+    return Account(
+        id_,
+        name,
+        Status(status),
+        created_at,
+        keys,
+        limit_usd=limit_usd,
+        connection=connection,
+        sealed_upstream_key=sealed,
+        allow_shared_keys=shared,
         rate_limit=rate and _parse_rate(rate),
         revision=revision,
     )
