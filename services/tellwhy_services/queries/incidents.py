@@ -40,7 +40,8 @@ class IncidentSummary(Struct, kw_only=True):
     """`model` is null once it has reached several, and `models` lists them.
 
     `requests` failed or were slow, for `accounts` accounts. `covered` more calls failed, and a
-    retry or a backup made up for them. `share` of the calls were hit, against `usual_share`.
+    retry or a backup made up for them. `share` of the calls were hit when it was last announced,
+    and `overall_share` since it began, against `usual_share`.
     `first_output_s` is what the slow calls typically took, and null unless `kind` is `slow`.
     """
 
@@ -62,6 +63,7 @@ class IncidentSummary(Struct, kw_only=True):
     last_harm_at: Moment
     covered: int
     share: float
+    overall_share: float
     usual_share: float
     usual_failure_share: float
     first_output_s: float | None
@@ -120,20 +122,6 @@ def list_incidents(
     return IncidentPage(
         [summary_of(settings, one, notes.get(one.id)) for one in found], total, offset
     )
-
-
-def incident_at(
-    settings: Settings, store: Store, connection: str | None, model: str | None, at: float
-) -> IncidentSummary | None:
-    """The one during which a call ended."""
-    with store.read() as db:
-        for one in read_incidents(db, since=at):
-            is_during = one.started_at <= at and (not one.resolved_at or at <= one.last_harm_at)
-            if is_during and one.reaches(connection, model):
-                return summary_of(
-                    settings, one, acknowledgements(db, "incident", [one.id]).get(one.id)
-                )
-    return None
 
 
 def incident_report(settings: Settings, store: Store, incident_id: str) -> IncidentReport:
@@ -241,6 +229,7 @@ def _view(view: type[_View], settings: Settings, incident: Incident, **more: Any
         last_harm_at=Moment(max(incident.last_harm_at, incident.started_at)),
         covered=incident.harm.covered,
         share=incident.share,
+        overall_share=round(min(max(incident.harm.hit, 0) / max(incident.harm.calls, 1), 1), 3),
         usual_share=incident.usual_share,
         usual_failure_share=incident.usual_failure_share,
         first_output_s=incident.first_output_s,
