@@ -28,13 +28,14 @@ class Symptom(NamedTuple):
 
 
 SYMPTOMS: dict[SymptomName, Symptom] = {
-    "errors": Symptom("errors", prior=0.03, least=0.002, most=0.1, trouble=0.25),
+    "errors": Symptom("errors", prior=0.02, least=0.002, most=0.1, trouble=0.25),
     "refused": Symptom("errors", prior=0.005, least=0.005, most=0.1, trouble=0.7),
     "gone": Symptom("model_gone", prior=0.005, least=0.002, most=0.1, trouble=0.9),
     "slow": Symptom("slow", prior=0.08, least=0.02, most=0.12, trouble=0.6),
 }
 
-# One account's calls in one minute are not independent, so they count as at most this many.
+# One account's calls in one minute are not independent, so they count as at most this many,
+# or as an equal share of the second number where the accounts are few.
 _TRIALS_PER_ACCOUNT = 10
 _TRIALS_IF_ALONE = 60
 # The stock SDKs try twice more within seconds, and spans do not say which calls those were.
@@ -149,6 +150,8 @@ class Reading:
                     self._timed[account] += count
                 if bucket >= limit:
                     self._slow[account] += count
+        sharing = 1 if alone else max(len(self.served) + counts.pooled, 2)
+        self._trials = max(_TRIALS_IF_ALONE / sharing, _TRIALS_PER_ACCOUNT)
         self._failed: defaultdict[SymptomName, list[tuple[Failed, int]]] = defaultdict(list)
         for failure, count in counts.failed.items():
             is_gone = failure.why.reason == Reason.UNKNOWN_MODEL
@@ -157,7 +160,7 @@ class Reading:
 
     def scale(self, account: str, calls: float) -> float:
         """What each of an account's calls weighs."""
-        most = _TRIALS_IF_ALONE if self.alone or account == NO_ACCOUNT else _TRIALS_PER_ACCOUNT
+        most = _TRIALS_IF_ALONE if account == NO_ACCOUNT else self._trials
         if account == POOL:
             most *= max(self.counts.pooled, 1)
         return most / calls if calls > most else 1
@@ -166,7 +169,7 @@ class Reading:
         if name == "slow":
             quick = {account: n - self._slow.get(account, 0) for account, n in self._timed.items()}
             self._slow_harm.calls = sum(self._timed.values())
-            return self._scaled(dict(self._slow), quick, self._slow_harm)
+            return self._scaled(dict(self._slow), quick, self._slow_harm, {})
         served = self._on_shared_key if name == "refused" else self.served
         if name == "errors" and "gone" in self._failed:
             # Else the usual few errors would be all that is seen of a model that is gone.
@@ -184,22 +187,33 @@ class Reading:
             harm.add_requests(failure.account, failure.requests * count, at)
             if count > 0 and not failure.retry:
                 bursts[failure.account, failure.slot] += count
-        bursts = _first_attempts(bursts)
         hits: defaultdict[str, float] = defaultdict(float)
-        for (account, _), count in bursts.items():
-            hits[account] += count
-        sample = self._scaled(hits, served, harm)
-        sample.slots = defaultdict(float)
+        independent: defaultdict[str, float] = defaultdict(float)
+        firsts = _first_attempts(bursts)
         for (account, slot), count in bursts.items():
-            sample.slots[slot] += count * sample.hits[account] / hits[account]
+            hits[account] += count
+            independent[account] += firsts.get((account, slot), 0)
+        # Possible retries shrink an account's whole sample, and so leave its share as it is.
+        weights = {account: independent[account] / hit for account, hit in hits.items()}
+        sample = self._scaled(hits, served, harm, weights)
+        sample.slots = defaultdict(float)
+        for (account, slot), count in firsts.items():
+            sample.slots[slot] += count * sample.hits[account] / independent[account]
         return sample
 
-    def _scaled(self, hits: dict[str, float], misses: dict[str, int], harm: Harm) -> Sample:
+    def _scaled(
+        self, hits: dict[str, float], misses: dict[str, int], harm: Harm, weights: dict[str, float]
+    ) -> Sample:
         sample = Sample({}, {}, harm)
         for account, count in misses.items():
-            sample.misses[account] = count * self.scale(account, count + hits.get(account, 0))
+            if account not in hits:
+                sample.misses[account] = count * self.scale(account, count)
         for account, hit in hits.items():
-            sample.hits[account] = hit * self.scale(account, hit + misses.get(account, 0))
+            count = misses.get(account, 0)
+            weight = min(self.scale(account, hit + count), weights.get(account, 1))
+            sample.hits[account] = hit * weight
+            if count:
+                sample.misses[account] = count * weight
         return sample
 
 
