@@ -37,6 +37,8 @@ _MUCH_WORSE = 0.3
 _SETTLES_IN_S = 300
 _CALLS_TO_COMPARE = 20
 _RECENT_DECAY = 0.7
+# A hit that leaves the score below this is one of the usual few, during the recovery.
+_GOES_ON_ABOVE = 0.95 * RECOVERY
 
 Changes = list[tuple[Change, Incident]]
 
@@ -220,6 +222,7 @@ class Detector(Struct, omit_defaults=True):
             kind=kind,
             connection=self.connection,
             models=[],
+            last_harm_at=minute + 60,
             started_at=min((g.harm and g.harm.since) or minute for *_, g in troubled),
             opened_at=now,
             usual_share=worst.observed,
@@ -234,28 +237,33 @@ def _take_harm(
     """Moves the gauges' harm to the incident. True if it has become much worse."""
     is_worse = incident.kind == "slow" and any(name != "slow" for _, name, _ in troubled)
     if is_worse:
-        incident.kind, incident.recent = "errors", (0, 0)
-        incident.share, incident.usual_share = 0, incident.usual_failure_share
-    calls, hits = (number * _RECENT_DECAY for number in incident.recent)
-    harm = Harm()
+        incident.kind, incident.usual_share = "errors", incident.usual_failure_share
+        incident.harm.calls = incident.harm.hit = 0
+        incident.share, incident.recent = 0, (0, 0)
+    harm, goes_on = Harm(), False
     for _, name, gauge in troubled:
-        if gauge.harm:
-            harm.add(gauge.harm)
-            if SYMPTOMS[name].kind == incident.kind:
-                calls, hits = calls + gauge.harm.calls, hits + gauge.harm.hit
-            if gauge.harm.hit > 0 and gauge.score > RECOVERY / 2:
-                incident.last_harm_at = max(incident.last_harm_at, minute + 60)
+        if part := gauge.harm:
+            goes_on = goes_on or (part.hit > 0 and gauge.score > _GOES_ON_ABOVE)
+            if SYMPTOMS[name].kind != incident.kind:
+                part.calls = part.hit = 0
+            harm.add(part)
             gauge.harm = None
     incident.add_harm(harm)
-    incident.recent = calls, hits
-    share = round(min(max(hits, 0) / calls, 1), 3) if calls > 0 else 0
+    if goes_on or not incident.overall_share:
+        incident.last_harm_at = max(incident.last_harm_at, minute + 60)
+        incident.overall_share = _share(incident.harm.hit, incident.harm.calls)
+    calls, hits = (number * _RECENT_DECAY for number in incident.recent)
+    incident.recent = calls, hits = calls + harm.calls, hits + harm.hit
+    share, much_worse = _share(hits, calls), max(2 * incident.share, incident.share + _MUCH_WORSE)
     if not incident.share or now - incident.opened_at < _SETTLES_IN_S:
         incident.share = max(incident.share, share)
-    elif calls >= _CALLS_TO_COMPARE and share >= max(
-        2 * incident.share, incident.share + _MUCH_WORSE
-    ):
+    elif calls >= _CALLS_TO_COMPARE and share >= much_worse:
         incident.share, is_worse = share, True
     return is_worse
+
+
+def _share(hits: float, calls: float) -> float:
+    return round(min(max(hits, 0) / calls, 1), 3) if calls > 0 else 0
 
 
 def _noted(change: Change, incident: Incident, now: float) -> tuple[Change, Incident]:

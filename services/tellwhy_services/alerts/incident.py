@@ -58,8 +58,8 @@ class Milestone(NamedTuple):
 class Incident(Struct, kw_only=True):
     """`models` are those that it has reached, and `model` is None once they are several.
 
-    `share` is the part of the calls that it hit at its worst. `requests` and `accounts` count the
-    harm so far. Lists leave out `harm.accounts`, which only one incident's report needs.
+    `share` is the part of the calls that it hit when last announced, and `overall_share` from its
+    start to its last harm. Lists leave out `harm.accounts`, which only a report needs.
     """
 
     id: str
@@ -75,6 +75,7 @@ class Incident(Struct, kw_only=True):
     requests: int = 0
     accounts: int = 0
     share: float = 0
+    overall_share: float = 0
     usual_share: float = 0
     usual_failure_share: float = 0
     usual_first_output_s: float | None = None

@@ -229,7 +229,7 @@ def _view(view: type[_View], settings: Settings, incident: Incident, **more: Any
         last_harm_at=Moment(max(incident.last_harm_at, incident.started_at)),
         covered=incident.harm.covered,
         share=incident.share,
-        overall_share=round(min(max(incident.harm.hit, 0) / max(incident.harm.calls, 1), 1), 3),
+        overall_share=incident.overall_share,
         usual_share=incident.usual_share,
         usual_failure_share=incident.usual_failure_share,
         first_output_s=incident.first_output_s,

@@ -102,7 +102,9 @@ def test_the_harm_is_counted_for_each_account():
         name: failed.count(name) for name in failed
     }
     assert (incident.requests, incident.accounts) == (len(failed), len(set(failed)))
-    assert (incident.why.reason, 0.3 < incident.share < 0.55) == ("server_error", True)
+    assert incident.why.reason == "server_error"
+    assert incident.overall_share == pytest.approx(len(failed) / 300, rel=0.1)
+    assert abs(incident.last_harm_at - T - 10 * MINUTE) <= MINUTE
 
 
 def test_failures_that_a_backup_covered_open_one_that_harmed_nobody():
