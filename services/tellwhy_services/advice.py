@@ -47,8 +47,9 @@ _FOR_REASON: dict[str | None, _Advice] = {
     Reason.TOO_LARGE: _Advice(f"{_CALLER} send less at once."),
     Reason.CONTEXT_TOO_LONG: _Advice(f"{_CALLER} shorten the prompt or choose a larger model."),
     Reason.UNKNOWN_MODEL: _Advice(
-        "If the model should exist, check whether the provider has retired it, and {url}.",
-        "One of the connections must list it in its models.",
+        "If the model should exist, check {url}, and whether the provider has retired it.",
+        "A connection must list it in its models. An account with its own upstream key can use "
+        "another connection only with allow_shared_keys.",
     ),
     Reason.CONTENT_REFUSED: _Advice(f"{_CALLER} change the content."),
     Reason.INVALID_PARAMETER: _Advice(f"{_CALLER} correct the parameter."),

@@ -30,6 +30,7 @@ from tellwhy_services.demo.stage import (
 from tellwhy_services.errors import SetupError
 from tellwhy_services.queries.search import explain
 from tellwhy_services.queries.views import Story
+from tellwhy_services.store.accounts import Accounts
 from tellwhy_services.store.rows import SERVICE
 
 
@@ -136,9 +137,11 @@ class _Replay:
         return story
 
     def _call_the_wrong_port(self) -> None:
+        # An account with its own upstream key is served only on that key's connection.
+        _, key = Accounts(self._stage.store, self._stage.settings).add(name="Weekly Digest")
         response = httpx2.post(
             f"{self._env['TELLWHY_BASE_URL']}/chat/completions",
-            headers={"authorization": f"Bearer {self._env['TELLWHY_API_KEY']}"},
+            headers={"authorization": f"Bearer {key}"},
             json={"model": MISROUTED_MODEL, "messages": []},
             trust_env=False,
         )
