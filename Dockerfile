@@ -5,7 +5,7 @@ COPY telemetry telemetry
 COPY services services
 COPY lint_rules lint_rules
 RUN python -m venv /opt/tellwhy \
-    && /opt/tellwhy/bin/pip install --no-cache-dir --constraint constraints.txt ".[postgres,redis,posthog,apprise]"
+    && /opt/tellwhy/bin/pip install --no-cache-dir --constraint constraints.txt ".[postgres,redis,grpc,posthog,apprise]"
 
 FROM python:3.11-slim
 # The home folder is where a store on SQLite goes: set data_dir to it, and mount a volume there.
