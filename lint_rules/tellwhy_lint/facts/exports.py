@@ -1,5 +1,6 @@
 """What a file imports, and the constants and helpers that other files can import from it."""
 
+import builtins
 import posixpath
 import re
 import sys
@@ -41,10 +42,14 @@ _LOADERS = {"import_module", "__import__", "import_string", "resolve_name", "req
 # Each is in lower case and starts with a literal, which `re` finds far quicker than a choice.
 _RELEVANT = [
     re.compile(each)
-    for each in (b"502", b"bad_?gate", b"://", b"mailto:", rb"""error(?<!\werror)["']?\s*[:=,}]""")
+    for each in (b"502", b"bad_?gate", rb"""error(?<!\werror)["']?\s*[:=,}]""", b"://", b"mailto:")
 ]
 _SETS_A_STATUS = re.compile(rb"[sS]tatus|STATUS|[cC]ode|CODE|super|__init__")
 _CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
+_ABOUT_AN_ERROR = re.compile(rb"[eE]rr|exc\b|\be\b|\b[45]\d\d\b|GATEWAY|\.text\b")
+_AFTER_A_FAILURE = re.compile(rb"except |catch|\.ok\b|rror[\"']?:|502")
+_LOOK_BACK = 500
+_BUILT_IN = frozenset({*dir(builtins), *dir(dict), *dir(list), *dir(str)})
 _WORD = re.compile(r"[\w$]+")
 _MAX_ALIAS_BYTES = 200
 _MAX_FUNCTION_BYTES = 2000
@@ -64,20 +69,47 @@ def imports(source: Source) -> Iterator[Import]:
 
 
 def callees(source: Source) -> Iterator[tuple[str, Imported]]:
-    """The imported functions that it calls, each with the text that calls it."""
-    code, roots = source.reader.source, {*SELF, *source.facts(_imported_names)[0]}
-    roots |= set() if source.is_python else source.scopes.module.bindings.keys()
-    found: dict[bytes, Node] = {}
-    for node in source.nodes["call"]:
-        if (hit := _CALLEE.match(code, node.start_byte)) and hit[1] not in found:
-            if hit[2].decode() in roots and source.callee_text(node) == hit[1].decode():
-                found[hit[1]] = node
-    for text, node in found.items():
-        if isinstance(call := source.reader.value(node), Call):
-            for origin in source.flow.origins(call.callee):
-                # Our library's functions vet what they are given.
-                if isinstance(origin, Imported) and origin.module != "tellwhy":
-                    yield text.decode(), origin
+    """The imported functions that may be given an error or a status, by the text that calls them.
+
+    If one of them is a response helper, the file is read again, so others are left out.
+    """
+    aliases = {i.alias: i.target for found in source.scopes.imports.values() for i in found}
+    if source.is_python:
+        aliases = {k: v for k, v in aliases.items() if v.module not in sys.stdlib_module_names}
+    own, code, seen = {scope.name for scope in source.scopes.all}, source.reader.source, set()
+    for node in source.call_nodes(lambda name: not (source.is_python and name in _BUILT_IN)):
+        if not (hit := _CALLEE.match(code, node.start_byte)) or hit[1] in seen:
+            continue
+        root, *names = (text := hit[1].decode()).split(".")
+        is_inherited = root in SELF and len(names) == 1 and names[0] not in own
+        if root not in aliases and not is_inherited and (source.is_python or root in SELF):
+            seen.add(hit[1])
+        elif _may_respond(source, node, hit.end()) and source.callee_text(node) == text:
+            seen.add(hit[1])
+            # Our library's functions vet what they are given.
+            found = _imported_as(source, node, aliases.get(root), names)
+            yield from ((text, each) for each in found if each.module != "tellwhy")
+
+
+def _imported_as(
+    source: Source, node: Node, root: Imported | None, names: list[str]
+) -> list[Imported]:
+    if root:
+        return [Imported(root.module, (*root.path, *names))]
+    call = source.reader.value(node)  # It is bound by `require`, or is a method of a base class.
+    origins = source.flow.origins(call.callee) if isinstance(call, Call) else []
+    return [each for each in origins if isinstance(each, Imported)]
+
+
+def _may_respond(source: Source, call: Node, arguments: int) -> bool:
+    """Whether it is given or follows an error, or its function is short and may wrap it."""
+    if _ABOUT_AN_ERROR.search(source.reader.source, arguments, call.end_byte):
+        return True
+    start = call.start_byte
+    before = source.reader.source[max(start - _LOOK_BACK, 0) : start]
+    scope = source.scopes.around(call)
+    is_short = scope.end - scope.node.start_byte < _MAX_FUNCTION_BYTES
+    return is_short or _AFTER_A_FAILURE.search(before) is not None
 
 
 def _built_name(source: Source, name: Value) -> list[str]:
@@ -147,8 +179,9 @@ def _is_relevant(source: Source, node: Node) -> bool:
 
 def _relevant_offsets(source: Source) -> Iterator[int]:
     code = source.reader.source.lower()
+    wanted = _RELEVANT if "TW007" in source.settings.selected else _RELEVANT[:-2]
     offsets = [scope.node.start_byte for scope in source.own_helpers]
-    for offset in (hit.start() for each in _RELEVANT for hit in each.finditer(code)):
+    for offset in (hit.start() for each in wanted for hit in each.finditer(code)):
         node = source.root.descendant_for_byte_range(offset, offset + 1)
         if node is None or not _is_prose_or_a_variable(source, node):
             offsets.append(offset)

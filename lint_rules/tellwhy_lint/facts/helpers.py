@@ -12,12 +12,13 @@ from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.summary import Helper, Slot
+from tellwhy_lint.syntax.control_flow import contains
 from tellwhy_lint.syntax.values import Call, Items, Member, Name, Parameter, Record, Value
 
 _ERROR_KEY = re.compile(rb"""error(?<!\werror)["']?\s*[:=,}]""")
 _WHAT_WENT_WRONG = vocabulary("error message msg detail code")
-# A function that only builds a body is short. Longer ones return the results of some work.
-_MAX_BUILDER_BYTES = 2500
+# A helper is short. A longer function does some other work, and answers when that fails.
+_MAX_HELPER_BYTES = 3000
 
 
 def http_error_classes(source: Source) -> dict[Scope, Helper]:
@@ -30,19 +31,22 @@ def http_error_classes(source: Source) -> dict[Scope, Helper]:
     return found
 
 
-def find_helpers(source: Source, responses: Iterable[Response]) -> dict[Scope, Helper]:
+def find_helpers(
+    source: Source, responses: Iterable[Response], *, with_builders: bool
+) -> dict[Scope, Helper]:
     """The named functions that put a parameter into a response, or build an error body of one."""
     by_scope = defaultdict(list)
     for response in responses:
-        by_scope[source.scopes.around(response.node)].append(response)
-    builders = {s: _results(s) for s in source.facts(_builders) if s not in by_scope}
+        if _is_short(scope := source.scopes.around(response.node)):
+            by_scope[scope].append(response)
+    candidates = _builders(source) if with_builders else ()
+    builders = {s: _results(s) for s in candidates if s not in by_scope}
     found = {}
     for scope, own in (by_scope | builders).items():
-        if scope.name and scope.parameters and not _is_registered(source, scope):
+        if scope.name and not _is_registered(source, scope) and not _validates(scope, own):
             helper = _helper(source, scope, own, responds=scope not in builders)
-            if helper.is_envelope or (
-                scope not in builders and (helper.bodies or helper.parts or helper.statuses)
-            ):
+            is_used = helper.bodies or helper.parts or (helper.statuses and helper.is_error)
+            if helper.is_envelope or (is_used and scope not in builders):
                 found[scope] = helper
     return found
 
@@ -59,9 +63,13 @@ def _builders(source: Source) -> Iterator[Scope]:
     hits = _ERROR_KEY.finditer(source.reader.source)
     nodes = (source.root.descendant_for_byte_range(*hit.span()) for hit in hits)
     for scope in dict.fromkeys(source.scopes.around(node) for node in nodes if node):
-        is_short = scope.end - scope.node.start_byte < _MAX_BUILDER_BYTES
-        if scope.parent and not scope.is_class and is_short and not scope.own("catch"):
+        if _is_short(scope) and not scope.own("catch"):
             yield scope
+
+
+def _is_short(scope: Scope) -> bool:
+    is_function = scope.parent is not None and not scope.is_class
+    return is_function and scope.end - scope.node.start_byte < _MAX_HELPER_BYTES
 
 
 def _results(scope: Scope) -> list[Response]:
@@ -72,6 +80,13 @@ def _is_registered(source: Source, scope: Scope) -> bool:
     """A route or a handler is called by its framework, whatever it does with its parameters."""
     names = map(name_of, source.decorators.get(scope, ()))
     return any(name not in ("staticmethod", "classmethod", "overload") for name in names)
+
+
+def _validates(scope: Scope, own: list[Response]) -> bool:
+    """`require_team(team_id)` raises only if its check fails, and its argument is no message."""
+    raises = [each for each in scope.own("raise") if any(contains(each, r.node) for r in own)]
+    body = scope.node.child_by_field_name("body")
+    return bool(raises) and all(each.parent != body for each in raises)
 
 
 def _helper(source: Source, scope: Scope, own: list[Response], *, responds: bool) -> Helper:

@@ -72,12 +72,15 @@ def responses(source: Source) -> Iterator[Response]:
     direct = [*_calls(source), *_writes(source)]
     direct += [*_returns(source, direct), *_lambda_results(source), *events(source)]
     found = _merge([*direct, *_helper_calls(source, direct)])
+    changed = found
     for _ in range(_MAX_HELPER_DEPTH):
-        helpers = find_helpers(source, found)
+        helpers = find_helpers(source, changed, with_builders=changed is found)
         if helpers.items() <= source.own_helpers.items():
             break
         source.add_helpers(helpers)
-        found = _merge([*direct, *_helper_calls(source, direct)])
+        calls = list(_helper_calls(source, direct))
+        found, callers = _merge([*direct, *calls]), {source.scopes.around(c.node) for c in calls}
+        changed = [each for each in found if source.scopes.around(each.node) in callers]
     return iter(found)
 
 

@@ -13,17 +13,11 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.syntax.values import Call, Items, Literal, Record, Text, Value
 
 _FRAME = re.compile(r"\s*(?:event:|data: )")
-_HAS_FRAMES = re.compile(rb"""["'`](?:data|event): """)
-_HAS_EVENTS = re.compile(rb"""rror["'`]|SSE|ServerSent""")
 _WRITERS = vocabulary("enqueue write write_sse write_data send_json send_text")
 _KIND_KEYS = ("type", "event")
 
 
 def events(source: Source) -> Iterator[Response]:
-    code = source.reader.source
-    has_frames = _HAS_FRAMES.search(code) is not None
-    if not has_frames and not _HAS_EVENTS.search(code):
-        return
     written = [(node, source.reader.read_inner(node)) for node in source.nodes["yield"]]
     calls = source.calls(lambda name: snake(name) in _WRITERS)
     written += ((call.node, call.args[0]) for call in calls if call.args)
@@ -31,11 +25,13 @@ def events(source: Source) -> Iterator[Response]:
         if response := _event(source, node, value):
             yield response
     # A function that returns a frame is a helper for the stream.
-    for hit in _HAS_FRAMES.finditer(code):
-        if at := source.root.descendant_for_byte_range(*hit.span()):
-            for node, value in source.scopes.around(at).results:
-                if any(map(_is_frame, source.flow.reach([value], stop=source.is_envelope))):
-                    yield Response(node, [], [value])
+    texts = (node for start in (b"data: ", b"event: ") for node in source.find(start))
+    for scope in dict.fromkeys(
+        source.scopes.around(node) for node in texts if "string" in node.type
+    ):
+        for node, value in scope.results:
+            if any(map(_is_frame, source.flow.reach([value], stop=source.is_envelope))):
+                yield Response(node, [], [value])
 
 
 def _event(source: Source, node: Node, value: Value) -> Response | None:
