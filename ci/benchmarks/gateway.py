@@ -110,7 +110,10 @@ def _stored(server: Server) -> list[int]:
         return [0] * 4
     with closing(sqlite3.connect(server.database)) as db:
         tables = ("requests", "spans", "logs", "events")
-        return [db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables]
+        counts = [db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables]
+        # A success's two spans are packed into its own row.
+        counts[1] += 2 * db.execute("SELECT count(packed_spans) FROM requests").fetchone()[0]
+        return counts
 
 
 def measure(start: Start, root: Path, ports: dict[str, int], seconds: int) -> dict[str, float]:

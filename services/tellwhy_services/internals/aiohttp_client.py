@@ -5,14 +5,13 @@ if that fails the gateway uses only aiohttp's documented interface.
 """
 
 import asyncio
-import re
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any, Self
 
 import aiohttp
 
-_CHUNK_HEAD = re.compile(rb"([0-9A-Fa-f]{1,6})\r\n")
 _CHECK_TIMEOUT_S = 5
 
 
@@ -38,8 +37,8 @@ class Splice(asyncio.Protocol):
 
     A model sends each token in a packet of its own. Carrying one through aiohttp's parser, the
     request's task and ASGI costs more CPU than all else that we do with it. So inside `with`, this
-    stands between the socket and aiohttp. While the task waits in `read`, a packet that is exactly
-    one HTTP chunk is offered to `forward`, and aiohttp never sees one for which that returns True.
+    stands between the socket and aiohttp. While the task waits in `read`, a packet of whole HTTP
+    chunks is offered to `forward`, and aiohttp never sees one for which that returns True.
     """
 
     def __init__(self, response: aiohttp.ClientResponse, forward: Callable[[bytes], bool]) -> None:
@@ -76,17 +75,18 @@ class Splice(asyncio.Protocol):
             self._is_waiting = False
 
     def data_received(self, data: bytes) -> None:
-        size = None
-        if (head := _CHUNK_HEAD.match(data)) and data.endswith(b"\r\n"):
-            payload = data[head.end() : -2]
-            size = len(payload) if payload and len(payload) == int(head[1], 16) else None
-        if size and self._is_waiting and self._is_between_chunks and self._forward(payload):
-            return
+        # Sizes and payloads alternate. A payload that holds a CRLF fails the comparison.
+        parts, size = data.split(b"\r\n"), None
+        payloads = parts[1::2]
+        if not parts.pop() and all(payloads) and _are_sizes(parts[::2], payloads):
+            size = len(events := b"".join(payloads))
+            if self._is_waiting and self._is_between_chunks and self._forward(events):
+                return
         # Nothing may overtake what is now buffered.
         self._is_waiting = False
         parsed = self._content.total_bytes
         self._aiohttp.data_received(data)
-        # If the parser took just the payload out of it, it too saw one whole chunk.
+        # If the parser took just the payloads out of it, it too saw only whole chunks.
         self._is_between_chunks = self._content.total_bytes - parsed == size
         if self._content.is_eof():
             # The socket is back in the pool.
@@ -104,6 +104,13 @@ class Splice(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._aiohttp.resume_writing()
+
+
+def _are_sizes(sizes: list[bytes], payloads: list[bytes]) -> bool:
+    try:
+        return [*map(int, sizes, repeat(16))] == [*map(len, payloads)]
+    except ValueError:
+        return False
 
 
 async def self_check() -> str | None:

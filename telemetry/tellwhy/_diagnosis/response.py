@@ -127,17 +127,8 @@ class ResponseReader:
         return b""
 
     def is_routine(self, chunk: bytes) -> bool:
-        """Whether the chunk is one whole event that changes nothing, so it need not be fed."""
-        event = PLAIN_EVENT.fullmatch(chunk)
-        if not (event and self._decode_routine) or self._unread or b"\r" in chunk:
-            return False
-        try:
-            self._decode_routine(data := event[1])
-        except UNDECODABLE:
-            return False
-        self._last_data = data
-        self.events += 1
-        return True
+        """Whether the chunk is whole events that change nothing, so that it need not be fed."""
+        return not self._unread and self._skip_routine_events(chunk, 0) == len(chunk)
 
     def close(self) -> bytes:
         if not self.is_stream:
