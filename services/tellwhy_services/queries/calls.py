@@ -15,7 +15,6 @@ from tellwhy_services.alerts.model import Model
 from tellwhy_services.queries.views import Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.call_counts import read_batches, read_detectors
-from tellwhy_services.store.database import is_among
 from tellwhy_services.store.incidents import read_incidents
 from tellwhy_services.store.schema import call_counts
 
@@ -62,7 +61,8 @@ def calls_by_period(
     sums = dict.fromkeys(range(first, last + 1), _NONE)
     with store.read() as db:
         if models:
-            query = query.where(is_among(db, call_counts.c.model, models))
+            # As an expression, or PostgreSQL scans the range of minutes once for each model.
+            query = query.where((call_counts.c.model + "").in_(models))
         for period, *totals in db.execute(query):
             sums[period] = _plus(_NONE, totals)
         for minute, model, waiting in _waiting(db, start, end, connection):

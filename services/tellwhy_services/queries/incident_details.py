@@ -81,7 +81,8 @@ def _failures(
         calls.reason == Reason.UNKNOWN_MODEL
         if report.kind == "model_gone"
         else calls.fault.is_distinct_from("customer"),
-        *([is_among(db, calls.model, report.models)] if report.models else []),
+        # As literals, so that the planner knows how many match and reads only the latest.
+        *([calls.model.in_(report.models)] if report.models else []),
     ]
     query = select(calls.request_id, calls.detail, calls.reason, calls.cause).where(*conditions)
     rows = db.execute(query.order_by(calls.time.desc()).limit(_MAX_READ)).all()

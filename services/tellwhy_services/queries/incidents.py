@@ -20,7 +20,6 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store
 from tellwhy_services.store.activity import read_activities
 from tellwhy_services.store.call_counts import read_all_minutes
-from tellwhy_services.store.database import is_among
 from tellwhy_services.store.incidents import count_incidents, read_incident, read_incidents
 from tellwhy_services.store.schema import failed_calls
 
@@ -151,7 +150,7 @@ def sample_request_id(db: Connection, incident: Incident) -> str | None:
     query = select(calls.request_id).where(
         calls.connection == incident.connection,
         calls.time.between(incident.started_at, incident.last_harm_at),
-        is_among(db, calls.model, incident.models),
+        calls.model.in_(incident.models),
         calls.reason == incident.why.reason,
     )
     return db.scalar(query.order_by(calls.time.desc()).limit(1)) if incident.why.reason else None
