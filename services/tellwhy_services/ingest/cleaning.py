@@ -13,8 +13,9 @@ from tellwhy_services.ingest.values import Attributes
 from tellwhy_services.store.content import ContentFilter
 
 _MAX_NAME_LENGTH = 500
-_MAX_REMEMBERED = 20_000
-_SCALARS = (str, int, bool)
+_MAX_NAMES = 2000
+# Harmless by its shape, and removed under any name that stands for a credential or for content.
+_PROBE = "x7Kq2mVz9Lp4Rw8Ts5Yb3Nd6"
 # Control sequences, such as colours, and operating system commands, such as links.
 _TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-?]*+[ -/]*+[@-~]|\x1b\][^\x07\x1b]*+(?:\x07|\x1b\\)")
 _PROMPT_NAME = re.compile(
@@ -33,30 +34,40 @@ class Cleaner:
 
     def __init__(self, content: ContentFilter) -> None:
         self._content = content
-        self._clean: set[tuple[str, Any]] = set()
+        # The clean texts under each name for which the scrubber has no rule of its own.
+        self._clean: dict[str, set[str]] = {}
 
     def attributes(self, found: Attributes, event_name: str | None = None) -> Attributes:
         """It may return `found` itself."""
         if event_name:
             return _scrubbed(self._content(found), event_name)
-        clean = self._clean
-        unseen = {
-            pair[0]: pair[1]
-            for pair in found.items()
-            if type(pair[1]) not in _SCALARS or pair not in clean
-        }
-        if not unseen:
+        clean, unclean = self._clean, {}
+        for name, value in found.items():
+            texts = clean.get(name)
+            if texts is not None:
+                kind = type(value)
+                if (value in texts) if kind is str else (kind is int or kind is bool):
+                    continue
+            if not self._is_clean(name, value, texts):
+                unclean[name] = value
+        if not unclean:
             return found
-        cleaned = _scrubbed(self._content(unseen))
-        if len(clean) < _MAX_REMEMBERED:
-            clean.update(
-                pair
-                for pair in unseen.items()
-                if type(pair[1]) in _SCALARS and cleaned.get(pair[0]) == pair[1]
-            )
-        if cleaned == unseen:
-            return found
-        return {name: value for name, value in found.items() if name not in unseen} | cleaned
+        kept = {name: value for name, value in found.items() if name not in unclean}
+        return kept | _scrubbed(self._content(unclean))
+
+    def _is_clean(self, name: str, value: Any, texts: set[str] | None) -> bool:
+        if texts is None:
+            if len(self._clean) < _MAX_NAMES and _scrubbed({name: _PROBE}) == {name: _PROBE}:
+                self._clean[name] = set()
+            return False
+        if type(value) is not str:
+            return type(value) is float and math.isfinite(value)
+        if self._content.value(name, value) != value or "\x1b" in value:
+            return False
+        if scrub_emails(scrub(value)) != value:
+            return False
+        texts.add(value)
+        return True
 
 
 def clean_text(text: str) -> str:

@@ -163,13 +163,13 @@ def route_operation(method: str, path: str) -> tuple[bool, str | None]:
 
 
 def _marked_operation(attributes: Attributes) -> str | None:
+    if named := name_in(attributes, _OPERATION, "llm.request.type"):
+        return None if named in _NOT_CALLS else _OPERATIONS.get(named, named)
+    if "ai.operationId" in attributes:
+        return _AI_SDK_OPERATIONS.get(str(attributes["ai.operationId"]).rpartition(".")[2])
     for key, operations in _OPERATION_OF_KIND.items():
         if key in attributes:
             return operations.get(str(attributes[key]))
-    if "ai.operationId" in attributes:
-        return _AI_SDK_OPERATIONS.get(str(attributes["ai.operationId"]).rpartition(".")[2])
-    if named := name_in(attributes, _OPERATION, "llm.request.type"):
-        return None if named in _NOT_CALLS else _OPERATIONS.get(named, named)
     return None
 
 

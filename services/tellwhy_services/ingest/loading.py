@@ -5,9 +5,11 @@ trace, and the records follow: one is added, revised, or withdrawn because it tu
 of other work.
 """
 
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -40,6 +42,8 @@ _CLOCK_SKEW_S = 5
 
 # A trace's spans by their ids.
 _Trace = dict[str, Row]
+# A record, and whether its service chose its id. A caller may have chosen any other.
+_Made = tuple[RequestRecord, bool]
 
 
 @dataclass
@@ -67,6 +71,8 @@ class Loader:
 
     def __init__(self, settings: Settings, store: Store, *, imported: bool = False) -> None:
         self._store = store
+        # SQLite has one writer, and a thread that found it busy would sleep and poll.
+        self._writing = threading.Lock() if store.path else nullcontext()
         self._imported = imported
         self._content = ContentFilter(settings.ingest)
         self._maker = RecordMaker(settings.ingest, settings.diagnosis.as_rules(), imported=imported)
@@ -98,74 +104,84 @@ class Loader:
                 except Invalid as error:
                     loaded.rejected[str(error)] += 1
             if traces or logs or events:
-                with self._store.write() as db:
-                    for trace_id, spans in self._add_traces(db, traces).items():
-                        locked.setdefault(trace_id, {}).update(spans)
-                    received.add_logs(db, logs)
-                    received.add_events(db, events)
+                for trace_id, spans in self._write(traces, logs, events).items():
+                    locked.setdefault(trace_id, {}).update(spans)
             loaded.logs += len(logs) + len(events)
-        self._add_locked(locked)
+        self._write_locked(locked)
         return loaded
 
-    def _add_locked(self, traces: dict[str, _Trace]) -> None:
+    def _write_locked(self, traces: dict[str, _Trace]) -> None:
         """Traces that another replica was writing. If it has frozen, only their sender waits."""
         for wait_s in _LOCKED_TRACE_WAITS_S if traces else ():
             time.sleep(wait_s)
-            while some := dict(islice(traces.items(), _ROWS_PER_TRANSACTION)):
-                with self._store.write() as db:
-                    still_locked = self._add_traces(db, some)
-                for trace_id in some.keys() - still_locked.keys():
-                    del traces[trace_id]
-                if still_locked:
-                    break
+            pending, traces = iter(traces.items()), {}
+            while some := dict(islice(pending, _ROWS_PER_TRANSACTION)):
+                traces |= self._write(some)
             if not traces:
-                return
+                break
         if traces:
             raise StoreUnavailable("Another inspector is still writing a trace of this batch.")
 
-    def _add_traces(self, db: Connection, traces: dict[str, _Trace]) -> dict[str, _Trace]:
-        """Returns those that another replica has locked, which are not stored."""
-        if not traces:
-            return {}
-        locked = {one: traces[one] for one in received.try_lock_traces(db, traces)}
-        if locked:
-            traces = {one: spans for one, spans in traces.items() if one not in locked}
+    def _write(
+        self, traces: dict[str, _Trace], logs: Sequence[Row] = (), events: Sequence[Row] = ()
+    ) -> dict[str, _Trace]:
+        """One transaction. Returns the traces that another replica has locked, unwritten."""
+        # Most traces arrive whole, so their records are made before any lock is taken.
+        whole = {
+            trace_id: self._records(self._work_in(spans)) for trace_id, spans in traces.items()
+        }
+        with self._writing, self._store.write() as db:
+            locked = {one: traces.pop(one) for one in received.try_lock_traces(db, traces)}
+            if traces:
+                self._add_traces(db, traces, whole)
+            received.add_logs(db, logs)
+            received.add_events(db, events)
+        return locked
+
+    def _add_traces(
+        self, db: Connection, traces: dict[str, _Trace], whole: dict[str, list[_Made]]
+    ) -> None:
         stored = received.read_traces(db, traces)
         recorded = received.records_of_traces(db, traces)
         received.add_spans(db, [span for spans in traces.values() for span in spans.values()])
         changes = _Changes()
         for trace_id, spans in traces.items():
-            self._plan(db, changes, spans, stored.get(trace_id, ()), recorded.get(trace_id, ()))
+            made, earlier = whole[trace_id], {}
+            if trace_id in stored or trace_id in recorded:
+                made, earlier = self._reread(
+                    spans, stored.get(trace_id, ()), recorded.get(trace_id, ())
+                )
+            for record, has_own_id in made:
+                if record.service != SERVICE or not received.gateway_skips_records(db):
+                    changes.put(record, has_own_id, earlier.pop(record.span_id, None))
+            changes.withdrawn += earlier.values()
         changes.write(db)
-        return locked
 
-    def _plan(
-        self,
-        db: Connection,
-        changes: "_Changes",
-        arrived: _Trace,
-        stored: Sequence[Row],
-        recorded: Sequence[received.Recorded],
-    ) -> None:
-        """Adds to `changes` what the spans that `arrived` mean for the records of their trace."""
+    def _reread(
+        self, arrived: _Trace, stored: Sequence[Row], recorded: Sequence[received.Recorded]
+    ) -> tuple[list[_Made], dict[str | None, str]]:
+        """The records that the new spans affect: as they should be, and the stored ids by root."""
         if any(one.service is None for one in recorded) or any(span["own"] for span in stored):
-            return
+            return [], {}
         known = {span["span_id"]: span for span in stored}
         spans = arrived | known
-        found = work_in(spans.values(), self._maker.account_keys)
-        earlier: dict[str | None, str] = {}
-        if known or recorded:
-            changed = _with_ancestors(arrived.keys() - known.keys(), spans)
-            found = [work for work in found if _is_changed(work, changed)]
-            changed.update(span["span_id"] for work in found for span in work.spans)
-            roots = ((_root_of(one, spans), one.id) for one in recorded)
-            earlier = {root: request_id for root, request_id in roots if root in changed}
-        for work in found:
-            if work.root["service"] == SERVICE and received.gateway_skips_records(db):
-                continue
-            if record := self._maker.record_to_store(work):
-                changes.put(record, work, earlier.pop(record.span_id, None))
-        changes.withdrawn += earlier.values()
+        changed = _with_ancestors(arrived.keys() - known.keys(), spans)
+        found = [work for work in self._work_in(spans) if _is_changed(work, changed)]
+        changed.update(span["span_id"] for work in found for span in work.spans)
+        roots = ((_root_of(one, spans), one.id) for one in recorded)
+        return self._records(found), {
+            root: stored_id for root, stored_id in roots if root in changed
+        }
+
+    def _work_in(self, spans: _Trace) -> list[Work]:
+        return work_in(spans, self._maker.account_keys)
+
+    def _records(self, found: list[Work]) -> list[_Made]:
+        return [
+            (record, names.REQUEST_ID in work.attributes)
+            for work in found
+            if (record := self._maker.record_to_store(work))
+        ]
 
 
 class _Changes:
@@ -175,10 +191,9 @@ class _Changes:
         self.withdrawn: list[str] = []
         self._revised: list[RequestRecord] = []
         self._added: list[RequestRecord] = []
-        # The records whose ids our library or the service itself chose, and not a caller.
         self._trusted_ids: set[str] = set()
 
-    def put(self, record: RequestRecord, work: Work, stored_id: str | None) -> None:
+    def put(self, record: RequestRecord, has_own_id: bool, stored_id: str | None) -> None:
         """`stored_id` is that of the record which the same root span has already."""
         if stored_id == record.id:
             self._revised.append(record)
@@ -186,7 +201,7 @@ class _Changes:
         self._added.append(record)
         if stored_id:
             self.withdrawn.append(stored_id)
-        if names.REQUEST_ID in work.attributes:
+        if has_own_id:
             self._trusted_ids.add(record.id)
 
     def write(self, db: Connection) -> None:

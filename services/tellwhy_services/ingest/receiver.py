@@ -3,9 +3,11 @@
 import asyncio
 import gzip
 import io
+import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,8 +52,10 @@ _RPC_CODES = {
 }
 _MAX_BYTES_HELD = 2 * MAX_BYTES
 BODY_ARRIVES_WITHIN_S = 60
-# Each takes memory. More than one, so that a batch that waits for a row's lock stalls no other.
-_BATCHES_AT_ONCE_ON_POSTGRES = 3
+# One is decoded while another is written, and one that waits for a lock stalls no other.
+_BATCHES_AT_ONCE = 3
+# Decoding takes many times a batch's size, so larger ones go one at a time.
+_LARGE_BYTES = 4 << 20
 # An exporter has ten seconds for all its attempts, and gives up at once if told to wait longer.
 _WAIT_FOR_SLOT_S = 4
 _RETRY_SOON = {"Retry-After": "1"}
@@ -91,7 +95,7 @@ class _Busy(Exception):
 
 
 def routes(settings: Settings, store: Store) -> list[Route]:
-    receiver = _Receiver(Loader(settings, store), 1 if store.path else _BATCHES_AT_ONCE_ON_POSTGRES)
+    receiver = _Receiver(Loader(settings, store))
     return [
         Route(path, partial(receiver.export, signal), methods=["POST"], name=signal.name)
         for path, signal in _SIGNALS.items()
@@ -99,10 +103,11 @@ def routes(settings: Settings, store: Store) -> list[Route]:
 
 
 class _Receiver:
-    def __init__(self, loader: Loader, batches_at_once: int) -> None:
+    def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._bytes_held = 0
-        self._slots = asyncio.Semaphore(batches_at_once)
+        self._slots = asyncio.Semaphore(_BATCHES_AT_ONCE)
+        self._large_batch = threading.Lock()
         self._lag = LagWatch()
         self._outage = Outage("Storing received telemetry")
 
@@ -152,7 +157,10 @@ class _Receiver:
 
     def _load(self, signal: _Signal, request: Request, body: bytearray) -> Message:
         data = _decompress(bytes(body), _encoding(request))
-        is_json = _media_type(request) == _JSON
+        with self._large_batch if len(data) > _LARGE_BYTES else nullcontext():
+            return self._store(signal, data, is_json=_media_type(request) == _JSON)
+
+    def _store(self, signal: _Signal, data: bytes, *, is_json: bool) -> Message:
         batch = read_json(data or b"{}") if is_json else read_protobuf(data, signal.request)
         if others := [name for name in batch.signals if name != signal.name]:
             return _partial(signal, 0, f"Nothing was stored: send {others[0]} to their own path.")

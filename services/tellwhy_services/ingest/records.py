@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from fnmatch import translate
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from tellwhy import Code, Rule
@@ -22,6 +23,7 @@ UNKNOWN_SERVICE = "unknown_service"
 _PROBE_AGENTS = ("kube-probe/", "ELB-HealthChecker/", "GoogleHC/", "Envoy/HC", "Consul Health")
 _FINDABLE_ID = re.compile(r"[!-~]+")
 _NO_CALL = Call(0)
+_is_failed = itemgetter("failed")
 _UNAVAILABLE = {names.ERROR_CODE: Code.UPSTREAM_UNAVAILABLE.value}
 
 
@@ -104,7 +106,7 @@ class RecordMaker:
         A call that only the work's own exception shows is added to `attempts`.
         """
         last = attempts[-1] if attempts else None
-        failed = next((span for span in work.answering if span["failed"]), None)
+        failed = next(filter(_is_failed, work.answering), None)
         if failed and (stating := _stating_span(work, attempts)):
             return self._as_stated(work, stating, last)
         if last and last.call.verdict:

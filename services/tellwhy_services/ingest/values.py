@@ -1,5 +1,6 @@
 """Typed reads of received attributes. Anyone may have sent them, so a value can be of any type."""
 
+import re
 from typing import Any
 
 from tellwhy._internal import MARK, one_line
@@ -9,6 +10,7 @@ Attributes = dict[str, Any]
 _MAX_NAME_LENGTH = 200
 _MAX_TEXT_LENGTH = 1000
 _MAX_SECONDS = 1e7
+_REMOVED = re.compile(rf"{re.escape(MARK)}| left out\]")
 
 
 def name_in(attributes: Attributes, *keys: str) -> str | None:
@@ -21,8 +23,8 @@ def name_in(attributes: Attributes, *keys: str) -> str | None:
         if type(value) is list and value:
             value = value[0]
         if type(value) is str:
-            # Scrubbed names are all alike, so they would merge different accounts.
-            if value and value != "None" and MARK not in value:
+            # Values that were scrubbed or left out are alike, so they would merge accounts.
+            if value and value != "None" and not ("[" in value and _REMOVED.search(value)):
                 is_plain = len(value) <= _MAX_NAME_LENGTH and value.isprintable()
                 if name := value.strip() if is_plain else one_line(value, _MAX_NAME_LENGTH):
                     return name
@@ -35,6 +37,8 @@ def number_in(attributes: Attributes, *keys: str) -> int | None:
     for key in keys:
         if (value := attributes.get(key)) is None:
             continue
+        if type(value) is int and 0 <= value < 2**31:
+            return value
         if type(value) is str and len(value) < 12 and value.isdecimal():
             value = int(value)
         if type(value) in (int, float) and 0 <= value < 2**31:

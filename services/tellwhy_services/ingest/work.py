@@ -59,9 +59,8 @@ class Work:
         self.hung_up = self.status in _HANG_UP_STATUSES or any(map(_hung_up, self.answering))
 
 
-def work_in(spans: Iterable[Row], account_keys: Sequence[str]) -> list[Work]:
-    """The `spans` are of one trace. A parent that has not arrived may never come."""
-    by_id = {span["span_id"]: span for span in spans}
+def work_in(by_id: dict[str, Row], account_keys: Sequence[str]) -> list[Work]:
+    """In one trace's spans. A parent that has not arrived may never come."""
     children = children_of(by_id.values())
     roots = [
         span
@@ -178,7 +177,7 @@ def _answering(spans: list[Row]) -> list[Row]:
 
 
 def _is_proxy(span: Row) -> bool:
-    return bool(span["attributes"].get("component") == "proxy")
+    return "component" in span["attributes"] and span["attributes"]["component"] == "proxy"
 
 
 def _status(answering: list[Row]) -> int | None:

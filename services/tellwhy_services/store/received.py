@@ -54,7 +54,7 @@ def try_lock_traces(db: Connection, trace_ids: Collection[str]) -> Sequence[str]
 
     Two replicas that each get half of a trace must not both miss the other half.
     """
-    if db.dialect.name == "sqlite":
+    if db.dialect.name == "sqlite" or not trace_ids:
         return ()
     return db.scalars(_TRY_LOCK_TRACES, {"ids": json.dumps(list(trace_ids))}).all()
 

@@ -1,18 +1,22 @@
 """What is stored of received text, and the removal of what an earlier release stored."""
 
 import json
+import sqlite3
 import threading
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from sqlalchemy import select
 
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import content_removal, schema
+from tellwhy_services.store import content_removal, open_store, schema
 from tellwhy_services.store.content import ContentFilter
 from tellwhy_services.store.writes import insert_new
 from tests.support.otlp import Trace, export_request, log_record
 from tests.support.processes import eventually
 
+RELEASE = Path(__file__).parents[2] / "release" / "fixtures" / "234a4a4"
 DIARY = "my diary says zucchini"
 MARK = "[22 characters left out]"
 INGEST = {"keep_attributes": ["app.note.*"], "account_attributes": ["tenant"]}
@@ -135,3 +139,15 @@ def test_stored_content_is_removed_and_nothing_else(store, as_the_release_did, m
     events = [before["events"][0] | {"attributes": STORED}]
     cleaned = before | {"attributes": STORED, "resource": STORED, "events": events}
     assert rows(store, schema.spans)[:2] == [own, cleaned]
+
+
+def test_a_small_store_is_clean_on_disk_once_it_has_been_opened(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "tellwhy.db")) as db:
+        db.executescript((RELEASE / "sqlite.sql").read_text(encoding="utf-8"))
+        leaked = db.execute("UPDATE spans SET attributes = ? WHERE NOT own", [json.dumps(SENT)])
+        assert leaked.rowcount
+        db.commit()
+    with open_store(Settings(data_dir=tmp_path, ingest=INGEST)) as store:
+        received = [row for row in rows(store, schema.spans) if not row["own"]]
+        assert [row["attributes"] for row in received] == [STORED] * leaked.rowcount
+        assert b"zucchini" not in b"".join(path.read_bytes() for path in tmp_path.iterdir())

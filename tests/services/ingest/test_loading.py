@@ -11,6 +11,7 @@ from tellwhy_services.alerts import watch
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.ingest import loading
 from tellwhy_services.store import received
+from tellwhy_services.store.database import try_lock_aggregates
 from tests.services.ingest.conftest import Inspector
 from tests.support.otlp import Trace, export_request
 from tests.support.records import record_request
@@ -166,7 +167,8 @@ def test_a_frozen_replica_holds_up_only_its_own_trace(postgres_store, monkeypatc
     monkeypatch.setattr(loading, "_LOCKED_TRACE_WAITS_S", (0,))
     inspector, held, free = Inspector(postgres_store), Trace().server(), Trace().server()
     with postgres_store.write() as frozen:
-        inspector.loader._add_traces(frozen, {held["traceId"]: {}})
+        assert not received.try_lock_traces(frozen, [held["traceId"]])
+        assert try_lock_aggregates(frozen)
         with pytest.raises(StoreUnavailable):
             inspector.send(held, free)
         assert [one.trace_id for one in inspector.records()] == [free["traceId"]]
