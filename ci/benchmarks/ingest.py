@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -55,13 +56,21 @@ def phoenix(program: str, folder: Path) -> Iterator[tuple[subprocess.Popen, str]
 
 
 def measure(
-    name: str, process: subprocess.Popen, url: str, database: Path, batch_count: int
+    name: str,
+    process: subprocess.Popen,
+    url: str,
+    database: Path,
+    batches: list[bytes],
+    senders: int,
 ) -> None:
-    batches, total = otlp_batches(batch_count), batch_count * BATCH_SPANS
-    started, cpu_before = time.perf_counter(), cpu_s(process)
-    for batch in batches:
+    def send(batch: bytes) -> None:
         headers = {"content-type": "application/x-protobuf"}
         http.post(f"{url}/v1/traces", content=batch, headers=headers).raise_for_status()
+
+    total = len(batches) * BATCH_SPANS
+    started, cpu_before = time.perf_counter(), cpu_s(process)
+    with ThreadPoolExecutor(senders) as pool:
+        list(pool.map(send, batches))
     with closing(sqlite3.connect(database, timeout=60)) as db:
         while db.execute("SELECT count(*) FROM spans").fetchone()[0] < total:
             time.sleep(0.1)
@@ -74,15 +83,17 @@ def main() -> None:
     parser.add_argument("--phoenix", help="the `phoenix` program of its own environment")
     parser.add_argument("--baseline", help="the `tellwhy` program of another version")
     parser.add_argument("--batches", type=int, default=200, help="how many tellwhy is sent")
+    parser.add_argument("--senders", type=int, default=3, help="how many export at once")
     options = parser.parse_args()
+    batches = otlp_batches(options.batches)
     print_head("", "Spans a second", "CPU µs a span", "Memory MB")
     for label, program in (("tellwhy", TELLWHY), ("Baseline", options.baseline)):
         if program:
             with tempfile.TemporaryDirectory() as name, inspector(Path(name), program) as server:
-                measure(label, *server, Path(name, SQLITE_FILE), options.batches)
+                measure(label, *server, Path(name, SQLITE_FILE), batches, options.senders)
     if options.phoenix:
         with tempfile.TemporaryDirectory() as name, phoenix(options.phoenix, Path(name)) as server:
-            measure("Phoenix", *server, Path(name, "phoenix.db"), 10)
+            measure("Phoenix", *server, Path(name, "phoenix.db"), batches[:10], options.senders)
 
 
 if __name__ == "__main__":

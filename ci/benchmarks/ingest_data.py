@@ -19,8 +19,8 @@ from tellwhy_services.store.writes import insert_new
 
 BATCH_SPANS = 512
 _DAY_S = 86_400
-# Older requests would be history, which takes less work.
-_RECENT_S = 1200
+# Recent enough that no lag is reported.
+_RECENT_S = 200
 _ACCOUNTS = 1000
 _FAILING = 0.05
 _FAILURES = (

@@ -16,12 +16,12 @@ PLACES += ("completion", "tool")
 CRASH = """
 import os
 from tellwhy_services.gateway.proxy import Proxy
-real = Proxy._candidates
-def crashing(self, job, *rest):
-    if job.request.model == "crash":
+real = Proxy.serve
+def crashing(self, admitted, *rest):
+    if admitted.request.model == "crash":
         raise RuntimeError("lookup failed") from KeyError(os.environ["CHAINED"])
-    return real(self, job, *rest)
-Proxy._candidates = crashing
+    return real(self, admitted, *rest)
+Proxy.serve = crashing
 """
 NO_SCRUBBER = """
 from tellwhy._scrubbing import text
@@ -107,6 +107,8 @@ def drive(gateway, upstream, canary, own, shared):
         (Reply(200, said, {"content-type": "text/plain"}), False),
         (Reply(200, [Garbled(f'{{"\r\n{said}'.encode())]), False),
         (Reply.stream(Reply.chunk("Hi"), 0.1, Garbled(f"da\r\n{said}".encode())), True),
+        (Reply.json(400, {"error": {"message": "Invalid value.", "code": tool}}), False),
+        (Reply.json(400, {"error": {"message": "No.", "type": canary["tool"]}}), False),
         (Reply.error(400, f"Invalid schema for the function described as '{tool}'"), False),
     ]:
         upstream.script(reply)
