@@ -44,7 +44,7 @@ from tellwhy_services.gateway.tracer import server_tracer
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
-from tellwhy_services.store.accounts import Account, Accounts, Status
+from tellwhy_services.store.accounts import Account, Accounts, Status, hash_key
 from tellwhy_services.store.recorder import Recorder
 
 # Refusals ahead of the rate limit cost their sender nothing. Past this rate they are only counted.
@@ -241,7 +241,8 @@ class Gateway:
             context.stored = self._may_store_refusal(None)
         headers = scope["headers"]
         if identity.is_forwarded:
-            headers = credentials.with_only(self._accounts.choose(secrets).secret, headers)
+            judged = next(one for one in secrets if hash_key(one) == identity.key_hash)
+            headers = credentials.with_only(judged, headers)
         path = scope["path"].removeprefix("/v1/")
         if named_id or route.protocol is OTHER:
             path = quote(path, safe="/:@=+,", errors="replace")
