@@ -62,6 +62,8 @@ def summarise(path: str, data: bytes, settings: Settings, helpers: Mapping[str, 
         summary.warning = "skipped, because it is minified"
     elif language:
         inside = posixpath.relpath(path, settings.root)
+        if _is_test(inside) and not (settings.follows_imports or b"tellwhy:" in data):
+            return summary
         _add_source(
             summary, source := Source(inside, lines.text, language, settings, helpers), lines
         )
@@ -121,7 +123,7 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
 
 def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:
     """Only a boundary asks where an import stands, or whether it is for types."""
-    if not (source.settings.boundaries or source.settings.layers):
+    if not source.settings.follows_imports:
         names = [(_reference(each.target), each.alias) for each in imports(source)]
         return [ImportLine(Location(), names, is_type_only=False)]
     by_statement: defaultdict[int, list[Import]] = defaultdict(list)

@@ -110,6 +110,10 @@ class Settings:
     layers: tuple[Layers, ...]
     custom_rules: tuple[CustomRule, ...]
 
+    @property
+    def follows_imports(self) -> bool:
+        return bool(self.boundaries or self.layers)
+
     def reports(self, code: str, path: str) -> bool:
         return code in self.selected and not any(
             code in codes and paths.matches(path) for paths, codes in self.per_file_ignores

@@ -46,8 +46,8 @@ _RELEVANT = [
 ]
 _SETS_A_STATUS = re.compile(rb"[sS]tatus|STATUS|[cC]ode|CODE|super|__init__")
 _CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
-_ABOUT_AN_ERROR = re.compile(rb"[eE]rr|exc\b|\be\b|\b[45]\d\d\b|GATEWAY|\.text\b")
-_AFTER_A_FAILURE = re.compile(rb"except |catch|\.ok\b|rror[\"']?:|502")
+_ERROR_SIGNS = (b"rror", b"err", b"exc", b"(e)", b"{e}", b"e.message", b".text", b"502", b"GATEWAY")
+_FAILURE_SIGNS = (b"except ", b"catch", b".ok", b'error"', b"error:", b"502")
 _LOOK_BACK = 500
 _BUILT_IN = frozenset({*dir(builtins), *dir(dict), *dir(list), *dir(str)})
 _WORD = re.compile(r"[\w$]+")
@@ -103,13 +103,14 @@ def _imported_as(
 
 def _may_respond(source: Source, call: Node, arguments: int) -> bool:
     """Whether it is given or follows an error, or its function is short and may wrap it."""
-    if _ABOUT_AN_ERROR.search(source.reader.source, arguments, call.end_byte):
+    code, start = source.reader.source, call.start_byte
+    before, given = code[max(start - _LOOK_BACK, 0) : start], code[arguments : call.end_byte]
+    if any(map(given.__contains__, _ERROR_SIGNS)) or any(map(before.__contains__, _FAILURE_SIGNS)):
         return True
-    start = call.start_byte
-    before = source.reader.source[max(start - _LOOK_BACK, 0) : start]
     scope = source.scopes.around(call)
     is_short = scope.end - scope.node.start_byte < _MAX_FUNCTION_BYTES
-    return is_short or _AFTER_A_FAILURE.search(before) is not None
+    is_assigned = before.endswith((b"= ", b"=", b", ", b": "))
+    return is_short and not is_assigned
 
 
 def _built_name(source: Source, name: Value) -> list[str]:

@@ -12,7 +12,7 @@ from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.summary import Helper, Slot
-from tellwhy_lint.syntax.control_flow import contains
+from tellwhy_lint.syntax.control_flow import block_of, contains
 from tellwhy_lint.syntax.values import Call, Items, Member, Name, Parameter, Record, Value
 
 _ERROR_KEY = re.compile(rb"""error(?<!\werror)["']?\s*[:=,}]""")
@@ -43,9 +43,13 @@ def find_helpers(
     builders = {s: _results(s) for s in candidates if s not in by_scope}
     found = {}
     for scope, own in (by_scope | builders).items():
-        if scope.name and not _is_registered(source, scope) and not _validates(scope, own):
+        if scope in builders and not any(_has_error_body(source, each) for each in own):
+            continue
+        if not any(each.bodies for each in own):
+            continue
+        if scope.name and not _is_registered(source, scope) and not _validates(source, scope, own):
             helper = _helper(source, scope, own, responds=scope not in builders)
-            is_used = helper.bodies or helper.parts or (helper.statuses and helper.is_error)
+            is_used = helper.bodies or helper.parts or helper.statuses
             if helper.is_envelope or (is_used and scope not in builders):
                 found[scope] = helper
     return found
@@ -82,11 +86,17 @@ def _is_registered(source: Source, scope: Scope) -> bool:
     return any(name not in ("staticmethod", "classmethod", "overload") for name in names)
 
 
-def _validates(scope: Scope, own: list[Response]) -> bool:
+def _validates(source: Source, scope: Scope, own: list[Response]) -> bool:
     """`require_team(team_id)` raises only if its check fails, and its argument is no message."""
-    raises = [each for each in scope.own("raise") if any(contains(each, r.node) for r in own)]
-    body = scope.node.child_by_field_name("body")
-    return bool(raises) and all(each.parent != body for each in raises)
+    if not source.is_python and not scope.own("raise"):
+        return False
+    given = [*scope.own("return"), *scope.own("yield")]
+    return all(
+        each.is_error
+        and block_of(each.node) != scope.node.child_by_field_name("body")
+        and not any(contains(statement, each.node) for statement in given)
+        for each in own
+    )
 
 
 def _helper(source: Source, scope: Scope, own: list[Response], *, responds: bool) -> Helper:

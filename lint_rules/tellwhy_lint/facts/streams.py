@@ -13,6 +13,7 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.syntax.values import Call, Items, Literal, Record, Text, Value
 
 _FRAME = re.compile(r"\s*(?:event:|data: )")
+_FRAME_STARTS = [quote + word for quote in (b'"', b"'", b"`") for word in (b"data: ", b"event: ")]
 _WRITERS = vocabulary("enqueue write write_sse write_data send_json send_text")
 _KIND_KEYS = ("type", "event")
 
@@ -25,10 +26,10 @@ def events(source: Source) -> Iterator[Response]:
         if response := _event(source, node, value):
             yield response
     # A function that returns a frame is a helper for the stream.
-    texts = (node for start in (b"data: ", b"event: ") for node in source.find(start))
-    for scope in dict.fromkeys(
-        source.scopes.around(node) for node in texts if "string" in node.type
-    ):
+    texts = (
+        node for start in filter(source.has_text, _FRAME_STARTS) for node in source.find(start)
+    )
+    for scope in dict.fromkeys(map(source.scopes.around, texts)):
         for node, value in scope.results:
             if any(map(_is_frame, source.flow.reach([value], stop=source.is_envelope))):
                 yield Response(node, [], [value])

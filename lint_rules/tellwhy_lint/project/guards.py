@@ -14,9 +14,7 @@ from tellwhy_lint.syntax.parsing import language_of
 
 def dead_guards(files: Files, settings: Settings, checked: list[str]) -> Iterator[Finding]:
     """It looks at the whole project, however few files were `checked`."""
-    if settings.file is None or not (
-        settings.boundaries or settings.layers or settings.custom_rules
-    ):
+    if settings.file is None or not (settings.follows_imports or settings.custom_rules):
         return
     wanted = (lambda path: True) if settings.custom_rules else language_of
     paths = [*checked, *files.walk(settings.root, wanted)]

@@ -17,7 +17,7 @@ from tellwhy_lint.analysis import summarise, unchecked
 from tellwhy_lint.project.files import Files
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Helper, Summary
-from tellwhy_lint.syntax.parsing import Unreadable, read_bytes
+from tellwhy_lint.syntax.parsing import Unreadable, read_bytes, size_of
 
 _PARSERS = ("tree-sitter", "tree-sitter-python", "tree-sitter-javascript", "tree-sitter-typescript")
 
@@ -54,6 +54,9 @@ class Cache:
             )
             if found and found.stamp == self._stored.stamp:
                 self._stored = found
+
+    def has(self, path: str) -> bool:
+        return os.fsencode(path) in self._stored.entries
 
     def get(self, path: str, content: bytes, helpers: Helpers) -> Summary | None:
         known, summaries = self._stored.entries.get(os.fsencode(path), (b"", {}))
@@ -99,7 +102,7 @@ def _stamp(settings: Settings) -> bytes:
         for rule in settings.custom_rules
     ]
     names = (sorted(settings.envelope_names), sorted(settings.redactor_names))
-    switches = (bool(settings.boundaries or settings.layers), sorted(settings.selected))
+    switches = (settings.follows_imports, sorted(settings.selected))
     inputs = (
         switches,
         settings.root,
@@ -146,6 +149,8 @@ class Summaries:
 
     def _size_if_stale(self, path: str, helpers: Helpers) -> int:
         try:
+            if not self._cache.has(path) and path not in self._files.overlay:
+                return size_of(path) + 1
             data = self._files.read(path)
         except Unreadable as error:
             self._known[path] = unchecked(error)

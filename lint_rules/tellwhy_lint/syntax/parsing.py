@@ -40,15 +40,22 @@ def language_of(path: str) -> str | None:
 
 def read_bytes(path: str, given: bytes | None = None) -> bytes:
     """The file's bytes, or those `given` in its place."""
-    file = Path(path)
     try:
-        if given is None and not stat.S_ISREG(file.stat().st_mode):  # A pipe would block.
-            raise Unreadable("it is not a regular file")
-        if (file.stat().st_size if given is None else len(given)) > MAX_FILE_BYTES:
+        if (size_of(path) if given is None else len(given)) > MAX_FILE_BYTES:
             raise Unreadable(f"it is over the size limit of {MAX_FILE_BYTES >> 20} MiB")
-        return file.read_bytes() if given is None else given
+        return Path(path).read_bytes() if given is None else given
     except OSError as error:
         raise Unreadable(f"it cannot be read ({error.strerror})") from None
+
+
+def size_of(path: str) -> int:
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise Unreadable(f"it cannot be read ({error.strerror})") from None
+    if not stat.S_ISREG(status.st_mode):  # Reading a pipe would block.
+        raise Unreadable("it is not a regular file")
+    return status.st_size
 
 
 def is_minified(path: str, data: bytes) -> bool:
