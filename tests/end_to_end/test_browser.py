@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tellwhy import Reason
 from tellwhy._internal import CapExhausted, render_sentence, to_wire
-from tellwhy.testing import Reply
+from tellwhy.testing import Reply, ScriptedUpstream
 from tellwhy_services.alerts.events import AccountDark
 from tellwhy_services.alerts.watch import reset_connection
 from tellwhy_services.demo.day import Day
@@ -150,10 +150,42 @@ def test_from_a_pasted_sentence_to_the_cause_the_reply_and_the_failing_sink(
     assert not any(TOKEN in url or KEY in url for url in addresses)
 
 
+def test_a_mended_sinks_alarm_clears_and_what_it_refuses_is_shown(serve, cli, upstream, page):
+    with ScriptedUpstream() as hook:
+        sink = f'[[analytics.sinks]]\ntype = "webhook"\nname = "crm"\nurl = "{hook.url}"'
+        toml = config(connection("main", upstream.url), rest=f'{sink}\nsecret_env = "HOOK"')
+        gateway = serve(toml, env=(env := {"HOOK": "whsec_" + "A" * 32}))
+        keys = [gateway.add_account(upstream_key=f"fake-own-key-000{n}")[1] for n in range(2)]
+        upstream.script(Reply.capped_key())
+
+        def sink_when(holds):
+            def look():
+                return holds(gateway.http.get(f"{gateway.inspector_url}/api/sinks").json()[0])
+
+            eventually(look)
+            page.goto(f"{gateway.inspector_url}/sinks")
+            return page.locator(".verdict")
+
+        hook.script(Reply(503, "down"))
+        refused = gateway.chat(keys[0]).headers["x-request-id"]
+        expect(sink_when(lambda sink: sink["last_error"])).to_contain_text("sinks test crm")
+        assert "`" not in page.locator("main").inner_text()
+
+        hook.script(
+            lambda sent: Reply.error(400, "No <b>") if refused in str(sent.json()) else Reply(204)
+        )
+        assert cli("sinks", "test", "crm", env=env).returncode == 0
+        gateway.chat(keys[1])
+        card = sink_when(lambda sink: sink["set_aside"] and sink["state"] == "up_to_date")
+        expect(card).not_to_contain_text("Deliveries fail")
+        expect(card).to_contain_text("tellwhy sinks replay crm --set-aside")
+        expect(card.locator("tbody tr")).to_contain_text(["No <b>"])
+
+
 def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page, closed_port):
     dead = connection("dead", f"http://127.0.0.1:{closed_port}/v1")
     gateway = serve(config(dead + connection("main", upstream.url)))
-    key, lone_key = (gateway.add_account()[1] for _ in range(2))
+    key = gateway.add_account()[1]
 
     def call(key, *, in_step=None, **options):
         """Gives each attempt's request id, and the error."""
@@ -175,13 +207,13 @@ def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page, close
         return gateway.http.get(f"{gateway.inspector_url}/api/{path}")
 
     upstream.script(Reply.error(500, "It broke."))
+    lone, _ = call(key)
     in_step = threading.Barrier(2)
     with ThreadPoolExecutor() as pool:
         twins = [pool.submit(call, key, in_step=in_step) for _ in range(2)]
-        lone, _ = call(lone_key)
     ours, theirs = (twin.result()[0] for twin in twins)
     eventually(lambda: stored("failures").json()["total"] == 9)
-    eventually(lambda: len(stored(f"requests/{lone[1]}").json()["spans"]) > 2)
+    eventually(lambda: len(stored(f"requests/{lone[0]}").json()["spans"]) > 2)
 
     page.goto(f"{gateway.inspector_url}/requests/{ours[1]}")
     expect(page.locator("#attempts")).to_contain_text("cannot be told apart")
@@ -189,9 +221,10 @@ def test_what_the_stock_sdk_retries_and_gives_up_on(serve, upstream, page, close
     page.goto(f"{gateway.inspector_url}/requests/{lone[1]}")
     expect(page.locator("#attempts h2")).to_have_text("Possible attempts of this call")
     expect(page.locator("#attempts td:first-child")).to_have_text(["1", "2 this one", "3"])
+    assert lone[0] not in page.locator("#spans").inner_html()
+    follow(page, "The upstream had a server error", "#attempts")
     calls = [re.compile("dead.*ECONNREFUSED", re.S), re.compile("main.*server error.*500", re.S)]
     expect(page.locator("#calls tbody tr")).to_have_text(calls)
-    assert lone[0] not in page.locator("#spans").inner_html()
 
     upstream.script(Reply.silent())
     _, timeout = call(key, timeout=1, max_retries=0)

@@ -84,6 +84,10 @@ def print_story(story: Story) -> None:
         answer = story.outcome
     headline = text(story.summary, f"bold {_STYLE_OF_OUTCOME[story.outcome]}")
     output.console().print(headline, text(answer and f"({answer})"), end="\n\n")
+    if related := formatting.about_same_id(story):
+        output.console().print(_line(related, style=WARN))
+        print_requests(story.same_id)
+        output.console().print()
     output.print_fields(_verdict(story))
     if story.outcome != "succeeded":
         output.console().print()
@@ -97,9 +101,6 @@ def print_story(story: Story) -> None:
     _section("Spans", _span_rows(story.spans), story.more_spans)
     _section("Logs", _log_rows(story), story.more_logs)
     _section("Events", _event_rows(story))
-    if story.same_id:
-        output.console().print(text("\nOther requests came with the same id:", WARN))
-        print_requests(story.same_id)
     if story.other_spans or story.other_logs:
         rest = "\nThe trace also holds another call's spans or logs, which --json gives."
         output.console().print(text(rest, QUIET))

@@ -128,6 +128,7 @@ class Day:
     def _request(self, customer: _Customer) -> RequestRecord:
         request_id, ago = str(uuid.uuid4()), self._minutes_ago(self._at)
         model = self._chance.choice([MODEL, LARGE_MODEL, LARGE_MODEL])
+        failure: Failure | None
         if customer.unpaid and ago < customer.unpaid:
             unpaid = Evidence("admission", reason=GatewayReason.SUBSCRIPTION_PAST_DUE)
             call, failure = None, self._worded(unpaid)
@@ -175,9 +176,8 @@ class Day:
             ended = {"status": 200, "first_output_s": first_s}
             ended["input_tokens"] = chance.randint(40, 2900)
             ended["output_tokens"] = chance.randint(9, 900)
-        place = {"connection": CONNECTION, "model": model, "operation": "chat", "stream": True}
-        own_key = bool(customer.capped)
-        return Call(self._at - took_s, took_s, own_key=own_key, **place | ended), failure
+        ended |= {"connection": CONNECTION, "model": model, "operation": "chat", "stream": True}
+        return Call(self._at - took_s, took_s, own_key=bool(customer.capped), **ended), failure
 
     def _error(self, customer: _Customer, model: str, ago: float) -> Reply | None:
         chance, luck = self._chance, self._chance.random()

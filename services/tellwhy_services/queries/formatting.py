@@ -134,6 +134,18 @@ def about_attempts(story: Story) -> tuple[str | None, str | None]:
     return None, None
 
 
+def about_same_id(story: Story) -> str | None:
+    """In its own trace they are its jobs or their retries. In another, a caller reused the id."""
+    if not story.same_id:
+        return None
+    if any(one.trace_id != story.trace_id for one in story.same_id):
+        return "Other requests came with the same id. Check the account and the time of each."
+    latest = story.same_id[0]
+    ended = {"failed": f"failed: {latest.summary}", "cancelled": "was cancelled"}
+    how = ended.get(latest.outcome, "succeeded")
+    return f"More work ran under this id, such as jobs or their retries. The latest {how}."
+
+
 def true_cause(story: Story) -> str | None:
     """The names under which the cause can be searched for, such as `quota, key_cap`."""
     return ", ".join(filter(None, (story.cause, story.reason, story.transport_code))) or None

@@ -168,6 +168,13 @@ def test_two_services_that_were_sent_one_id_keep_their_own_spans(client):
     assert "came with the same id" in client.get("/requests/job-1").text
 
 
+def test_a_request_that_succeeded_says_that_its_job_failed(client, store):
+    request_id = record_request(store, START, service="shop", status=202, **TRACE)
+    job = {"service": "shop", "client_request_id": request_id, "reason": "throttled"}
+    record_request(store, START + 1, "rate_limited", **job, **TRACE)
+    assert "The latest failed: The provider" in client.get(f"/requests/{request_id}").text
+
+
 def test_a_refusal_with_no_model_call_is_not_called_a_success(client):
     trace = otlp.Trace()
     sent = otlp.export_request(trace.server(403, path="/admin/users"))
