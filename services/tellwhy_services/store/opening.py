@@ -19,9 +19,9 @@ SQLITE_FILE = "tellwhy.db"
 _MIN_SQLITE = (3, 35)
 
 # Most of a record is None or False, and the driver's failed adapter lookup for them is slow.
-# `{}.get` returns None without the cost of a Python call.
+# An empty dict's `get` returns None without the cost of a Python call.
 sqlite3.register_adapter(bool, int)
-sqlite3.register_adapter(NoneType, {}.get)
+sqlite3.register_adapter(NoneType, dict[None, None]().get)
 
 
 def open_store(settings: Settings) -> Store:

@@ -29,8 +29,8 @@ from tellwhy_services.store.usage import RowSet, Tier, bytes_on_disk, measure, r
 from tellwhy_services.store.writes import replace_rows
 
 _INTERVAL_S = 5
-# PostgreSQL's files do not shrink, so once they are full every check samples the tables.
-_POSTGRES_SIZE_INTERVAL_S = 60
+# A store that stays near its limit is sampled again and again, so the job rests in between.
+_REST_PER_SAMPLING_S = 30
 # Looking for old successes passes over every failure that is kept, so it is done less often.
 _AGE_INTERVAL_S = 3600
 _WARNING_INTERVAL_S = 3600
@@ -107,8 +107,6 @@ class Sweeper:
                     self._age_due = time.monotonic() + _AGE_INTERVAL_S
             if has_lock and time.monotonic() >= self._size_due:
                 self.remove_excess(self._clock.earliest())
-                if not self._store.path:
-                    self._size_due = time.monotonic() + _POSTGRES_SIZE_INTERVAL_S
 
     def remove_expired(self, now: float) -> None:
         successes, failures, of_events = (
@@ -136,7 +134,9 @@ class Sweeper:
             on_disk = bytes_on_disk(db)
             if on_disk <= limit * _HIGH_WATER and not before.over_size:
                 return
+            began = time.monotonic()
             used = measure(db, sets, on_disk)
+            self._size_due = began + min((time.monotonic() - began) * _REST_PER_SAMPLING_S, 120)
             fixed = on_disk - used.total() if self._store.path else _fixed_in_postgres(db, sets)
         room = max(limit - fixed, limit * _LEAST_ROOM)
         if used.total() > room - limit * (1 - _HIGH_WATER):

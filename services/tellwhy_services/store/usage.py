@@ -122,7 +122,7 @@ def row_size(table: Table, dialect: str) -> ColumnElement[int]:
 def _own_size(table: Table, dialect: str) -> Any:
     header, entry, fill = _OVERHEAD[dialect]
     unique = [one for one in table.constraints if isinstance(one, UniqueConstraint)]
-    keys = [table.primary_key, *unique, *table.indexes]
+    keys: list[Any] = [table.primary_key, *unique, *table.indexes]
     size: Any = literal(header + entry * len(keys) / fill / 2)
     for column in table.columns:
         if isinstance(column.type, Text | JsonText | LargeBinary):

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from sqlalchemy import make_url, select, text
@@ -160,6 +161,28 @@ def test_sigterm_while_the_server_hangs_ends_soon_and_tells_of_the_loss(
         gateway.process.terminate()
         assert gateway.process.wait(25) == 1
     assert any("records were not stored" in line["message"] for line in gateway.log())
+
+
+def test_a_migration_that_waits_for_a_long_read_holds_up_no_running_replica(postgres_url):
+    psycopg = pytest.importorskip("psycopg")
+    dump = Path(__file__).parents[2] / "release/fixtures/234a4a4/postgres.sql"
+    with psycopg.connect(postgres_url) as db:
+        db.execute(dump.read_text(encoding="utf-8"))
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'requests'::regclass"
+    with (
+        ThreadPoolExecutor() as pool,
+        psycopg.connect(postgres_url) as reader,
+        psycopg.connect(postgres_url, autocommit=True) as replica,
+    ):
+        reader.execute("SELECT count(*) FROM requests")
+        opening = pool.submit(open_postgres, postgres_url)
+        eventually(lambda: replica.execute(waiting).fetchone(), 90)
+        replica.execute("SET lock_timeout = '30s'")
+        for table in ("requests", "accounts"):
+            assert replica.execute(f"UPDATE {table} SET id = id").rowcount
+        assert not opening.done()
+        reader.commit()
+        opening.result().close()
 
 
 def test_pgbouncer_in_transaction_mode(postgres, postgres_url):

@@ -28,9 +28,12 @@ def test_while_the_store_is_away_successes_push_out_no_failure_and_all_are_count
         recorder.add_request(record(f"ok-{number}"))
     recorder.add_request(record("failed", "rate_limited"))
     assert not recorder.write_waiting()
+    failing_for_s = store.unwritable_for_s()
+    assert not recorder.write_waiting()
+    assert store.unwritable_for_s() > failing_for_s > 0
 
     rename(store, "away", "requests")
-    assert recorder.write_waiting()
+    assert (recorder.write_waiting(), store.unwritable_for_s()) == (True, 0)
 
     assert {row.id for row in rows(store, schema.requests)} == {"failed", "ok-0", "ok-1", "ok-2"}
     totals = {(row.metric, row.label): row.value for row in rows(store, schema.totals)}
