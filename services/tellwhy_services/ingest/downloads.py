@@ -10,7 +10,9 @@ _Object = dict[str, Any]
 
 # Tempo's API v2 and Jaeger's API v3 put OTLP inside one of these.
 _WRAPPERS = ("trace", "result")
+_SIGNALS = ("resourceSpans", "resourceLogs")
 _VALUE_FIELDS = {str: "stringValue", bool: "boolValue", int: "intValue", float: "doubleValue"}
+_FIRST_IN_LIST = re.compile(r'\["([^"]*)"')
 _SHORT_ID = re.compile(r"[0-9a-fA-F]+")
 
 
@@ -30,6 +32,10 @@ def as_otlp(data: bytes) -> bytes:
 
 
 def _request(document: Any) -> Any:
+    if isinstance(document, list):
+        # Several of them, as `jq --slurp` joins files.
+        parts = list(map(_request, document))
+        return {key: [one for part in parts for one in part.get(key) or ()] for key in _SIGNALS}
     if not isinstance(document, dict):
         return document
     document = next((document[key] for key in _WRAPPERS if document.get(key)), document)
@@ -63,19 +69,19 @@ def _from_jaeger(trace: _Object) -> list[_Object]:
 
 def _jaeger_span(span: _Object) -> _Object:
     """Jaeger counts in microseconds, and keeps a span's kind and status among its tags."""
-    tags = _tags(span.get("tags"))
+    tags, trace_id = _tags(span.get("tags")), span.get("traceID")
     has_failed = str(tags.pop("error", "")).lower() == "true"
     status = "ERROR" if has_failed else tags.get("otel.status_code", "UNSET")
-    references = [one for one in span.get("references") or () if one["traceID"] == span["traceID"]]
+    references = [one for one in span.get("references") or () if one["traceID"] == trace_id]
     parent: _Object = min(references, key=lambda one: one["refType"] != "CHILD_OF", default={})
     return {
-        "traceId": _padded(span["traceID"], 32),
-        "spanId": _padded(span["spanID"], 16),
-        "parentSpanId": _padded(parent.get("spanID", ""), 16),
+        "traceId": _padded(trace_id, 32),
+        "spanId": _padded(span.get("spanID"), 16),
+        "parentSpanId": _padded(parent.get("spanID"), 16),
         "name": span.get("operationName"),
         "kind": f"SPAN_KIND_{str(tags.pop('span.kind', 'internal')).upper()}",
-        "startTimeUnixNano": _nanoseconds(span["startTime"]),
-        "endTimeUnixNano": _nanoseconds(span["startTime"] + span["duration"]),
+        "startTimeUnixNano": _nanoseconds(span.get("startTime")),
+        "endTimeUnixNano": _nanoseconds(span.get("startTime"), span.get("duration")),
         "status": {
             "code": f"STATUS_CODE_{status}",
             "message": tags.pop("otel.status_description", None),
@@ -89,22 +95,31 @@ def _jaeger_event(log: _Object) -> _Object:
     fields = _tags(log.get("fields"))
     return {
         "name": str(fields.pop("event", "")),
-        "timeUnixNano": _nanoseconds(log["timestamp"]),
+        "timeUnixNano": _nanoseconds(log.get("timestamp")),
         "attributes": _pairs(fields),
     }
 
 
-def _nanoseconds(microseconds: Any) -> Any:
-    return microseconds * 1000 if isinstance(microseconds, int | float) else None
+def _nanoseconds(*microseconds: Any) -> Any:
+    """Their sum. What is no number stays text, for which `read_json` rejects that span alone."""
+    try:
+        return int(sum(map(float, microseconds))) * 1000
+    except (TypeError, ValueError, OverflowError):
+        return "unknown"
 
 
-def _padded(found: str, length: int) -> str:
+def _padded(found: Any, length: int) -> Any:
     """Jaeger leaves out leading zeros."""
-    return found.zfill(length) if _SHORT_ID.fullmatch(found) else found
+    return found.zfill(length) if isinstance(found, str) and _SHORT_ID.fullmatch(found) else found
 
 
 def _tags(listed: list[_Object] | None) -> _Object:
-    return {tag["key"]: tag.get("value") for tag in listed or ()}
+    tags: dict[Any, Any] = {tag.get("key"): tag.get("value") for tag in listed or ()}
+    for key, value in tags.items():
+        # Jaeger has no lists, so a captured header is JSON in a text.
+        if ".header." in str(key) and (found := _FIRST_IN_LIST.match(str(value))):
+            tags[key] = found[1]
+    return tags
 
 
 def _pairs(values: _Object) -> list[_Object]:

@@ -41,7 +41,7 @@ def jaeger():
         return [{"key": key, "type": "string", "value": value} for key, value in values.items()]
 
     ids = {"traceID": TRACE_ID.lstrip("0"), "spanID": SERVER_ID.lstrip("0")}
-    server = ids | {"operationName": "POST", "startTime": START_US, "duration": 10**6}
+    server = ids | {"operationName": "POST", "startTime": START_US, "duration": "1000000"}
     server |= {"processID": "p1", "tags": tags(SERVER | {"span.kind": "server", "error": True})}
     raised = tags({"event": "exception", "exception.message": CAPPED})
     call = server | {
@@ -66,6 +66,7 @@ DOWNLOADS = {
     "Tempo's API v2": {"trace": {"resourceSpans": otlp(in_base64)}, "metrics": {}},
     "Jaeger": {"data": [jaeger()], "total": 0, "errors": None},
     "one trace of Jaeger's": jaeger(),
+    "joined by jq": [{"resourceSpans": [one]} for one in otlp()],
     "Jaeger's API v3": {"result": {"resourceSpans": otlp()}},
 }
 
@@ -79,6 +80,13 @@ def test_a_downloaded_trace_gives_the_same_record(inspector, source, indent):
     assert (record.id, record.time, record.duration_s) == (f"{TRACE_ID}-{SERVER_ID}", 1.79e9, 1)
     assert (record.service, record.account_id, record.route) == ("shop", "ann", "/ask")
     assert (record.reason, record.model, record.upstream_status) == ("key_cap", "m", 403)
+
+
+def test_a_broken_span_of_a_download_costs_no_other(inspector):
+    trace = jaeger()
+    del trace["spans"][0]["startTime"]
+    result = imported(inspector, json.dumps(trace))
+    assert (result.spans, len(result.problems)) == (1, 1)
 
 
 @pytest.mark.parametrize(
