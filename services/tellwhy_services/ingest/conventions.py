@@ -5,12 +5,21 @@ from contextlib import suppress
 from datetime import datetime
 from enum import Enum, auto
 from functools import lru_cache
+from urllib.parse import unquote
 
 import msgspec
 
 from tellwhy._internal import attributes as names
 from tellwhy._internal import find_route
-from tellwhy_services.ingest.values import Attributes, is_true, name_in, number_in, seconds
+from tellwhy_services.ingest.values import (
+    Attributes,
+    is_true,
+    name_in,
+    number_in,
+    seconds,
+    text_of,
+    url_in,
+)
 from tellwhy_services.store.rows import Row
 
 HTTP_STATUS = "http.response.status_code"
@@ -47,11 +56,16 @@ _AI_SDK_OPERATIONS = {
     "doRerank": "rerank",
 }
 _MARKS = frozenset((_OPERATION, "llm.request.type", "ai.operationId", *_OPERATION_OF_KIND))
-# Azure, Gemini and Bedrock, whose paths are not those of a protocol of ours.
-_OTHER_CALL_PATH = re.compile(
-    r"(?:(/embeddings|[eE]mbedContents?)|/chat/completions|[gG]enerateContent|[rR]awPredict"
-    r"|/model/.+/(?:converse|invoke)[a-z-]*)$"
-)
+# Paths that only providers have, under any prefix. Elsewhere `/messages` may be a mail service's.
+_PROVIDER_PATHS = {
+    "chat": re.compile(
+        r"(?:/chat/completions|[rR]awPredict|/model/.+/(?:converse|invoke)[a-z-]*)$"
+    ),
+    "generate_content": re.compile(r"[gG]enerateContent$"),
+    "embeddings": re.compile(r"(?:/embeddings|[eE]mbedContents?)$"),
+}
+# Azure, Bedrock and Google name the model in the path.
+_MODEL_IN_URL = re.compile(r"/(?:models?|deployments)/([^/]{1,200}?)(?:/|:[A-Za-z]+$)")
 _FIRST_OUTPUT_EVENTS = ("First Token Stream Event", "gen_ai.content.completion.chunk")
 # Not `urlsplit`, which refuses the brackets of a scrubbed password.
 _HOST = re.compile(r"\w+://(?:[^/@]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)")
@@ -139,6 +153,8 @@ def facts_of(span: Row) -> CallFacts:
         _read_ai_sdk(span, facts)
     elif span["name"] == LITELLM_SERVED:
         _read_litellm_answer(attributes, facts)
+    elif not facts.model:
+        facts.model = _model_in_url(attributes)
     if span["events"] and waited is None:
         times = (event["time"] for event in span["events"] if event["name"] in _FIRST_OUTPUT_EVENTS)
         facts.first_output_at = min(times, default=facts.first_output_at)
@@ -157,9 +173,12 @@ def has_failed(span: Row) -> bool:
 
 @lru_cache(1024)
 def route_operation(method: str, path: str) -> tuple[bool, str | None]:
-    """Whether a protocol has this route, and its operation. It may be under any prefix."""
-    route, _ = find_route(method, "/v1/" + path.rpartition("/v1/")[2].lstrip("/"))
-    return route is not None, route.operation if route else None
+    """Whether a provider has this route, and its operation. It may be under any prefix."""
+    _, version, rest = path.rpartition("/v1/")
+    if version and (route := find_route(method, version + rest)[0]):
+        return True, route.operation
+    operation = next((name for name, one in _PROVIDER_PATHS.items() if one.search(path)), None)
+    return (True, operation) if operation and method == "POST" else (False, None)
 
 
 def _marked_operation(attributes: Attributes) -> str | None:
@@ -174,23 +193,19 @@ def _marked_operation(attributes: Attributes) -> str | None:
 
 
 def _called_operation(attributes: Attributes) -> str | None:
-    is_post = attributes.get("http.request.method", "POST") == "POST"
-    url = name_in(attributes, "url.full") if is_post else None
-    return _operation_of_url(url.partition("?")[0]) if url else None
+    url, method = url_in(attributes, "url.full"), name_in(attributes, "http.request.method")
+    return route_operation(method or "POST", url)[1] if url else None
 
 
-@lru_cache(1024)
-def _operation_of_url(url: str) -> str | None:
-    if other := _OTHER_CALL_PATH.search(url):
-        return "embeddings" if other[1] else "chat"
-    # Without /v1/, a path that ends in /messages is more likely a mail or chat service's.
-    return route_operation("POST", url)[1] if "/v1/" in url else None
+def _model_in_url(attributes: Attributes) -> str | None:
+    found = _MODEL_IN_URL.search(url_in(attributes, "url.full"))
+    return text_of(unquote(found[1])) if found else None
 
 
 def _host(attributes: Attributes) -> str | None:
     if address := name_in(attributes, "server.address"):
         return address
-    found = _HOST.match(name_in(attributes, "url.full", "gen_ai.openai.api_base") or "")
+    found = _HOST.match(url_in(attributes, "url.full", "gen_ai.openai.api_base"))
     return found[1].strip("[]").lower() if found else None
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from tellwhy import Code, Rule
+from tellwhy import Code, Reason, Rule
 from tellwhy._internal import Call, RequestRecord
 from tellwhy._internal import attributes as names
 from tellwhy_services.ingest.calls import Attempt, attempts_in, failed_call
@@ -24,6 +24,7 @@ _PROBE_AGENTS = ("kube-probe/", "ELB-HealthChecker/", "GoogleHC/", "Envoy/HC", "
 _FINDABLE_ID = re.compile(r"[!-~]+")
 _NO_CALL = Call(0)
 _is_failed = itemgetter("failed")
+_TIMED_OUT = {names.ERROR_REASON: Reason.TIMEOUT.value}
 _UNAVAILABLE = {names.ERROR_CODE: Code.UPSTREAM_UNAVAILABLE.value}
 
 
@@ -48,10 +49,10 @@ class RecordMaker:
         if work.root["kind"] == "server" and self._is_probe(work):
             return None
         record = self.record(work)
-        if record.inference or record.code or work.is_side_route:
+        if record.inference or work.is_side_route:
             return record
-        is_refusal = any(span["failed"] for span in work.answering)
         is_someones = work.root["kind"] == "server" or record.account_id
+        is_refusal = not record.code and any(map(_is_failed, work.answering))
         return record if is_someones and not is_refusal else None
 
     def record(self, work: Work) -> RequestRecord:
@@ -107,12 +108,19 @@ class RecordMaker:
         """
         last = attempts[-1] if attempts else None
         failed = next(filter(_is_failed, work.answering), None)
-        if failed and (stating := _stating_span(work, attempts)):
+        if stating := _stating_span(work, attempts, has_failed=bool(failed)):
             return self._as_stated(work, stating, last)
         if last and last.call.verdict:
             return _of_call(last)
-        if work.hung_up or (last and last.call.outcome == "abandoned" and last.span is work.root):
+        if work.hung_up:
             return {"cancelled": True}
+        if last and last.call.outcome == "abandoned":
+            # The service's own deadline ended the call, unless it had all the output it wanted.
+            if failed and failed is not last.span:
+                verdict, _ = self._judge.verdict("provider", None, stated=_TIMED_OUT)
+                return RequestRecord.verdict_fields(verdict) | {"source": "transport"}
+            if last.call.first_output_s is None or last.span is work.root:
+                return {"cancelled": True}
         if not failed:
             return {}
         if unrecovered := _unrecovered(attempts):
@@ -179,7 +187,7 @@ class RecordMaker:
             origin = "service"
             # A proxy's 502 or 504, or a 503 that the service chose, is no crash.
             if (work.status or 0) > 500 and not error.type:
-                if not work.operation:
+                if not (work.operation or was_served):
                     return {}
                 stated = _UNAVAILABLE
         verdict, transport_code = self._judge.verdict(
@@ -198,12 +206,23 @@ class RecordMaker:
         }
 
 
-def _stating_span(work: Work, attempts: list[Attempt]) -> Row | None:
-    """The outermost span that gives a verdict in our attributes. A call's is only that call's."""
+def _stating_span(work: Work, attempts: list[Attempt], *, has_failed: bool) -> Row | None:
+    """The outermost span that gives the work's verdict in our attributes.
+
+    A call's is only that call's. If the caller was answered well, so is another service's, and
+    one that a later call made up for.
+    """
+    if not states_verdict(work.attributes):
+        return None
     calls = {one.span["span_id"] for one in attempts}
-    others = (span for span in work.spans if span["span_id"] not in calls)
-    spans = (*work.answering, *others)
-    return next((span for span in spans if states_verdict(span["attributes"])), None)
+    inside = [span for span in work.spans if span["span_id"] not in calls]
+    if not has_failed:
+        since = attempts[-1].call.time if attempts else 0
+        service = work.root["service"]
+        inside = [span for span in inside if span["service"] == service and end_of(span) >= since]
+    return next(
+        (one for one in (*work.answering, *inside) if states_verdict(one["attributes"])), None
+    )
 
 
 def _of_call(attempt: Attempt) -> dict[str, Any]:

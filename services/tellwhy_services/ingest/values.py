@@ -33,6 +33,14 @@ def name_in(attributes: Attributes, *keys: str) -> str | None:
     return None
 
 
+def url_in(attributes: Attributes, *keys: str) -> str:
+    """The first of these that is set, without its query. Parts of it may have been scrubbed."""
+    for key in keys:
+        if type(url := attributes.get(key)) is str and url:
+            return url[:_MAX_TEXT_LENGTH].partition("?")[0]
+    return ""
+
+
 def number_in(attributes: Attributes, *keys: str) -> int | None:
     for key in keys:
         if (value := attributes.get(key)) is None:

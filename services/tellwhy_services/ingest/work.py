@@ -1,7 +1,7 @@
 """The pieces of work in a trace. It does no I/O.
 
-Work is an outermost server span, a consumer span, or any other root with model calls under it. The
-same spans always give the same work, so a trace is simply read again when more of it arrives.
+Work is an outermost server span, a consumer span, or another root that has model calls or our
+attributes. The same spans always give the same work, so a trace is read again as it grows.
 """
 
 from collections import defaultdict
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tellwhy._internal import attributes as names
 from tellwhy_services.ingest.conventions import HTTP_STATUS, mark_of, route_operation
 from tellwhy_services.ingest.failures import error_of
-from tellwhy_services.ingest.values import Attributes, is_true, name_in, number_in
+from tellwhy_services.ingest.values import Attributes, is_true, name_in, number_in, url_in
 from tellwhy_services.store.rows import Row
 
 Children = dict[str, list[Row]]
@@ -19,6 +19,8 @@ Children = dict[str, list[Row]]
 _HANG_UP_STATUSES = (499, 460)
 _GRPC_CANCELLED = 1
 _MAX_BATCH_DEPTH = 8
+_MAX_PATH_LENGTH = 200
+_OUR_MARKS = frozenset((names.ACCOUNT_ID, names.ERROR_CODE))
 
 
 class Work:
@@ -74,7 +76,7 @@ def work_in(by_id: dict[str, Row], account_keys: Sequence[str]) -> list[Work]:
             found.append(Work(inside))
         else:
             branches = _by_account(inside, account_keys, _MAX_BATCH_DEPTH)
-            found += (Work(it) for it in branches if _is_boundary(it[0]) or any(map(mark_of, it)))
+            found += (Work(it) for it in branches if _is_work(it))
     return found
 
 
@@ -108,6 +110,12 @@ def end_of(span: Row) -> float:
 
 def _is_boundary(span: Row) -> bool:
     return span["kind"] in ("server", "consumer") or names.WORK in span["attributes"]
+
+
+def _is_work(spans: list[Row]) -> bool:
+    root = spans[0]
+    is_marked = not root["parent_id"] and not _OUR_MARKS.isdisjoint(root["attributes"])
+    return is_marked or _is_boundary(root) or any(map(mark_of, spans))
 
 
 def _split_off(root: Row, children: Children, roots: list[Row]) -> list[Row]:
@@ -200,7 +208,7 @@ def _hung_up(span: Row) -> bool:
 
 
 def _path(attributes: Attributes) -> str | None:
-    found = name_in(attributes, "url.path", "http.target", "http.route", "url.full")
+    found = url_in(attributes, "url.path", "http.target", "http.route", "url.full")
     if found and not found.startswith("/"):
         found = "/" + found.partition("://")[2].partition("/")[2]
-    return found and found.partition("?")[0]
+    return found[:_MAX_PATH_LENGTH] if found and found.isprintable() else None

@@ -91,11 +91,12 @@ def test_a_stream_that_broke_after_its_200_is_a_failure(inspector):
     assert (record.status, record.reason) == (200, "overloaded")
 
 
-def test_a_200_with_a_failed_call_is_a_success(inspector):
+def test_a_200_is_a_success_though_another_service_failed_on_the_way(inspector):
     trace = Trace()
     server = trace.server()
-    failed = trace.call(server, 503, {"tellwhy.error.code": "upstream_unavailable"})
-    inspector.send(server, failed, trace.server(503, parent=failed, service="model"))
+    failed = trace.call(server, 503, {"url.full": "http://search/query"})
+    theirs = {"tellwhy.error.code": "upstream_unavailable"}
+    inspector.send(server, failed, trace.server(503, theirs, parent=failed, service="search"))
     assert verdict(inspector) == (None, None, None)
 
 
@@ -214,6 +215,45 @@ def test_of_calls_side_by_side_the_failed_one_explains_a_502(inspector):
     failed = trace.call(server, 403, CHAT, raised=("Error", CAPPED))
     inspector.send(server, failed, trace.call(server, 200, CHAT, took=5))
     assert verdict(inspector) == ("upstream_unavailable", "quota", "key_cap")
+
+
+@pytest.mark.parametrize(("status", "reason"), [(504, "timeout"), (200, None)])
+def test_a_call_that_the_services_own_deadline_ended_is_no_success(inspector, status, reason):
+    trace = Trace()
+    server = trace.server(status, path="/ask", took=31)
+    inspector.send(server, trace.call(server, None, CHAT, took=30, raised=("CancelledError", "")))
+    (record,) = inspector.records()
+    assert (record.reason, record.cancelled) == (reason, not reason)
+    assert [(one.outcome, round(one.silent_s)) for one in record.calls] == [("abandoned", 30)]
+
+
+@pytest.mark.parametrize("root_kind", [2, 1])
+def test_a_code_fails_its_work_on_any_span_of_the_service(inspector, root_kind):
+    trace = Trace()
+    root = trace.span(root_kind, {"tellwhy.account_id": "ann", "http.response.status_code": 200})
+    inspector.send(root, trace.span(1, {"tellwhy.error.code": "allowance_exhausted"}, parent=root))
+    assert inspector.dark() == {"ann": ("allowance_exhausted", 1)}
+    inspector.send(Trace(ago=9).span(root_kind, {"tellwhy.account_id": "ann"}))
+    assert inspector.dark() == {}
+
+
+@pytest.mark.parametrize(
+    ("url", "call"),
+    [
+        ("https://a.example/openai/deployments/big/chat/completions?v=1", ("chat", "big")),
+        (
+            "https://a.example/v1beta/models/g-2.5:streamGenerateContent?key=a1B2c3D4a1B2c3D4a1B2",
+            ("generate_content", "g-2.5"),
+        ),
+        ("https://a.example/model/c-v1%3A0/converse-stream", ("chat", "c-v1:0")),
+        ("https://user:secret@a.example/api/v1/messages", ("chat", None)),
+        ("https://a.example/v3/messages", None),
+    ],
+)
+def test_an_http_clients_span_is_a_call_by_its_path(inspector, url, call):
+    inspector.send(Trace().call(None, 503, {"url.full": url}))
+    found = [(one.connection, one.operation, one.model) for one in inspector.records()]
+    assert found == ([("a.example", *call)] if call else [])
 
 
 def test_another_apis_error_is_not_read_as_a_providers(inspector):
