@@ -145,7 +145,7 @@ def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) ->
     key = "does not refuse the shared key" if section.api_key_env else "asks for no key"
     if not listing.diagnosis:
         return CheckResult(name, State.OK, f"it answers, and {key}")
-    # What a listing and an empty request get alike is not about the request.
+    # An error that the model list gets as well is not a complaint about the empty body.
     if any(probes.speaks(one) and not responses[one].same_as(listing) for one in responses):
         return CheckResult(name, State.OK, f"it answers and {key}, but does not list its models")
     if listing.cause is Cause.REQUEST:

@@ -101,7 +101,7 @@ class CircuitBreaker:
         self, candidates: Sequence[Upstream], routing: Routing
     ) -> tuple[Upstream, Health | None]:
         """The connection to call or, with the cooldown that blocks it, the first to come back."""
-        if not (self._shared or self._retrying) or routing.own_key:
+        if not (self._shared or self._unconfirmed or self._retrying) or routing.own_key:
             return candidates[0], None
         now = self._now()
         cooling = {upstream: self._cooldowns(upstream, routing, now) for upstream in candidates}
@@ -199,6 +199,9 @@ class CircuitBreaker:
     async def sync(self) -> None:
         now = self._now()
         self._retrying = {key: until for key, until in self._retrying.items() if now < until}
+        for key, rows_of_accounts in [*self._unconfirmed.items()]:
+            if all(row.updated_at < now - _MODEL_ROW_LASTS_S for row in rows_of_accounts.values()):
+                del self._unconfirmed[key]
         saving = dict(self._unsaved)
         try:
             rows = await asyncio.to_thread(self._exchange, list(saving.values()))

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import aiohttp
@@ -15,7 +16,7 @@ from tellwhy_services.gateway.downstream import PIECE_BYTES, Downstream
 from tellwhy_services.gateway.headers import headers_down
 from tellwhy_services.gateway.request import ClientRequest, RawHeaders
 from tellwhy_services.gateway.upstream import TRANSPORT_ERRORS, Upstream
-from tellwhy_services.internals.aiohttp_client import Splice, wake_if_garbled
+from tellwhy_services.internals.aiohttp_client import Splice, read_joined, wake_if_garbled
 
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,6 +26,8 @@ STREAM_HEADERS = (
 )
 _ERROR_BODY_WAIT_S = 5
 _CHECK_S = 3
+# An answer that is kept, such as a list of models, is parsed whole on the event loop.
+_MAX_KEPT_OBJECTS = 200_000
 # The body's end follows its last event closely. Once it is read, the socket can be used again.
 _LINGER_S = 0.1
 
@@ -81,7 +84,8 @@ class Relay:
 
     async def run(self, response: aiohttp.ClientResponse) -> Diagnosis | None:
         admitted, read = self._admitted, response.content.readany
-        self.watchdog.response = response if self.uses_internals else None
+        if self.uses_internals:
+            self.watchdog.response, read = response, partial(read_joined, response.content)
         request, is_ok = admitted.request, 200 <= response.status < 300
         reader = self.reader = ResponseReader(
             response.status,
@@ -110,6 +114,10 @@ class Relay:
             return failure
         self.first_output_s, self.watchdog.is_paused = time.monotonic() - self.started_at, True
         if not self._observer:
+            if whole.count(b"{") + whole.count(b"[") > _MAX_KEPT_OBJECTS:
+                return _unusable(
+                    f"the answer has over {_MAX_KEPT_OBJECTS:,} objects", Scope.REQUEST
+                )
             self.unsent = whole
         elif reader.is_stream:
             await self._start_stream(response, reader)
@@ -153,7 +161,7 @@ class Relay:
                 elif good:
                     await send({"type": "http.response.body", "body": good, "more_body": True})
                 self.watchdog.is_paused = False
-                # Comments and pings alone are a stall.
+                # Comments and pings do not reset the timeout.
                 if events != reader.events:
                     self.watchdog.feed()
                 if reader.done or not (piece := await read()):

@@ -63,7 +63,7 @@ class Upstream:
         self._key = key_from_env(section.api_key_env) if section.api_key_env else None
         self._basic = _basic_credentials(given)
         identity = f"{section.base_url} {self._credentials(None)} {self._headers}".encode()
-        # Enough to notice a change, and too little to confirm a guess at a password.
+        # Truncated to 16 bits, so that the stored digest cannot confirm a guessed password.
         self.config_digest = hashlib.sha256(identity).hexdigest()[:4]
 
     @property
@@ -244,7 +244,7 @@ def diagnose_aiohttp(error: BaseException, timeout_s: float) -> Diagnosis:
 
 
 def forget_frames(error: BaseException) -> None:
-    """aiohttp keeps an error where its own traceback reaches it, and with it the request's body."""
+    """Breaks the cycle between an error and its traceback, which would keep the request's body."""
     chain = [error]
     for link in chain:
         link.__traceback__ = None

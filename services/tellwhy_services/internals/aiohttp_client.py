@@ -32,6 +32,19 @@ def wake_if_garbled(response: aiohttp.ClientResponse) -> None:
         body.set_exception(error)
 
 
+async def read_joined(content: aiohttp.StreamReader) -> bytes:
+    """`readany`, which would take a burst's chunks from the buffer one by one, at some cost."""
+    if isinstance(content, aiohttp.streams.EmptyStreamReader):
+        return b""
+    while not (content._buffer or content.is_eof() or content.exception()):
+        await content._wait("readany")
+    if len(buffer := content._buffer) > 1 and not content._buffer_offset:
+        joined = b"".join(buffer)
+        buffer.clear()
+        buffer.append(joined)
+    return await content.readany()
+
+
 class Splice(asyncio.Protocol):
     """Passes a stream's routine events from one socket to the other, inside the read callback.
 
@@ -65,12 +78,10 @@ class Splice(asyncio.Protocol):
                 transport.set_protocol(self._aiohttp)
 
     async def read(self) -> bytes:
-        # Emptying the buffer can feed it again, and those bytes come after the ones just read.
-        if buffered := self._content.read_nowait():
-            return buffered
-        self._is_waiting = True
+        # Nothing may be spliced ahead of bytes that are still buffered.
+        self._is_waiting = not self._content._buffer
         try:
-            return await self._content.readany()
+            return await read_joined(self._content)
         finally:
             self._is_waiting = False
 
@@ -127,11 +138,12 @@ async def self_check() -> str | None:
 async def _splice_one_stream() -> list[bytes]:
     received: list[bytes] = []
     may_send = asyncio.Semaphore(0)
+    two_chunks = b"2\r\nfi\r\n3\r\nrst\r\n"
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             await reader.readuntil(b"\r\n\r\n")
-            writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nfirst\r\n")
+            writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n" + two_chunks)
             for payload in (b"parsed", b"routine", b"last", b""):
                 await may_send.acquire()
                 writer.write(b"%x\r\n%b\r\n" % (len(payload), payload))

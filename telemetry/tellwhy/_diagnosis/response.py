@@ -74,7 +74,7 @@ class ResponseReader:
         self.status = status
         self.headers = headers
         self.protocol = route.protocol if route else None
-        # Labels are often wrong, so this is None until the first bytes tell.
+        # The content type is often wrong, so this is None until the first bytes tell.
         self.is_stream: bool | None = None
         self.completion = Completion()
         self.failure: Diagnosis | None = None
@@ -100,7 +100,7 @@ class ResponseReader:
         """Whether this is audio, a file or the like, on a route of which we know nothing."""
         if not (self._route and self._takes_anything() and (self._is_ok or self.status == 304)):
             return False
-        # What is fetched may well be a record of errors.
+        # A downloaded JSON file, such as a batch's error file, may hold errors as its content.
         readable = "event-stream" if self._route.method == "GET" else "json|event-stream"
         return not re.search(readable, self._content_type())
 

@@ -22,12 +22,13 @@ from tellwhy._protocols.protocol import (
     parts,
     token_count,
 )
-from tellwhy._protocols.state import Container, Encrypted, Found, Nested, Node, References
+from tellwhy._protocols.state import Container, Encrypted, Found, Nested, References, Resource
 
 # These do not say why an answer is empty.
 _NORMAL_STOPS = (None, "", "end_turn", "tool_use")
 # OpenTelemetry counts cached tokens as input. Anthropic reports them apart.
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_STATELESS_BLOCKS = ("text", "text_delta", "thinking", "thinking_delta", "tool_use")
 _IDENTIFIER = re.compile(r"[a-z][a-z0-9_.]{0,63}")
 _MAX_UNSUPPORTED = 32
 
@@ -51,7 +52,8 @@ class _StopDetails(msgspec.Struct):
     fallback_credit_token: Encrypted | None = None
 
 
-class _Answer(Node, gc=False):
+class _Answer(msgspec.Struct):
+    container: Resource | None = None
     stop_details: _StopDetails | None = None
 
 
@@ -89,7 +91,7 @@ class Messages(Protocol):
             case "content_block_start" | "content_block_delta":
                 block = part(document, "content_block") or part(document, "delta")
                 completion.is_answer |= _is_output(block)
-                completion.note_state(block)
+                _note_block(block, completion)
             case "message_delta":
                 _read_message({**document, **part(document, "delta")}, completion)
             case "message_stop":
@@ -167,7 +169,11 @@ class Messages(Protocol):
 def _read_message(message: Document, completion: Completion) -> None:
     completion.note_names(message)
     completion.note_stored(message)
-    completion.note_state(message, _Answer)
+    if message.get("container") or message.get("stop_details"):
+        completion.note_state(message, _Answer)
+    blocks = parts(message, "content")
+    for block in blocks:
+        _note_block(block, completion)
     usage = part(message, "usage")
     counts = [count for name in _INPUT_COUNTS if (count := token_count(usage.get(name)))]
     # A later event may repeat only some of the counts.
@@ -176,10 +182,15 @@ def _read_message(message: Document, completion: Completion) -> None:
     completion.note_finish(stop_reason := message.get("stop_reason"))
     completion.is_answer |= (
         stop_reason not in _NORMAL_STOPS
-        or any(map(_is_output, parts(message, "content")))
+        or any(map(_is_output, blocks))
         # `message_start` counts a token before there is one.
         or bool(stop_reason and completion.output_tokens)
     )
+
+
+def _note_block(block: Document, completion: Completion) -> None:
+    if block.get("type") not in _STATELESS_BLOCKS:
+        completion.note_state(block)
 
 
 def _is_identifier(value: object) -> bool:

@@ -31,7 +31,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.cancelled
 # These say why there is no output.
 _EXPLAINED = ("queued", "in_progress", "incomplete", "cancelled")
 _NOT_OUTPUT = ("id", "type", "role", "status", "phase")
-# Any other id in a list of input items is the caller's own text, which must not claim anything.
+# An item's id of any other form may be a caller's or a model's own choice, and so not unique.
 _GENERATED_ITEM_ID = re.compile(r"(?:msg|rs|fco?|ctco?)_\w{20,}", re.ASCII)
 
 
@@ -154,7 +154,7 @@ class Responses(Protocol):
             if item.type == "item_reference" or not (item.type or len(item.role)):
                 ids.append(item.id)
             # Bridges label a tool call with the model's own id for it, such as `call_0`.
-            elif not len(item.call_id):
+            elif not len(item.call_id) or _GENERATED_ITEM_ID.fullmatch(item.id):
                 labels.append(item.id)
         stores = fields.store != Raw(b"false") or not is_unset(fields.background)
         return References(ids, labels, found.last_digest(), stores)

@@ -218,6 +218,12 @@ def test_the_list_of_models_is_what_the_caller_can_use(start, upstream, spare):
     assert gateway.troubles("down") == []
 
 
+def test_an_endless_list_of_models_is_not_parsed(gateway, upstream):
+    upstream.script(Reply(200, b'{"data": [%b{"id": "a"}]}' % (b"{}," * 300_000)))
+
+    assert gateway.ask("GET", "/v1/models").status_code == 503
+
+
 def test_a_browser_may_call_from_a_listed_origin_and_read_errors(start):
     gateway = start(gateway='cors_origins = ["https://app.example/"]')
     asking = {

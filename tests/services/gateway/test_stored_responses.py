@@ -237,6 +237,15 @@ def test_the_sdk_recovers_a_thread_as_it_does_directly(pair, upstream, spare, st
     assert pair.troubles("spare") == []
 
 
+def test_an_id_that_a_model_chose_for_its_tool_call_is_nobodys(gateway, upstream):
+    call = {"type": "function_call", "id": "call_0", "call_id": "call_0", "name": "look"}
+    upstream.script(Reply.json(200, {"id": "resp_1", "status": "completed", "output": [call]}))
+    asked = {"model": "m", "input": [call]}
+
+    for key in gateway.keys(2):
+        assert gateway.ask("POST", "/v1/responses", key, json=asked).status_code == 200
+
+
 def test_nothing_is_noted_of_a_response_that_is_not_stored(gateway):
     gateway.sdk().responses.create(model="m", input="Hi.", store=False)
 
