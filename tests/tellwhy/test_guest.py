@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, namedtuple
 
 import pytest
 import structlog
+from celery.utils.log import LoggingProxy
 from gunicorn.glogging import SafeAtoms
 from loguru import logger
 from opentelemetry import environment_variables as api_variables
@@ -138,10 +139,18 @@ def test_no_value_of_any_variable_stops_the_host(recorded, upstream, monkeypatch
     assert [span.name for span in recorded.spans] == ["digest"]
 
 
-def test_logs_go_on_after_a_dependency_has_removed_every_sink(recorded):
+def test_logs_go_on_after_a_dependency_has_removed_every_sink(recorded, monkeypatch):
     logger.remove()
+    monkeypatch.setattr(logging.root, "handlers", [])
     logger.info("still here")
-    assert [line["message"] for line in recorded.logs] == ["still here"]
+    logging.getLogger("host").warning("and here")
+    assert [line["message"] for line in recorded.logs] == ["still here", "and here"]
+
+
+def test_a_line_is_logged_once_where_celery_has_turned_stderr_into_a_logger(recorded, monkeypatch):
+    monkeypatch.setattr("sys.stderr", LoggingProxy(logging.getLogger("redirected"), "WARNING"))
+    logger.info("once")
+    assert [line["message"] for line in recorded.logs] == ["once"]
 
 
 THEIR_LOGURU = """

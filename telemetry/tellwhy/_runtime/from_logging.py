@@ -76,11 +76,13 @@ def install(level: str) -> None:
 
 
 def _writes_to_stderr(handler: logging.Handler) -> bool:
-    return type(handler) is logging.StreamHandler and handler.stream is sys.stderr
+    return type(handler) is logging.StreamHandler and handler.stream in (sys.stderr, sys.__stderr__)
 
 
 def _is_repeat(record: logging.LogRecord) -> bool:
     """OpenTelemetry complains again for each batch, and Flask and Django log what a door logs."""
+    if RUNTIME.thread.printing:
+        return True
     if record.name.startswith("opentelemetry."):
         return not RUNTIME.is_due((record.pathname, record.lineno))
     work = telemetry_context.get()
@@ -99,6 +101,9 @@ def _scrubbing_first(handle: Callable[..., None]) -> object:
         try:
             if RUNTIME.configuration:
                 _scrub(record)
+                # Celery, `dictConfig` and others empty the root logger's list of handlers.
+                if _HANDLER not in logging.root.handlers:
+                    logging.root.addHandler(_HANDLER)
         except Exception as error:
             report_drop("logs", "scrub_failed", error)
             return

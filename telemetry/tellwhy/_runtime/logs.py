@@ -93,9 +93,16 @@ def write_to_stderr(entry: dict[str, Any]) -> None:
         line = _as_text(entry)
     else:
         # Where the stream allows it, a pasted sentence is found in the log as it was typed.
-        line = _AS_UTF8(entry) if stream.encoding == "utf-8" else json.dumps(entry)
-    stream.write(printable(line).replace("\u2028", r"\u2028").replace("\u2029", r"\u2029") + "\n")
-    stream.flush()
+        is_utf8 = getattr(stream, "encoding", None) == "utf-8"
+        line = _AS_UTF8(entry) if is_utf8 else json.dumps(entry)
+    line = printable(line).replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
+    # Celery replaces stderr with an object that logs what is written to it.
+    RUNTIME.thread.printing = True
+    try:
+        stream.write(line + "\n")
+        stream.flush()
+    finally:
+        RUNTIME.thread.printing = False
 
 
 def _as_text(entry: dict[str, Any]) -> str:

@@ -70,25 +70,18 @@ class ScrubbingProvider(TracerProvider):
     def add_span_processor(self, span_processor: SpanProcessor) -> None:
         RUNTIME.spans.add(span_processor)
 
-    @property
-    def keeps_every_span(self) -> bool:
-        return _sampler() is sampling.ALWAYS_ON
-
 
 class _ConfiguredSampler(sampling.Sampler):
     """A tracer keeps its sampler for good, and this lets `configure` change it all the same."""
 
     def should_sample(self, *args: Any, **kwargs: Any) -> sampling.SamplingResult:
-        return _sampler().should_sample(*args, **kwargs)
+        if configuration := RUNTIME.configuration:
+            return configuration.sampler.should_sample(*args, **kwargs)
+        sampler = sampling.ALWAYS_ON if RUNTIME.spans.all else sampling.ALWAYS_OFF
+        return sampler.should_sample(*args, **kwargs)
 
     def get_description(self) -> str:
         return "tellwhy"
-
-
-def _sampler() -> sampling.Sampler:
-    if configuration := RUNTIME.configuration:
-        return configuration.sampler
-    return sampling.ALWAYS_ON if RUNTIME.spans.all else sampling.ALWAYS_OFF
 
 
 class SpanSink(SpanProcessor):

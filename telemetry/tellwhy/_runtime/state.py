@@ -75,6 +75,7 @@ class Receivers(Generic[T]):
 class _ThreadFlags(threading.local):
     # Our log has this `logging` record already, as when a handler has passed it to loguru.
     published = False
+    printing = False
     reporting_drop = False
     # What an export logs is not exported, or each failure would cause the next.
     exporting = False

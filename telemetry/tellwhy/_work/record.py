@@ -2,28 +2,12 @@
 
 from typing import Any
 
-from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
-from tellwhy._record import Call, ConnectionFailure, RequestRecord
+from tellwhy._record import Call, RequestRecord
 from tellwhy._scrubbing import scrub
 from tellwhy._verdict.wording import verdict_of
 from tellwhy._work.work import Payload, Work
-
-
-class UpstreamCall(Struct, frozen=True, gc=False):
-    """How one try at an upstream ended. The fields are those of `RequestRecord`."""
-
-    connection: str | None = None
-    source: str | None = None
-    status: int | None = None
-    request_id: str | None = None
-    transport_code: str | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    unanswered_s: float | None = None
-    held_against: ConnectionFailure | None = None
-
 
 _NO_PAYLOAD = Payload(None, False, 0)
 _NO_CALL = Call(0)
@@ -47,8 +31,7 @@ def make_record(
             "detail": failure.detail and scrub(failure.detail),
         }
     elif cancelled:
-        waited_s = call.silent_s if isinstance(call, Call) else call.unanswered_s
-        outcome |= {"cancelled": True, "unanswered_s": waited_s}
+        outcome["cancelled"] = True
     return RequestRecord(
         work.id,
         started_at,
@@ -71,9 +54,6 @@ def make_record(
         upstream_status=call.status,
         input_tokens=call.input_tokens,
         output_tokens=call.output_tokens,
-        connection_failures=tuple(
-            one.held_against for one in work.calls if getattr(one, "held_against", None)
-        ),
-        calls=tuple(one for one in work.calls if isinstance(one, Call)),
+        calls=tuple(work.calls),
         **outcome,
     )

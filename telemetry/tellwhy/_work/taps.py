@@ -77,7 +77,7 @@ class _Watcher:
         self._extensions["timeout"] = {**timeouts, "read": _UNREAD_ERROR_WAIT_S}
         try:
             # The status alone is diagnosed if the body cannot be read.
-            with contextlib.suppress(Exception):  # The call is recorded.
+            with contextlib.suppress(Exception):
                 yield time.monotonic() + _UNREAD_ERROR_WAIT_S
         finally:
             self._extensions["timeout"] = timeouts

@@ -11,7 +11,7 @@ from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._errors.context import work_context
 from tellwhy._errors.failure import Failure
 from tellwhy._protocols.protocol import Protocol, Route
-from tellwhy._record import RequestRecord
+from tellwhy._record import Call, RequestRecord
 from tellwhy._runtime.state import RUNTIME, warn
 from tellwhy._verdict.wording import Plan
 
@@ -43,7 +43,7 @@ class Work(TelemetryContext):
     plan: Plan | None = None
     payload: Payload | None = None
     # Our gateway's attempts. A service's calls reach the inspector as spans, so are not kept.
-    calls: list[Any] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     # The failure of the call that ended last. It is the work's, unless the work states its own.
     call_failure: Failure | None = None
     upstream_request_id: str | None = None
@@ -68,8 +68,6 @@ class Work(TelemetryContext):
 
 
 current_work = cast("ContextVar[Work | None]", work_context)
-# Until the services use the names above.
-RequestContext, current_request = Work, current_work
 
 
 def set_account(
