@@ -58,7 +58,6 @@ if TYPE_CHECKING:
     from tellwhy._runtime.events import to_wire as to_wire
     from tellwhy._runtime.logs import LOG_RECORD_UID as LOG_RECORD_UID
     from tellwhy._runtime.logs import log_record_uid as log_record_uid
-    from tellwhy._runtime.spans import ScrubbingProvider as ScrubbingProvider
     from tellwhy._runtime.state import count_drop as count_drop
     from tellwhy._runtime.state import dropped as dropped
     from tellwhy._scrubbing import MARK as MARK
@@ -75,12 +74,9 @@ if TYPE_CHECKING:
     from tellwhy._verdict.wording import Plan as Plan
     from tellwhy._verdict.wording import failure_from_evidence as failure_from_evidence
     from tellwhy._verdict.wording import refusal as refusal
-    from tellwhy._work.record import UpstreamCall as UpstreamCall
     from tellwhy._work.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S
     from tellwhy._work.work import Payload as Payload
-    from tellwhy._work.work import RequestContext as RequestContext
     from tellwhy._work.work import Work as Work
-    from tellwhy._work.work import current_request as current_request
     from tellwhy._work.work import current_work as current_work
 
     attributes = _attributes

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tellwhy import Failure, register_pattern, register_secret, scrub
 from tellwhy._errors.catalogue import ENTRIES
-from tellwhy._internal import RequestContext, current_request
+from tellwhy._internal import Work, current_work
 from tellwhy._scrubbing import scrub_attributes, scrub_emails, scrubbed_excerpt
 from tellwhy._scrubbing.hints import lowered, screen
 from tellwhy._scrubbing.shapes import SHAPES
@@ -104,11 +104,11 @@ def test_no_surroundings_hide_a_key(before, after):
 
 @contextmanager
 def presenting(*keys):
-    token = current_request.set(RequestContext("id", secrets=keys))
+    token = current_work.set(Work("id", secrets=keys))
     try:
         yield
     finally:
-        current_request.reset(token)
+        current_work.reset(token)
 
 
 SPELLINGS = {

@@ -12,7 +12,7 @@ from loguru import logger
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from sqlalchemy import Connection
 
-from tellwhy._internal import RequestRecord, count_drop, current_request, dropped, log_record_uid
+from tellwhy._internal import RequestRecord, count_drop, current_work, dropped, log_record_uid
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import rows, schema
@@ -131,7 +131,7 @@ class Recorder(SpanProcessor):
             logger.error("{} records were lost, because too many were waiting for the store.", new)
 
     def _put(self, queue: deque[_Queued], signal: str, value: object) -> bool:
-        request = current_request.get()
+        request = current_work.get()
         if request and not request.stored:
             count_drop(signal, "flood")
         elif len(queue) >= self._queue_size:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import make_url, select, text
 
-from tellwhy._internal import CapExhausted, RequestContext, RequestRecord, current_request, to_wire
+from tellwhy._internal import CapExhausted, RequestRecord, Work, current_work, to_wire
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import database, schema, tally
 from tellwhy_services.store.activity import read_activities
@@ -79,16 +79,16 @@ def test_a_batch_that_is_written_again_after_a_lost_commit_counts_once(postgres_
         capped = {"code": "allowance_exhausted", "account_id": "a"}
         recorder.add_request(RequestRecord("stored", time.time(), **capped))
         recorder.add_log({"time": "2030-01-01T00:00:00Z", "level": "WARNING", "message": "Once."})
-        flood = RequestContext("only-counted")
+        flood = Work("only-counted")
         flood.stored = False
-        token = current_request.set(flood)
+        token = current_work.set(flood)
         recorder.add_request(RequestRecord(flood.id, time.time(), **capped))
         network.cuts_at_commit = True
         assert not recorder.write_waiting()
         assert column(store, "SELECT id FROM requests") == ["stored"]
 
         recorder.add_request(RequestRecord("counted-meanwhile", time.time(), **capped))
-        current_request.reset(token)
+        current_work.reset(token)
         assert recorder.write_waiting()
 
     with postgres_store.read() as db:
