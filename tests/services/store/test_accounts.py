@@ -1,9 +1,12 @@
+import json
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 from sqlalchemy import select, update
 
+from tellwhy_services.cli import main
 from tellwhy_services.errors import Conflict, InputError, NotFound
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption, schema
@@ -117,30 +120,39 @@ def test_replicas_make_one_account_for_a_forwarded_key(accounts):
     assert accounts.add_forwarded(key_hash) == blocked
 
 
-def test_an_accounts_life_on_the_command_line(cli):
-    (cli.folder / "tellwhy.toml").write_text(config(connection("main", "http://127.0.0.1:1/v1")))
+def test_an_accounts_life_on_the_command_line(tmp_path, monkeypatch):
+    def run(*args):
+        env = {"THEIRS": OWN["upstream_key"], "TELLWHY_SECRET_KEY": None, "COLUMNS": "200"}
+        env |= {"HOME": str(tmp_path), "XDG_CONFIG_HOME": None}
+        return CliRunner(env=env).invoke(main, ["accounts", *args])
+
+    def shown(*args):
+        return json.loads(run(*args, "--json").stdout)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tellwhy.toml").write_text(config(connection("main", "http://127.0.0.1:1/v1")))
     own_key = ["--connection", "main", "--upstream-key-env", "THEIRS", "--limit-usd", "30"]
     name = "[bold]Zoë's; DROP TABLE accounts"
 
-    added = cli.json("accounts", "add", name, *own_key, env={"THEIRS": OWN["upstream_key"]})
-    assert cli.json("accounts", "set", name, "--status", "trialing")["limit_usd"] == 30
-    shared = cli.json("accounts", "set", name, "--allow-shared-keys")
-    assert (added["allow_shared_keys"], shared["allow_shared_keys"]) == (False, True)
-    rotated = cli.json("accounts", "rotate", added["id"])
+    added = shown("add", name, *own_key)
+    changed = shown("set", name, "--status", "trialing", "--allow-shared-keys")
+    rotated = shown("rotate", added["id"])
 
-    assert (rotated["status"], rotated["key"] != added["key"]) == ("trialing", True)
-    assert name in cli("accounts", "list").stdout
-    stored = b"".join(path.read_bytes() for path in (cli.folder / ".tellwhy").iterdir())
+    assert (added["allow_shared_keys"], changed["allow_shared_keys"]) == (False, True)
+    assert (rotated["status"], rotated["limit_usd"]) == ("trialing", 30)
+    assert rotated["key"] != added["key"]
+    assert name in run("list").stdout
+    stored = b"".join(path.read_bytes() for path in (tmp_path / ".tellwhy").iterdir())
     for secret in (added["key"], rotated["key"], OWN["upstream_key"]):
         assert secret.encode() not in stored
-    (secret_file,) = cli.home.rglob("secret.key")
+    (secret_file,) = tmp_path.rglob("secret.key")
     assert stat.S_IMODE(secret_file.stat().st_mode) == 0o600
 
-    second = cli.json("accounts", "keys", "add", name, "--name", "mobile")
-    assert "Say which key" in cli("accounts", "rotate", name).stderr
-    left = cli.json("accounts", "keys", "revoke", name, "mobile")
+    second = shown("keys", "add", name, "--name", "mobile")
+    assert "Say which key" in run("rotate", name).stderr
+    left = shown("keys", "revoke", name, "mobile")
     assert {"id": second["key_id"], "name": "mobile", "active": False} in left
-    assert [key["active"] for key in left] == [True, False, False]
+    assert [key["active"] for key in shown("keys", "list", name)] == [True, False, False]
 
-    assert cli("accounts", "remove", name).returncode == 0
-    assert cli("accounts", "set", added["id"], "--status", "active").returncode == 2
+    assert run("remove", name).exit_code == 0
+    assert run("set", added["id"], "--status", "active").exit_code == 2
