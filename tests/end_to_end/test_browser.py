@@ -351,6 +351,8 @@ def test_from_the_overview_through_an_incident_to_its_accounts_and_its_end(
         follow(page, "The provider is overloaded", "#samples")
         follow(page, "incident inc_")
         expect(page).to_have_url(address)
+        search(page, f"We were paged about {address.rpartition('/')[2]}.")
+        expect(page).to_have_url(address)
         follow(page, "Connections")
         expect(page.locator(".models .lead")).to_have_text(
             ["acme-chat-large incident", "acme-chat"]

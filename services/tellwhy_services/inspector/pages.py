@@ -140,8 +140,6 @@ class _Pages:
     ) -> Response:
         if not pasted.strip():
             return render(request, "matches", it=None)
-        if INCIDENT_ID.fullmatch(pasted.strip()):
-            return RedirectResponse(address_of("/incidents", pasted.strip()), 303)
         try:
             at_least = None if as_list else Certainty.CERTAIN
             found = explain(self._store, pasted, self._settings, at_least=at_least, offset=offset)
@@ -153,6 +151,8 @@ class _Pages:
             if found.not_found:
                 return _story(request, found, address)
             return RedirectResponse(address, 303)
+        if not found.total and (incident := INCIDENT_ID.search(pasted)):
+            return RedirectResponse(address_of("/incidents", incident[0]), 303)
         if found.total_accounts == 1 and not found.total:
             return RedirectResponse(address_of("/accounts", found.accounts[0].id), 303)
         if found.query and request.method == "POST" and not (found.total and found.not_found):
