@@ -10,12 +10,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tellwhy import _attributes
-    from tellwhy._attributes import CANCELLED as CANCELLED
-    from tellwhy._attributes import ERROR_CODE as ERROR_CODE
-    from tellwhy._attributes import ERROR_KIND as ERROR_KIND
-    from tellwhy._attributes import ERROR_TYPE as ERROR_TYPE
-    from tellwhy._attributes import REQUEST_ID as REQUEST_ID
-    from tellwhy._attributes import record_failure as record_failure
     from tellwhy._diagnosis.describe import transport_code as transport_code
     from tellwhy._diagnosis.envelope import failure_from_reader as failure_from_reader
     from tellwhy._diagnosis.exceptions import diagnose_text as diagnose_text
@@ -28,19 +22,10 @@ if TYPE_CHECKING:
     from tellwhy._errors.failure import DEFAULT_WAIT_S as DEFAULT_WAIT_S
     from tellwhy._errors.failure import MAX_RETRY_WAIT_S as MAX_RETRY_WAIT_S
     from tellwhy._errors.failure import render_sentence as render_sentence
-    from tellwhy._errors.failure import wait_in_words as wait_in_words
     from tellwhy._errors.failure import wait_seconds as wait_seconds
     from tellwhy._errors.reasons import REASONS as REASONS
-    from tellwhy._errors.reasons import Fault as Fault
     from tellwhy._errors.reasons import GatewayReason as GatewayReason
-    from tellwhy._errors.reasons import summarise as summarise
-    from tellwhy._errors.reasons import what_to_check as what_to_check
-    from tellwhy._errors.reasons import whose_fault as whose_fault
-    from tellwhy._errors.verdict import Key as Key
-    from tellwhy._errors.verdict import dollars as dollars
-    from tellwhy._errors.verdict import entry_for as entry_for
-    from tellwhy._errors.verdict import failure_for as failure_for
-    from tellwhy._errors.verdict import lacks_route as lacks_route
+    from tellwhy._verdict.wording import dollars as dollars
     from tellwhy._protocols import PROTOCOLS as PROTOCOLS
     from tellwhy._protocols import find_route as find_route
     from tellwhy._protocols.protocol import Completion as Completion
@@ -49,7 +34,6 @@ if TYPE_CHECKING:
     from tellwhy._protocols.protocol import Route as Route
     from tellwhy._protocols.protocol import is_id as is_id
     from tellwhy._record import Call as Call
-    from tellwhy._record import ConnectionFailure as ConnectionFailure
     from tellwhy._record import RequestRecord as RequestRecord
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
     from tellwhy._runtime.events import CapExhausted as CapExhausted
@@ -66,7 +50,6 @@ if TYPE_CHECKING:
     from tellwhy._scrubbing import scrub_emails as scrub_emails
     from tellwhy._scrubbing import scrub_value as scrub_value
     from tellwhy._scrubbing import scrubbed_excerpt as scrubbed_excerpt
-    from tellwhy._scrubbing.prompts import is_content_attribute as is_content_attribute
     from tellwhy._text import one_line as one_line
     from tellwhy._text import printable as printable
     from tellwhy._verdict.judge import Evidence as Evidence

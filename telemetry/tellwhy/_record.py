@@ -37,12 +37,6 @@ class Call(Struct, frozen=True, gc=False, omit_defaults=True):
     detail: str | None = None
 
 
-class ConnectionFailure(Struct, frozen=True, gc=False):
-    connection: str
-    reason: str
-    model: str | None = None
-
-
 class RequestRecord(Struct, frozen=True, gc=False):
     """A value, made once. Its text is scrubbed before it is put here.
 
@@ -83,7 +77,6 @@ class RequestRecord(Struct, frozen=True, gc=False):
     status: int | None = None
     upstream_status: int | None = None
     cancelled: bool = False
-    unanswered_s: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     # The verdict, as `verdict_fields` gives it.
@@ -100,7 +93,6 @@ class RequestRecord(Struct, frozen=True, gc=False):
     source: str | None = None
     transport_code: str | None = None
     detail: str | None = None
-    connection_failures: tuple[ConnectionFailure, ...] = ()
     calls: tuple[Call, ...] = ()
 
     @staticmethod

@@ -38,7 +38,7 @@ def failure_from_evidence(
         retry_after = diagnosis.retry_after if retry_after is None else retry_after
     # A provider's free daily quota is not the account's limit.
     if entry == Code.ALLOWANCE_EXHAUSTED or verdict.scope is Scope.KEY:
-        facts["amount"] = _dollars(plan.limit_usd)
+        facts["amount"] = dollars(plan.limit_usd)
     if entry == Code.ALLOWANCE_EXHAUSTED and plan.trialing:
         entry = "allowance_trial"
     if entry == Code.UPSTREAM_UNAVAILABLE and facts.get("since"):
@@ -82,6 +82,6 @@ def verdict_of(failure: Failure) -> Verdict:
     )
 
 
-def _dollars(amount: float | None) -> str | None:
+def dollars(amount: float | None) -> str | None:
     """`$30` or `$2.33`."""
     return None if amount is None else f"${amount:,.2f}".removesuffix(".00")
