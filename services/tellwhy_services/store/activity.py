@@ -44,6 +44,10 @@ def read_watched_accounts(db: Connection) -> Activities:
     if ids := [name for (_, name), one in watched.items() if not one.merged_into]:
         for (account_id,) in _removed_among(db, ids):
             del watched["account", account_id]
+    # So can those of a merged account, which is kept only for its open alert.
+    for activity in watched.values():
+        if activity.merged_into:
+            activity.failing.clear()
     return watched
 
 
