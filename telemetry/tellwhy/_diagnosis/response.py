@@ -14,8 +14,7 @@ from tellwhy._diagnosis.rule import Rule
 from tellwhy._errors.codes import Cause, Scope
 from tellwhy._errors.reasons import Reason
 from tellwhy._protocols import PROTOCOLS
-from tellwhy._protocols.json_text import NOT_JSON, UNDECODABLE, decoder, sample_json
-from tellwhy._protocols.json_text import parse_json as parse_json
+from tellwhy._protocols.json_text import NOT_JSON, UNDECODABLE, decoder, parse_json, sample_json
 from tellwhy._protocols.protocol import Completion, Document, Protocol, Route, name_in
 from tellwhy._protocols.sse import (
     BLANK_LINE,

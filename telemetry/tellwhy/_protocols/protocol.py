@@ -14,12 +14,11 @@ from tellwhy._errors.failure import Failure
 from tellwhy._protocols.json_text import (
     MAX_ITEMS,
     MAX_REQUEST_VALUES,
+    UNDECODABLE,
     as_strict_json,
     has_too_many_values,
 )
-from tellwhy._protocols.json_text import UNDECODABLE as UNDECODABLE
-from tellwhy._protocols.state import Found, Node, digest
-from tellwhy._protocols.state import References as References
+from tellwhy._protocols.state import Found, Node, References, digest
 
 Document = dict[str, Any]
 
