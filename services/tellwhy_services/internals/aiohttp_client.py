@@ -86,19 +86,18 @@ class Splice(asyncio.Protocol):
             self._is_waiting = False
 
     def data_received(self, data: bytes) -> None:
-        # Sizes and payloads alternate. A payload that holds a CRLF fails the comparison.
-        parts, size = data.split(b"\r\n"), None
-        payloads = parts[1::2]
-        if not parts.pop() and all(payloads) and _are_sizes(parts[::2], payloads):
-            size = len(events := b"".join(payloads))
-            if self._is_waiting and self._is_between_chunks and self._forward(events):
-                return
+        head, _, rest = data.partition(b"\r\n")
+        events = rest[:-2]
+        if head != b"%x" % len(events) or rest[-2:] != b"\r\n":
+            events = _payloads(data)
+        if events and self._is_waiting and self._is_between_chunks and self._forward(events):
+            return
         # Nothing may overtake what is now buffered.
         self._is_waiting = False
         parsed = self._content.total_bytes
         self._aiohttp.data_received(data)
         # If the parser took just the payloads out of it, it too saw only whole chunks.
-        self._is_between_chunks = self._content.total_bytes - parsed == size
+        self._is_between_chunks = 0 < self._content.total_bytes - parsed == len(events)
         if self._content.is_eof():
             # The socket is back in the pool.
             self.__exit__()
@@ -117,11 +116,15 @@ class Splice(asyncio.Protocol):
         self._aiohttp.resume_writing()
 
 
-def _are_sizes(sizes: list[bytes], payloads: list[bytes]) -> bool:
+def _payloads(packet: bytes) -> bytes:
+    """Of a packet that is whole chunks, and else nothing. Sizes and payloads alternate in it."""
+    *parts, tail = packet.split(b"\r\n")
+    sizes, payloads = parts[::2], parts[1::2]
     try:
-        return [*map(int, sizes, repeat(16))] == [*map(len, payloads)]
+        are_whole = [*map(int, sizes, repeat(16))] == [*map(len, payloads)]
     except ValueError:
-        return False
+        return b""
+    return b"".join(payloads) if are_whole and all(payloads) and not tail else b""
 
 
 async def self_check() -> str | None:

@@ -127,7 +127,17 @@ class ResponseReader:
 
     def is_routine(self, chunk: bytes) -> bool:
         """Whether the chunk is whole events that change nothing, so that it need not be fed."""
-        return not self._unread and self._skip_routine_events(chunk, 0) == len(chunk)
+        if self._unread or not (decode := self._decode_routine):
+            return False
+        if not (event := PLAIN_EVENT.fullmatch(chunk)) or b"\r" in chunk:
+            return self._skip_routine_events(chunk, 0) == len(chunk)
+        # One event alone is the case for nearly every token, and is worth its own short path.
+        try:
+            decode(data := event[1])
+        except UNDECODABLE:
+            return False
+        self._last_data = data
+        return True
 
     def close(self) -> bytes:
         if not self.is_stream:
