@@ -1,7 +1,7 @@
 """The gateway's spans as plain values, for when they go nowhere but into our own store.
 
-The OpenTelemetry SDK validates, locks and copies each span for its processors, which costs about a
-fifth of a small request. This implements the same public API without any of that.
+The OpenTelemetry SDK validates, locks and copies each span for its processors, which is a large
+part of a small request. This implements the same public API without any of that.
 """
 
 import os
