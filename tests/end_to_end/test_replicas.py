@@ -68,8 +68,10 @@ def test_limits_cooldowns_and_accounts_hold_across_replicas(replicas, cli, upstr
     cli.json("accounts", "set", account.id, "--status", "cancelled")
     eventually(lambda: [one.chat(key).status_code for one in both] == [402, 402])
 
-    upstream.script(Reply.dead_key(), Reply.completion())
-    assert first.chat(first.add_account()[1]).status_code == 503
+    # Two accounts meet a dead key on one replica, so the other refuses a third without a call.
+    upstream.script(Reply.dead_key())
+    assert [first.chat(first.add_account()[1]).status_code for _ in range(2)] == [503, 503]
+    upstream.script(Reply.completion())
     time.sleep(2)
     calls = len(upstream.requests)
     assert (second.chat(first.add_account()[1]).status_code, len(upstream.requests)) == (503, calls)
