@@ -142,15 +142,17 @@ class Loader:
         self, db: Connection, traces: dict[str, _Trace], whole: dict[str, list[_Made]]
     ) -> None:
         stored = received.read_traces(db, traces)
-        recorded = received.records_of_traces(db, traces)
+        recorded = received.records_of_spans(db, stored)
+        gateways = received.traces_of_gateway(db, traces)
         received.add_spans(db, [span for spans in traces.values() for span in spans.values()])
         changes = _Changes()
         for trace_id, spans in traces.items():
-            made, earlier = whole[trace_id], {}
-            if trace_id in stored or trace_id in recorded:
-                made, earlier = self._reread(
-                    spans, stored.get(trace_id, ()), recorded.get(trace_id, ())
-                )
+            if trace_id in gateways:
+                continue
+            made = whole[trace_id]
+            earlier: dict[str | None, str] = {}
+            if trace_id in stored:
+                made, earlier = self._reread(spans, stored[trace_id], recorded.get(trace_id, ()))
             for record, has_own_id in made:
                 if record.service != SERVICE or not received.gateway_skips_records(db):
                     changes.put(record, has_own_id, earlier.pop(record.span_id, None))
@@ -161,7 +163,7 @@ class Loader:
         self, arrived: _Trace, stored: Sequence[Row], recorded: Sequence[received.Recorded]
     ) -> tuple[list[_Made], dict[str | None, str]]:
         """The records that the new spans affect: as they should be, and the stored ids by root."""
-        if any(one.service is None for one in recorded) or any(span["own"] for span in stored):
+        if any(span["own"] for span in stored):
             return [], {}
         known = {span["span_id"]: span for span in stored}
         spans = arrived | known
@@ -220,7 +222,8 @@ class _Changes:
         renamed, outer = [], {}
         for record in refused:
             holder = holders.get(record.id)
-            if holder and holder.service is None:
+            # Retention may have left the record of work whose spans are now sent again.
+            if holder and (holder.service is None or _is_same_work(record, holder)):
                 continue
             if not (holder and record.id in self._trusted_ids and _are_one_request(record, holder)):
                 own_id = f"{record.trace_id}-{record.span_id}"
@@ -229,6 +232,10 @@ class _Changes:
                 outer[record.id] = holders[record.id] = record
         revise_requests(db, list(outer.values()))
         add_requests(db, renamed)
+
+
+def _is_same_work(record: RequestRecord, stored: RequestRecord) -> bool:
+    return stored.trace_id == record.trace_id and stored.span_id in (None, record.span_id)
 
 
 def _are_one_request(one: RequestRecord, other: RequestRecord) -> bool:

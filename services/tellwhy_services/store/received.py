@@ -21,9 +21,9 @@ _READ_BACK = select(*(one for one in spans.c if one.name not in ("seq", "links",
 _trace_sizes = Lookup(
     select(spans.c.trace_id, func.count()).group_by(spans.c.trace_id), spans.c.trace_id
 )
-_gateways_upstream_ids = Lookup(
-    select(requests.c.upstream_request_id).where(requests.c.service.is_(None)),
-    requests.c.upstream_request_id,
+_gateways_traces, _gateways_upstream_ids = (
+    Lookup(select(column).distinct().where(requests.c.service.is_(None)), column)
+    for column in (requests.c.trace_id, requests.c.upstream_request_id)
 )
 # Locks of two 32-bit keys, so that they cannot collide with the store's own 64-bit ones.
 _TRY_LOCK_TRACES = text(
@@ -37,16 +37,12 @@ _LOCK_REQUESTS = text(
 
 
 class Recorded(NamedTuple):
-    """Which work a stored record is of. `service` is None for the gateway's."""
+    """Which work a received record is of."""
 
     trace_id: str
     id: str
     span_id: str | None
-    service: str | None
     duration_s: float
-
-
-_records_of_traces = Lookup(select(*requests.c[Recorded._fields]), requests.c.trace_id)
 
 
 def try_lock_traces(db: Connection, trace_ids: Collection[str]) -> Sequence[str]:
@@ -105,11 +101,26 @@ def read_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Ro
     return dict(found)
 
 
-def records_of_traces(db: Connection, trace_ids: Collection[str]) -> dict[str, list[Recorded]]:
+def records_of_spans(
+    db: Connection, traces: Mapping[str, Sequence[Row]]
+) -> dict[str, list[Recorded]]:
+    """By trace, the received records whose roots are among these spans, or are not named."""
     found = defaultdict(list)
-    for row in _records_of_traces(db, trace_ids):
-        found[row.trace_id].append(Recorded(*row))
+    if traces:
+        span_ids = (span["span_id"] for of_trace in traces.values() for span in of_trace)
+        query = select(*requests.c[Recorded._fields]).where(
+            is_among(db, requests.c.trace_id, traces),
+            requests.c.service.is_not(None),
+            requests.c.span_id.is_(None) | is_among(db, requests.c.span_id, span_ids),
+        )
+        for row in db.execute(query):
+            found[row.trace_id].append(Recorded(*row))
     return found
+
+
+def traces_of_gateway(db: Connection, trace_ids: Collection[str]) -> set[str]:
+    """Those in which our gateway has recorded a request."""
+    return set(_gateways_traces(db, trace_ids).scalars())
 
 
 def upstream_ids_of_gateway(db: Connection, request_ids: Collection[str]) -> set[str]:
