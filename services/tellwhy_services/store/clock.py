@@ -73,7 +73,9 @@ def redate_future_rows(store: Store, now: float) -> None:
                 .values({column: column - lead_s})
             )
         lock_aggregates(db)
+        minute, batches = int(now // 60 * 60), schema.call_batches
+        db.execute(update(batches).where(batches.c.minute.between(*window)).values(minute=minute))
         taking = delete(request_counts).where(request_counts.c.minute.between(*window))
         for _, *labels in db.execute(taking.returning(request_counts)).all():
-            add_to_counts(db, request_counts, [(int(now // 60 * 60), *labels)])
+            add_to_counts(db, request_counts, [(minute, *labels)])
     logger.warning("The clock was {:.0f} s ahead. The records of that moment are re-dated.", lead_s)

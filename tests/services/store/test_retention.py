@@ -185,12 +185,17 @@ def test_a_clock_that_is_ahead_for_a_moment_expires_nothing_and_its_records_are_
     with monkeypatch.context() as ahead:
         ahead.setattr(time, "time", lambda: real() + DAY)
         job.step()
-        record_request(store, time.time(), "rate_limited", id="misdated")
+        call = Call(time.time(), connection="main", operation="chat")
+        record_request(store, time.time(), "rate_limited", id="misdated", calls=(call,))
     job.step()
     job.step()
 
     assert kept(store) == ["misdated", "nearly expired"]
-    for latest in (schema.requests.c.time, schema.request_counts.c.minute):
+    for latest in (
+        schema.requests.c.time,
+        schema.request_counts.c.minute,
+        schema.call_batches.c.minute,
+    ):
         assert real() - 120 < column(store, func.max(latest))[0] <= real()
     assert sum(column(store, schema.request_counts.c["count"])) == 2
 
