@@ -3,10 +3,11 @@
 from typing import Any
 
 from tellwhy._diagnosis.headers import Headers, lower_names, upstream_request_id
-from tellwhy._diagnosis.response import ResponseReader, parse_json
+from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.failure import Failure, unfold_message
 from tellwhy._errors.reasons import REASONS
+from tellwhy._protocols.json_text import parse_json
 from tellwhy._protocols.protocol import Document, part
 from tellwhy._scrubbing import scrub
 

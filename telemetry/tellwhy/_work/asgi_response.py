@@ -11,7 +11,7 @@ from typing import Any
 
 from tellwhy._errors.failure import Failure
 from tellwhy._protocols import PROTOCOLS
-from tellwhy._protocols.protocol import UNDECODABLE
+from tellwhy._protocols.json_text import UNDECODABLE
 from tellwhy._work.envelope import ID_HEADERS, envelope_parts, error_event, protocol_of
 from tellwhy._work.lifecycle import Lifecycle
 from tellwhy._work.work import Work

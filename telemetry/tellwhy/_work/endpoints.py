@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tellwhy._diagnosis.response import parse_json
 from tellwhy._protocols import PROTOCOLS
+from tellwhy._protocols.json_text import parse_json
 from tellwhy._protocols.protocol import Route
 
 # The endings of inference paths for which we have no protocol, with their operations.
