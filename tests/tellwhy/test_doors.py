@@ -251,6 +251,17 @@ def test_a_wsgi_stream_that_its_caller_leaves_is_cancelled_and_closed(recorded):
     assert (known["tellwhy.cancelled"], [known["tellwhy.request_id"]]) == (True, closed_in)
 
 
+def test_a_wsgi_server_may_stop_at_the_announced_length(recorded):
+    def app(environ, start_response):
+        start_response("200 OK", [("Content-Length", "2")])
+        yield from (b"a", b"b")
+
+    body = tellwhy.WSGIMiddleware(app)(create_environ(), lambda *_: None)
+    assert next(body) + next(body) == b"ab"
+    body.close()
+    assert "tellwhy.cancelled" not in work_span(recorded).attributes
+
+
 def test_a_wsgi_download_that_breaks_is_left_for_the_server_to_cut(recorded):
     def app(environ, start_response):
         start_response("200 OK", [("content-type", "text/csv")])

@@ -124,7 +124,7 @@ VARIABLES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:Log record attributes were dropped")
+@pytest.mark.filterwarnings("ignore:Log record attributes were dropped.*")
 @pytest.mark.parametrize("value", ["0", "-1", "", "nonsense, é", "1e400", "1.5"])
 def test_no_value_of_any_variable_stops_the_host(recorded, upstream, monkeypatch, value):
     upstream.script(Reply(200))

@@ -130,6 +130,8 @@ class _Sender:
         self._is_closed = threading.Event()
         self._flusher: threading.Thread | None = None
         self.processor = make_processor(self)
+        # Started now, because Python 3.12 starts no thread at exit.
+        self._closer = _in_thread(self._shut_down_once_closed)
 
     def export(self, batch: Sequence[Any]) -> None:
         RUNTIME.thread.exporting = True
@@ -182,20 +184,23 @@ class _Sender:
 
     def close(self) -> Callable[[float], None]:
         self._is_closed.set()
-        thread = _in_thread(self.processor.shutdown)
 
         def wait(timeout_s: float) -> None:
-            thread.join(timeout_s)
+            self._closer.join(timeout_s)
             if left := self.added - self.done:
                 why = "the process ended before the backend took them"
                 report_drop(self._signal, "export_failed", why, left)
 
         return wait
 
+    def _shut_down_once_closed(self) -> None:
+        self._is_closed.wait()
+        self.processor.shutdown()
+
 
 def _in_thread(job: Callable[[], object]) -> threading.Thread:
     """The SDK's processors ignore a timeout, so we wait for a thread instead."""
-    thread = threading.Thread(target=job, name="tellwhy-flush", daemon=True)
+    thread = threading.Thread(target=job, name="tellwhy-export", daemon=True)
     Context().run(thread.start)
     return thread
 

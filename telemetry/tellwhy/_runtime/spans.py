@@ -20,7 +20,7 @@ from opentelemetry.trace import Link, SpanContext, Status
 
 from tellwhy._attributes import REQUEST_ID
 from tellwhy._context import telemetry_context
-from tellwhy._runtime.export import flush
+from tellwhy._runtime.export import drain, flush
 from tellwhy._runtime.state import RUNTIME, report_drop
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
 from tellwhy._text import printable
@@ -57,7 +57,7 @@ class ScrubbingProcessor(SpanProcessor):
         return flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
-        self.force_flush(5000)
+        drain()
 
 
 class ScrubbingProvider(TracerProvider):

@@ -24,6 +24,8 @@ from tellwhy._work.upstream import provider_failure
 from tellwhy._work.work import Work, current_work
 
 UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_BATCH_S = 0.5
+_MAX_BATCH_BYTES = 64 << 10
 _tracer = trace.get_tracer("tellwhy")
 
 
@@ -43,7 +45,8 @@ class ModelCall:
         self._reader: ResponseReader | None = None
         self._is_opaque = False
         self._first_output_s: float | None = None
-        self._silent_s = 0.0
+        self._silent_s = self._batch_until = 0.0
+        self._batch = bytearray()
         if is_traced:
             self._start_span()
 
@@ -56,11 +59,29 @@ class ModelCall:
         self._reader = ResponseReader(status, headers, route=route, request=body)
         self._is_opaque = self._reader.is_opaque
 
-    def feed(self, chunk: bytes, *, is_live: bool = True) -> None:
-        """`is_live` is False for bytes that arrived earlier, whose time is not known."""
-        reader, now = self._reader, time.monotonic()
-        if self.has_ended or not reader:
-            return
+    def feed(self, chunk: bytes) -> None:
+        """Once a stream flows, its tokens are read in batches, which takes half the CPU.
+
+        A chunk that may be an error is read at once, because an SDK raises before it closes.
+        """
+        now, waiting_since, self.waiting_since = time.monotonic(), self.waiting_since, None
+        if now < self._batch_until and len(self._batch) < _MAX_BATCH_BYTES:
+            if b"error" not in chunk:
+                self._batch += chunk
+                return
+        self._read_batch()
+        if not self.read(chunk) and waiting_since is not None:
+            self._silent_s += now - waiting_since
+        if self._reader and self._reader.completion.is_answer:
+            self._first_output_s = self._first_output_s or now - self._started_at
+            self._batch_until = now + _BATCH_S
+        if self._reader and self._reader.done:
+            self.end(is_whole=True)
+
+    def read(self, chunk: bytes) -> bool:
+        """Read bytes whose time is not known. True if they held output, and not just a ping."""
+        if not (reader := self._reader):
+            return False
         events = reader.events
         try:
             if not self._is_opaque:
@@ -68,17 +89,14 @@ class ModelCall:
         except Exception as error:
             report_drop("spans", "invalid", error)
             self._is_opaque = True
-        # Comments and pings are silence too.
-        if reader.events != events or self._is_opaque:
+        if has_output := reader.events != events or (self._is_opaque and bool(chunk)):
             self._silent_s = 0
-        elif self.waiting_since is not None:
-            self._silent_s += now - self.waiting_since
-        self.waiting_since = None
-        if is_live and self._first_output_s is None and reader.completion.is_answer:
-            self._first_output_s = now - self._started_at
-        # An SDK raises at an error event before it closes the response.
-        if reader.done:
-            self.end(is_whole=True)
+        return has_output
+
+    def _read_batch(self) -> None:
+        if batch := bytes(self._batch):
+            self._batch.clear()
+            self.read(batch)
 
     def saw_output(self) -> None:
         """Bytes came that cannot be read yet."""
@@ -88,11 +106,12 @@ class ModelCall:
         """With neither argument, the app has closed the response before its end."""
         if self.has_ended:
             return
-        self.has_ended = True
+        self.has_ended, self._batch_until = True, 0
         work = self._work or Work(self._id_of_answer())
         # A stream may end in another task or thread than the one that began it.
         token = current_work.set(work)
         try:
+            self._read_batch()
             self._record(work, error, is_whole=is_whole)
         except Exception as fault:
             report_drop("spans", "invalid", fault)

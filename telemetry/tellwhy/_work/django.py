@@ -126,7 +126,8 @@ def _answer(lifecycle: Lifecycle, request: Any, response: Any) -> Any:
             lifecycle, response.streaming_content, is_event_stream=is_event_stream
         )
     else:
-        response.streaming_content = Body(lifecycle, response.streaming_content, response.items())
+        headers = list(response.items())
+        response.streaming_content = Body(lifecycle, response.streaming_content, headers)
     return response
 
 

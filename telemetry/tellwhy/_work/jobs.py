@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import sys
 import uuid
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from wrapt import register_post_import_hook
 from tellwhy import _attributes as attributes
 from tellwhy._errors.context import request_id as current_request_id
 from tellwhy._runtime.export import flush_early, may_end_abruptly
-from tellwhy._runtime.state import RUNTIME
+from tellwhy._runtime.state import RUNTIME, warn
 from tellwhy._scrubbing import scrubbed_excerpt
 from tellwhy._verdict.wording import Plan
 from tellwhy._work.http import USABLE_ID
@@ -62,6 +63,8 @@ class Job:
 
     def __enter__(self) -> None:
         name, account, request_id = self._arguments
+        if not RUNTIME.configuration and RUNTIME.is_due("job without configure", every_s=math.inf):
+            warn("tellwhy.job leaves no record in this process. Call tellwhy.configure first.")
         work = _new_work(account, str(request_id or current_request_id() or _id_of_celery_task()))
         known = {attributes.REQUEST_ID: work.id, attributes.WORK: "job"}
         if work.client_request_id:

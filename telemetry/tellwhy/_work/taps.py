@@ -19,7 +19,7 @@ def watch_body(call: ModelCall, response: Any, *, is_async: bool) -> None:
     try:
         call.responded(response.status_code, response.headers)
         if response.is_closed:
-            call.feed(response.content, is_live=False)
+            call.read(response.content)
             call.end(is_whole=True)
             return
         call.feed(b"")
@@ -46,17 +46,15 @@ class _Watcher:
         self._response_class = type(response)
         self._encoding = response.headers.get("content-encoding", "identity")
         # httpx decodes above the stream, so a compressed body is read once it has ended.
-        self._compressed = None if self._encoding == "identity" else bytearray()
+        self._compressed = bytearray()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def _took(self, chunk: bytes) -> None:
-        if self._compressed is None:
-            self._call.feed(chunk)
-        elif len(self._compressed) < _MAX_COMPRESSED_BYTES:
+    def _keep_compressed(self, chunk: bytes) -> None:
+        if len(self._compressed) < _MAX_COMPRESSED_BYTES:
             self._compressed += chunk
-            self._call.saw_output()
+        self._call.saw_output()
 
     def _end(self, error: BaseException | None = None, *, is_whole: bool = False) -> None:
         if (body := self._compressed) and not self._call.has_ended:
@@ -65,7 +63,7 @@ class _Watcher:
             try:
                 headers = {"content-encoding": self._encoding}
                 decoded = self._response_class(200, headers=headers, content=bytes(body)).content
-                self._call.feed(decoded, is_live=False)
+                self._call.read(decoded)
             except Exception as undecodable:
                 error = error or (undecodable if is_whole else None)
         self._call.end(error, is_whole=is_whole)
@@ -90,10 +88,11 @@ class _Watcher:
 class _Tap(_Watcher):
     def __iter__(self) -> Iterator[bytes]:
         self._is_begun, call = True, self._call
+        take = call.feed if self._encoding == "identity" else self._keep_compressed
         try:
             call.waiting_since = time.monotonic()
             for chunk in self._stream:
-                self._took(chunk)
+                take(chunk)
                 yield chunk
                 call.waiting_since = time.monotonic()
         except BaseException as error:
@@ -116,10 +115,11 @@ class _Tap(_Watcher):
 class _AsyncTap(_Watcher):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         self._is_begun, call = True, self._call
+        take = call.feed if self._encoding == "identity" else self._keep_compressed
         try:
             call.waiting_since = time.monotonic()
             async for chunk in self._stream:
-                self._took(chunk)
+                take(chunk)
                 yield chunk
                 call.waiting_since = time.monotonic()
         except BaseException as error:

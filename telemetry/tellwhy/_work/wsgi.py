@@ -1,5 +1,6 @@
 """The door for WSGI apps."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
 from itertools import chain, islice
@@ -58,13 +59,12 @@ class _Exchange:
     def run(self, app: Any) -> Iterable[bytes]:
         work, lifecycle = self._work, self._lifecycle
         body: Iterable[bytes] = ()
+        first: list[bytes] = []
         try:
-            chunks = body = app(self._environ, self._start)
-            is_whole = isinstance(body, list | tuple) or self._is_file(body)
-            if work.status is None and not is_whole:
+            body = app(self._environ, self._start)
+            if not (is_whole := isinstance(body, list | tuple) or self._is_file(body)):
                 # A server sends no headers before the first chunk, so this delays nothing.
-                rest = iter(body)
-                chunks = chain(list(islice(rest, 1)), rest)
+                first = list(islice(rest := iter(body), 1))
             if work.unhandled and self._status.startswith("500"):
                 lifecycle.caught(work.unhandled)
             elif not (work.failure and work.stream and self._status < "300"):
@@ -72,14 +72,14 @@ class _Exchange:
         except Exception as error:
             lifecycle.caught(error, propagates=work.status is not None)
             if work.status is not None:
+                _close(body)
                 raise
         if work.status is None and work.failure:
-            getattr(body, "close", lambda: None)()
-            chunks, is_whole = [self._commit_envelope(work.failure)], True
-        if is_whole:
+            _close(body)
+            body, is_whole = [self._commit_envelope(work.failure)], True
+        if is_whole or not first or len(first[0]) >= _content_length(self._headers):
             lifecycle.end()
-            return chunks if isinstance(chunks, list) else body
-        return Body(lifecycle, chunks, self._headers, getattr(body, "close", None))
+        return body if is_whole else Body(lifecycle, chain(first, rest), self._headers, body)
 
     def _start(self, status: str, headers: Headers, exc_info: Any = None) -> Any:
         if exc_info and self._work.status is not None:
@@ -92,8 +92,6 @@ class _Exchange:
         if status < "400":
             # The app made an error response, and then found a way to succeed.
             self._work.failure = None
-        if not self._work.unhandled and any(n.lower() == "content-length" for n, _ in headers):
-            self._commit()
         return self._write
 
     def _write(self, data: bytes) -> None:
@@ -129,13 +127,14 @@ class Body:
         self,
         lifecycle: Lifecycle,
         chunks: Iterable[bytes],
-        headers: Iterable[tuple[str, str]],
-        close: Callable[[], object] | None = None,
+        headers: Headers,
+        source: object = None,
     ) -> None:
         self._lifecycle = lifecycle
         self._chunks = iter(chunks)
         self._is_event_stream = is_plain_event_stream(headers)
-        self._close = close
+        self._bytes_left = _content_length(headers)
+        self._source = source
 
     def __iter__(self) -> Iterator[bytes]:
         return self
@@ -144,7 +143,7 @@ class Body:
         lifecycle = self._lifecycle
         with lifecycle:
             try:
-                return next(self._chunks)
+                chunk = next(self._chunks)
             except StopIteration:
                 lifecycle.end()
                 raise
@@ -153,15 +152,16 @@ class Body:
                 if event := last_event(lifecycle, error, is_event_stream=self._is_event_stream):
                     return event
                 raise
+        self._bytes_left -= len(chunk)
+        return chunk
 
     def close(self) -> None:
         lifecycle = self._lifecycle
         with lifecycle:
-            # This counts only if the server stopped before the body's end.
-            lifecycle.is_cancelled = True
+            # A server may stop reading once it has as many bytes as were announced.
+            lifecycle.is_cancelled = self._bytes_left > 0
             try:
-                if self._close:
-                    self._close()
+                _close(self._source)
             finally:
                 lifecycle.end()
 
@@ -193,6 +193,16 @@ def headers_in(environ: Mapping[str, Any]) -> dict[bytes, bytes]:
         for name, value in environ.items()
         if name.startswith("HTTP_") and isinstance(value, str)
     }
+
+
+def _content_length(headers: Headers) -> float:
+    lengths = (value for name, value in headers if name.lower() == "content-length")
+    return int(length) if (length := next(lengths, "")).isdecimal() else math.inf
+
+
+def _close(body: object) -> None:
+    if close := getattr(body, "close", None):
+        close()
 
 
 def _as_wsgi_app(body: bytes, status: int, headers: dict[str, str]) -> object:
