@@ -19,8 +19,7 @@ tellwhy.configure(service_name="small-gateway")
 catalogue = tellwhy.Catalogue(name="Acme", support_url="https://acme.example/support")
 provider = httpx2.AsyncClient(base_url=os.environ["PROVIDER_URL"], timeout=600)
 
-app = FastAPI()
-app.add_middleware(tellwhy.Middleware, catalogue=catalogue)
+app = tellwhy.instrument(FastAPI(), catalogue=catalogue)
 
 
 @app.post("/v1/chat/completions")

@@ -14,11 +14,8 @@ STOCK_URL = os.environ.get("STOCK_URL", "http://127.0.0.1:8001")
 
 tellwhy.configure("shop", forward_request_id_to=["127.0.0.1"])
 
-shop = FastAPI()
-shop.add_middleware(tellwhy.Middleware)
-
-stock = FastAPI()
-stock.add_middleware(tellwhy.Middleware, trust_request_id=True)
+shop = tellwhy.instrument(FastAPI())
+stock = tellwhy.instrument(FastAPI(), trust_request_id=True)
 
 
 class Ordered(tellwhy.Event, name="ordered"):

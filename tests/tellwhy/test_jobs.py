@@ -81,6 +81,14 @@ def test_a_job_inside_other_work_has_its_id_and_account_and_they_emit_one_cap_ev
     ]
 
 
+def test_accounts_named_by_address_stay_apart_and_no_address_is_recorded(recorded):
+    for address in ("ann@example.com", "Ann@example.com", "bob@example.com"):
+        with tellwhy.job("digest", account=address):
+            pass
+    ann, same, bob = (span.attributes["tellwhy.account_id"] for span in jobs_in(recorded))
+    assert ann == same != bob and "example" not in ann + bob
+
+
 def test_an_interrupted_job_is_cancelled_and_an_unusable_id_is_kept_beside_a_new_one(recorded):
     with pytest.raises(KeyboardInterrupt), tellwhy.job("digest", request_id="row 7\n"):
         raise KeyboardInterrupt

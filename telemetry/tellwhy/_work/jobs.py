@@ -21,7 +21,7 @@ from tellwhy._scrubbing import scrubbed_excerpt
 from tellwhy._verdict.wording import Plan
 from tellwhy._work.http import USABLE_ID
 from tellwhy._work.lifecycle import Lifecycle
-from tellwhy._work.work import Work, current_work
+from tellwhy._work.work import Work, account_id_for, current_work
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -108,8 +108,8 @@ def _new_work(account: str | None, request_id: str) -> Work:
         work.account_id, work.own_key, work.plan = outer.account_id, outer.own_key, outer.plan
         if work.id == outer.id:
             work.announced_caps = outer.announced_caps
-    if account is not None and str(account) != work.account_id:
-        work.account_id, work.own_key, work.plan = str(account), False, Plan()
+    if account is not None and account_id_for(account) != work.account_id:
+        work.account_id, work.own_key, work.plan = account_id_for(account), False, Plan()
     return work
 
 

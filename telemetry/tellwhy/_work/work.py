@@ -1,5 +1,6 @@
 """What is learned while a request or a job runs."""
 
+import hashlib
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from tellwhy._errors.failure import Failure
 from tellwhy._protocols.protocol import Protocol, Route
 from tellwhy._record import Call, RequestRecord
 from tellwhy._runtime.state import RUNTIME, warn
+from tellwhy._scrubbing import scrub_emails
 from tellwhy._verdict.wording import Plan
 
 
@@ -70,6 +72,14 @@ class Work(TelemetryContext):
 current_work = cast("ContextVar[Work | None]", work_context)
 
 
+def account_id_for(given: object) -> str:
+    """An e-mail address may not be in telemetry, and blanking it would merge all such accounts."""
+    text = str(given)
+    if scrub_emails(text) == text:
+        return text
+    return "email_" + hashlib.sha256(text.lower().encode(errors="replace")).hexdigest()[:16]
+
+
 def set_account(
     id: str, *, own_key: bool = False, trialing: bool = False, limit_usd: float | None = None
 ) -> None:
@@ -81,7 +91,7 @@ def set_account(
     if limit_usd is not None and not 0 <= (limit_usd := float(limit_usd)) < math.inf:
         raise ValueError("limit_usd is an amount of dollars, zero or more.")
     if work := current_work.get():
-        work.account_id, work.own_key = str(id), bool(own_key)
+        work.account_id, work.own_key = account_id_for(id), bool(own_key)
         work.plan = Plan(bool(trialing), limit_usd)
     elif RUNTIME.is_due("set_account outside work", every_s=math.inf):
         warn(
