@@ -23,7 +23,8 @@ def watch_body(call: ModelCall, response: Any, *, is_async: bool) -> None:
             call.end(is_whole=True)
             return
         call.feed(b"")
-        response.stream = _tap_class(type(response), is_async)(call, response)
+        kind: type = type(response)
+        response.stream = _tap_class(kind, is_async)(call, response)
     except Exception as error:
         report_drop("spans", "invalid", error)
         call.end()
