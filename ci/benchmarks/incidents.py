@@ -199,7 +199,7 @@ def counts_size(store) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["score", "cost"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203])
     parser.add_argument("--verbose", action="store_true", help="list misses and false alarms")
     parser.add_argument("--rate", type=int, default=1000, help="requests a second, for the cost")
     parser.add_argument("--database-url", help="an empty PostgreSQL database, in place of SQLite")

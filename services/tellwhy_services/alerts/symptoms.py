@@ -31,7 +31,7 @@ SYMPTOMS: dict[SymptomName, Symptom] = {
     "errors": Symptom("errors", prior=0.02, least=0.002, most=0.1, trouble=0.25),
     "refused": Symptom("errors", prior=0.005, least=0.005, most=0.1, trouble=0.7),
     "gone": Symptom("model_gone", prior=0.005, least=0.002, most=0.1, trouble=0.9),
-    "slow": Symptom("slow", prior=0.08, least=0.02, most=0.12, trouble=0.6),
+    "slow": Symptom("slow", prior=0.08, least=0.02, most=0.2, trouble=0.6),
 }
 
 # One account's calls in one minute are not independent, so they count as at most this many,
@@ -41,9 +41,9 @@ _TRIALS_IF_ALONE = 60
 # The stock SDKs try twice more within seconds, and spans do not say which calls those were.
 _UNMARKED_RETRIES = 2
 
-# A slow call takes three times the median of its size, and longer than 95% of them.
+# A slow call takes three times the median of its size, and longer than 80% of them.
 _SLOW_AFTER_MEDIAN = 5
-_SLOW_QUANTILE = 0.95
+_SLOW_QUANTILE = 0.8
 _NEVER_SLOW_BELOW = bucket_of(0.5)
 # Until a size has this many calls, only the stream of a short prompt can be slow.
 _CALLS_TO_COMPARE = 8
