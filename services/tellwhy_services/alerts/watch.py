@@ -56,7 +56,8 @@ def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
             nonlocal offset
             if abs(time.time() - time.monotonic() - offset) > MAX_CLOCK_LEAD_S:
                 # A day that passed in a moment would resolve every incident.
-                stop.wait(_CLOCK_SETTLES_S)
+                if stop.wait(_CLOCK_SETTLES_S):
+                    return
             offset, started = time.time() - time.monotonic(), time.thread_time()
             check(settings, store, time.time())
             stop.wait(wait_s(time.thread_time() - started, time.time()) - _INTERVAL_S)
@@ -132,6 +133,11 @@ def _judge_calls(
         for minute, models in detector.join_late(news[name]).items():
             changes += detector.observe(minute, models, ongoing, now, hold_s)
         changes += detector.expire(ongoing, now)
+    for counts in minutes.values():
+        for (name, model), one in list(counts.items()):
+            # Callers can mistype any number of names.
+            if one.is_unknown_model() and model not in detectors[name].models:
+                del counts[name, model]
     call_counts.add_counts(db, minutes)
     call_counts.write_detectors(db, detectors.values())
     write_incidents(db, incidents + [one for change, one in changes if change == "opened"])

@@ -165,8 +165,9 @@ def test_counts_and_streaks_follow_corrected_records(settings, store):
     assert dark(settings, store, T + HOUR) == [("c", 1), ("a", 4)]
 
 
-def test_counts_are_exact_and_small_however_many_accounts_are_served(settings, sqlite_store):
-    write(sqlite_store, *traffic(T, T + 50, 3600, accounts=3000))
+def test_counts_are_exact_and_small_however_many_accounts_and_typos(settings, sqlite_store):
+    typos = [called(T, "a", "unknown_model", model=f"typo-{number}") for number in range(9)]
+    write(sqlite_store, *typos, *traffic(T, T + 50, 3600, accounts=3000))
     watch.check(settings, sqlite_store, T + 2 * MINUTE)
     with sqlite_store.read() as db:
         served, counts = db.execute(select(*schema.call_counts.c["served", "counts"])).one()
@@ -327,6 +328,22 @@ def test_a_clock_that_was_a_day_ahead_hides_nothing_afterwards(settings, sqlite_
 
     assert (announced(store), dark(settings, store, now + 1000)[0]) == ([OPENED], ("a", 1))
     assert "b" not in dict(dark(settings, store, now + 2 * DAY))
+
+
+def test_the_job_waits_for_a_clock_that_has_jumped_to_come_back(settings, monkeypatch):
+    leads, checked = iter([0, DAY, 0, 0]), []
+    clock = SimpleNamespace(monotonic=time.monotonic, thread_time=time.thread_time, lead=0)
+    clock.time = lambda: time.time() + clock.lead
+
+    def wait(seconds):
+        """The clock is a day ahead for the length of one wait between checks."""
+        if seconds >= 2:
+            clock.lead = next(leads, 0)
+
+    monkeypatch.setattr(watch, "time", clock)
+    monkeypatch.setattr(watch, "check", lambda *given: checked.append(given[-1]))
+    watch.job(settings, None)(SimpleNamespace(wait=wait, is_set=lambda: len(checked) == 4))
+    assert max(checked) <= time.time()
 
 
 def test_streaks_and_alerts_of_format_0005_carry_over(settings, store):
