@@ -130,13 +130,18 @@ class ResponseReader:
         if self._unread or not (decode := self._decode_routine):
             return False
         if not (event := PLAIN_EVENT.fullmatch(chunk)) or b"\r" in chunk:
-            return self._skip_routine_events(chunk, 0) == len(chunk)
+            counted = self.events
+            if not (are_routine := self._skip_routine_events(chunk, 0) == len(chunk)):
+                # The whole chunk will be fed, and its events counted then.
+                self.events = counted
+            return are_routine
         # One event alone is the case for nearly every token, and is worth its own short path.
         try:
             decode(data := event[1])
         except UNDECODABLE:
             return False
         self._last_data = data
+        self.events += 1
         return True
 
     def close(self) -> bytes:
