@@ -241,9 +241,9 @@ class Reading:
         cause, by_status = match.reason.cause, self._reason_of_status()
         # Words that only repeat the status, such as "rate limit" in a 429, are no second sign.
         has_rival = any(
-            rival.reason.cause is not cause and rival.reason is not by_status
+            rival.reason.cause is not cause and (rival.reason is not by_status or not rival.span)
             for rival, _ in islice(later, _MAX_RIVALS)
-            if rival.span and (match.weak or not rival.weak)
+            if (rival.span or rival.basis == "field") and (match.weak or not rival.weak)
         )
         is_guess = has_rival or (match.weak and cause is not by_status.cause)
         return match._replace(basis="conflict") if is_guess else match

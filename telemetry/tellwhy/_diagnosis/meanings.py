@@ -47,6 +47,13 @@ MEANINGS = (
         statuses=_but(400, 422, 429),
         unless="PARAMETER|FEATURE|ADDRESS|KEY",
     ),
+    # Paying may be offered as a way round it, but the place is the complaint.
+    Meaning(
+        "region",
+        Reason.REGION_BLOCKED,
+        "REGION UNSUPPORTED|UNAVAILABLE|BLOCKED|NOT_ALLOWED|DENIED|LACKS, REGION+FAILED",
+        unless="PARAMETER, MODEL NOT_FOUND, PASSING",
+    ),
     # A limit on size is the request's matter, whatever plan sets it and whichever status it has.
     Meaning(
         "size-limit",
@@ -132,6 +139,13 @@ MEANINGS = (
         "MODEL|SERVER STARTING",
         statuses=_but(402),
         unless="MINUTE, FAULT&STARTING, QUOTA SPENT|OVER|NO&BUSY",
+    ),
+    Meaning(
+        "no-capacity",
+        Reason.OVERLOADED,
+        "SERVER UNAVAILABLE",
+        statuses=[429],
+        unless="LIMIT|MINUTE|THROTTLED",
     ),
     Meaning("short-window", Reason.THROTTLED, "MINUTE", unless="CONTEXT, MONTH+LIMIT|QUOTA"),
     Meaning(
@@ -219,12 +233,6 @@ MEANINGS = (
         unless="PARAMETER|PATH",
     ),
     # Who may call.
-    Meaning(
-        "region",
-        Reason.REGION_BLOCKED,
-        "REGION UNSUPPORTED|UNAVAILABLE|BLOCKED|NOT_ALLOWED|DENIED|LACKS, REGION+FAILED",
-        unless="PARAMETER, MODEL NOT_FOUND, PASSING",
-    ),
     Meaning("unverified", Reason.FORBIDDEN, "UNVERIFIED", Scope.REQUEST, unless="KEY, PARAMETER"),
     Meaning("not-set-up", Reason.FORBIDDEN, "NOT_SET_UP|DATA_POLICY", Scope.MODEL, unless="PATH"),
     Meaning(

@@ -59,7 +59,7 @@ SUBJECTS = {
     "CLIENT": "client, 客户端",
     "OPERATOR": "administrator, admin, 管理员, 站长",
     "REGION": """region, country, countries, territory, territories, location, jurisdiction, geo,
-        pays, legal reason, 地区, 国家, 区域, 地域""",
+        legal reason, 地区, 国家, 区域, 地域""",
     "ADDRESS": "ip, client ip, referer, referrer",
     # What is asked for.
     "MODEL": "model, deployment, model id, model name, model identifier, 模型",

@@ -146,6 +146,7 @@ MEANINGS = {
         (400, error("This workspace has been suspended.")),
     ],
     "region_blocked": [
+        (400, error("This location is not supported without a billing account")),
         (400, error("The free tier is not available in your country. Please enable billing.")),
         (400, error("User location is not supported for the API use.")),
     ],
@@ -255,6 +256,7 @@ MEANINGS = {
         (200, error("No.", type="invalid_request_error")),
     ],
     "overloaded": [
+        (429, error("The provider is unavailable. Retry after 9s.")),
         (400, error("No.", code="no_valid_channel")),
         (503, error("A request of higher priority took its place")),
         (429, error("No capacity is left for this model")),
@@ -452,6 +454,7 @@ def test_the_scope_says_how_far_it_reaches(status, message, scope):
         (403, error("We cannot serve you. Please top up."), "conflict"),
         (400, error("Something is amiss with the API key"), "conflict"),
         (400, error("The pool is exhausted"), "conflict"),
+        (429, error("The service is busy", type="rate_limit_reached"), "conflict"),
     ],
 )
 def test_a_diagnosis_says_what_it_rests_on(status, body, basis):
