@@ -3,9 +3,9 @@
 import posixpath
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import groupby
 
 from tellwhy_lint.facts.exports import callees, exports, imports
 from tellwhy_lint.facts.responses import responses
@@ -26,47 +26,38 @@ from tellwhy_lint.summary import (
     Report,
     Summary,
 )
-from tellwhy_lint.syntax.parsing import (
-    MAX_NESTING,
-    Unreadable,
-    decode,
-    first_syntax_error,
-    first_too_deep,
-    is_minified,
-    language_of,
-)
-from tellwhy_lint.syntax.values import Import, Imported
+from tellwhy_lint.syntax import parsing
+from tellwhy_lint.syntax.values import Imported
 
 _TEST = re.compile(
     r"(?i)(?:^|/)(?:tests|__tests__|__mocks__)/|(?:^|/)conftest|\.(?:test|spec)\.\w+$"
 )
 _LIKELY_TEST = re.compile(
-    r"(?i)(?:^|[/._-])(?:test|e2e|cypress|smoke|mocks?|fakes?|stubs?|fixtures|bench|benchmarks?)[/._-]"
+    r"(?i)(?:^|[/._-])(?:test|testing|e2e|cypress|smoke|mocks?|fakes?|stubs?|fixtures|bench|benchmarks?)[/._-]"
 )
 # A route is named after its URL, as in `api/providers/test/route.ts`.
 _ROUTE = re.compile(r"/(?:route|\+server)\.\w+$|(?:^|/)(?:api|routes|routers|controllers)/")
 
 
 def summarise(path: str, data: bytes, settings: Settings, helpers: Mapping[str, Helper]) -> Summary:
-    language = language_of(path)
+    language = parsing.language_of(path)
     if language is None and b"\0" in data and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
         return Summary()  # A picture or the like, in a folder that a custom rule covers.
     try:
-        lines, summary = Lines(decode(path, data)), Summary()
-    except Unreadable as error:
+        lines, summary = Lines(parsing.decode(path, data)), Summary()
+    except parsing.Unreadable as error:
         return unchecked(error)
     for rule in settings.custom_rules:
         if rule.paths.matches(path):
             summary.reports += custom.check(rule, lines)
-    if is_minified(path, data):
+    if parsing.is_minified(path, data):
         summary.warning = "skipped, because it is minified"
     elif language:
         inside = posixpath.relpath(path, settings.root)
         if _is_test(inside) and not (settings.follows_imports or b"tellwhy:" in data):
             return summary
-        _add_source(
-            summary, source := Source(inside, lines.text, language, settings, helpers), lines
-        )
+        source = Source(inside, lines.text, language, settings, helpers)
+        _add_source(summary, source, lines)
         source.release()
     else:
         found = read_ignores(lines, lambda span: True)
@@ -91,15 +82,15 @@ def _add_source(summary: Summary, source: Source, lines: Lines) -> None:
             _add_rule(summary, rule, source, lines)
         source.facts(responses)  # This finds the helpers, which other files may need.
         summary.callees = {name: _reference(each) for name, each in callees(source)}
-    summary.imports = _import_lines(source, lines)
+    summary.imports = list(_import_lines(source, lines))
     for name, constant in exports(source):
         if constant not in (known := summary.exports.setdefault(name, [])):
             known.append(constant)
     summary.ignores = list(read_ignores(lines, partial(_is_comment, source, lines)))
-    if deep := first_too_deep(source.root):
-        message = f"Code that is nested over {MAX_NESTING} levels deep was not checked."
+    if deep := parsing.first_too_deep(source.root):
+        message = f"Code that is nested over {parsing.MAX_NESTING} levels deep was not checked."
         summary.reports.append(Report(lines.of_node(deep), UNCHECKED.code, message))
-    elif error := first_syntax_error(source.root):
+    elif error := parsing.first_syntax_error(source.root):
         row = lines.of_node(error).span.row
         summary.warning = f"cannot parse line {row}; the code around it was checked"
 
@@ -121,22 +112,14 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
     summary.imported_uses += imported_uses
 
 
-def _import_lines(source: Source, lines: Lines) -> list[ImportLine]:
-    """Only a boundary asks where an import stands, or whether it is for types."""
-    if not source.settings.follows_imports:
-        names = [(_reference(each.target), each.alias) for each in imports(source)]
-        return [ImportLine(Location(), names, is_type_only=False)]
-    by_statement: defaultdict[int, list[Import]] = defaultdict(list)
-    for each in imports(source):
-        by_statement[each.node.id].append(each)
-    return [
-        ImportLine(
-            lines.of_node(found[0].node),
-            [(_reference(i.target), i.alias) for i in found],
-            source.reader.is_type_only(found[0].node),
-        )
-        for found in by_statement.values()
-    ]
+def _import_lines(source: Source, lines: Lines) -> Iterator[ImportLine]:
+    for _, found in groupby(imports(source), lambda each: each.node.id):
+        statement = list(found)
+        node, names = statement[0].node, [(_reference(i.target), i.alias) for i in statement]
+        if source.settings.follows_imports:
+            yield ImportLine(lines.of_node(node), names, source.reader.is_type_only(node))
+        else:  # Nothing asks where the import stands, or whether it is for types.
+            yield ImportLine(Location(), names, is_type_only=False)
 
 
 def _reference(imported: Imported) -> Reference:

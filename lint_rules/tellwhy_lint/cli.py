@@ -11,10 +11,11 @@ import click
 from msgspec.structs import replace
 
 from tellwhy_lint import baseline
-from tellwhy_lint.config import load_settings, suggestion
+from tellwhy_lint.config import Flags, load_settings, suggestion
 from tellwhy_lint.diff import Change
 from tellwhy_lint.findings import Finding, LintError
 from tellwhy_lint.formats import FORMATS, one_line, render, render_statistics, version
+from tellwhy_lint.project.files import Overlay
 from tellwhy_lint.project.summaries import Cache
 from tellwhy_lint.rules import RULES
 from tellwhy_lint.run import Result, check, resolve_targets
@@ -25,67 +26,44 @@ from tellwhy_lint.syntax.parsing import MAX_FILE_BYTES
 _LONG_RUN = 20
 
 
-def _explain(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
-    if given is None:
-        return
+def _explain(given: str) -> None:
     rule = next((r for r in RULES.values() if given.lower() in (r.code.lower(), r.name)), None)
     if rule is None:
         raise LintError(f"There is no rule `{given}`. {suggestion(given, RULES)}")
     click.secho(f"{rule.code} {rule.name}", bold=True)
-    click.echo(f"\n{rule.summary}\n\nWhy: {rule.why}\nInstead: {rule.instead}")
+    click.echo(f"\n{rule.summary}\n\nWhy: {rule.why}\nInstead: {rule.in_python or rule.instead}")
     if not rule.is_default:
         click.echo(f'It is off until you choose it, with `extend_select = ["{rule.code}"]`.')
     for title, example in (("Bad", rule.bad), ("Good", rule.good)):
         click.echo(f"\n{title}:\n{textwrap.indent(example, '    ').rstrip()}")
-    ctx.exit()
 
 
 def _codes(ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> list[str]:
     return ",".join(given).replace(",", " ").split()
 
 
+_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_rules_option = partial(click.option, metavar="CODES", multiple=True, callback=_codes)
+
+
 @click.command("tellwhy-lint", context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("paths", nargs=-1, type=click.Path(readable=False, path_type=Path))
 @click.option("--output-format", type=click.Choice(FORMATS), default="text", help="[default: text]")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-@click.option("--select", metavar="CODES", multiple=True, callback=_codes, help="Only these rules.")
-@click.option(
-    "--extend-select", metavar="CODES", multiple=True, callback=_codes, help="These rules too."
-)
-@click.option("--ignore", metavar="CODES", multiple=True, callback=_codes, help="Not these rules.")
+@_rules_option("--select", help="Only these rules.")
+@_rules_option("--extend-select", help="These rules too.")
+@_rules_option("--ignore", help="Not these rules.")
 @click.option("--statistics", is_flag=True, help="Count the findings of each rule, and list none.")
-@click.option(
-    "--explain",
-    metavar="CODE",
-    callback=_explain,
-    expose_value=False,
-    help="Describe a rule, with a bad and a good example.",
-)
-@click.option(
-    "--baseline",
-    "baseline_file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help=f"Findings to let pass.  [default: {baseline.DEFAULT_NAME}, if it exists]",
-)
+@click.option("--explain", metavar="CODE", help="Describe a rule, with a bad and a good example.")
+@click.option("--baseline", "baseline_file", type=_FILE, help=f"[default: {baseline.DEFAULT_NAME}]")
 @click.option("--write-baseline", is_flag=True, help="Accept today's findings into the baseline.")
 @click.option("--diff", "base", metavar="BASE", help="Only what is new since this git revision.")
-@click.option(
-    "--stdin-filename",
-    type=click.Path(dir_okay=False, readable=False, path_type=Path),
-    help="Check standard input as if it were this file.",
-)
+@click.option("--stdin-filename", type=_FILE, help="Check standard input as if it were this file.")
 @click.option("--force-exclude", is_flag=True, help="Skip excluded files even if they are named.")
-@click.option(
-    "--cache-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="[default: .tellwhy_cache in the project]",
-)
+@click.option("--cache-dir", type=_FOLDER, help="[default: .tellwhy_cache in the project]")
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the cache.")
-@click.option(
-    "--config",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="[default: the nearest tellwhy.toml or pyproject.toml]",
-)
+@click.option("--config", type=_FILE, help="[default: the nearest tellwhy.toml or pyproject.toml]")
 @click.version_option(version(), prog_name="tellwhy-lint")
 def main(
     paths: tuple[Path, ...],
@@ -95,6 +73,7 @@ def main(
     extend_select: list[str],
     ignore: list[str],
     statistics: bool,
+    explain: str | None,
     baseline_file: Path | None,
     write_baseline: bool,
     base: str | None,
@@ -110,31 +89,30 @@ def main(
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every character.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if explain is not None:
+        _explain(explain)
+        return
     output_format = "json" if as_json else output_format
     if statistics and output_format not in ("text", "json"):
         raise LintError(f"--statistics has no {output_format} format. Choose text or json.")
     if write_baseline and (base is not None or stdin_filename):
         raise LintError("--write-baseline reads the saved files. Drop --diff and --stdin-filename.")
     targets, overlay = _targets(paths, stdin_filename)
-    settings = load_settings(
-        targets, config, select=select, extend_select=extend_select, ignore=ignore
-    )
+    settings = load_settings(targets, config, Flags(select, extend_select, ignore))
     change = None if base is None else Change(base, settings)
     file = baseline_file or Path(settings.root, baseline.DEFAULT_NAME)
     is_expected = baseline_file is not None and not write_baseline
     known = baseline.read_baseline(file) if is_expected or file.exists() else Counter()
     folder = None if no_cache else cache_dir or Path(settings.root, ".tellwhy_cache")
-    run = partial(
-        check, settings=settings, cache=Cache(folder, settings), force_exclude=force_exclude
-    )
-    result = run(targets, overlay=overlay)
+    run = partial(check, settings, Cache(folder, settings), force_exclude=force_exclude)
+    result = run(targets, overlay)
     if write_baseline:
         known = baseline.write_baseline(file, result, settings)
         _note(f"Wrote {_count(known.total(), 'finding')} to {_shown(str(file))}.")
     new, fixed = baseline.subtract(known, result, settings)
     besides = {"in the baseline": len(result.findings) - len(new)}
     if change and new:
-        before = run(change.old_targets(targets), overlay=change.before).findings
+        before = run(change.old_targets(targets), change.before).findings
         brought = change.new_findings(before, result.findings).intersection(new)
         besides[f"already in {base}"] = len(new) - len(brought)
         new = [each for each in new if each in brought]
@@ -149,9 +127,7 @@ def main(
     click.get_current_context().exit(1 if new else 0)
 
 
-def _targets(
-    paths: tuple[Path, ...], stdin_name: Path | None
-) -> tuple[list[Path], dict[str, bytes]]:
+def _targets(paths: tuple[Path, ...], stdin_name: Path | None) -> tuple[list[Path], Overlay]:
     """What to check, and the bytes that stand in for a file."""
     if stdin_name is None:
         if Path("-") in paths:

@@ -24,6 +24,7 @@ _EXCLUDED = (
 _NEVER_SOURCE = (".git", ".hg", ".svn", ".tellwhy_cache")
 
 Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
+Link = Annotated[str, msgspec.Meta(pattern="(?i)^(https?://|mailto:)")]
 Paths = Annotated[list[Text], msgspec.Meta(min_length=1)]
 
 
@@ -54,9 +55,7 @@ class _LintTable(msgspec.Struct, forbid_unknown_fields=True):
     exclude: list[Text] = msgspec.field(default_factory=_EXCLUDED.split)
     extend_exclude: list[Text] = []
     src: list[Text] = []
-    approved_links: (
-        list[Annotated[str, msgspec.Meta(pattern="(?i)^(https?://|mailto:)")]] | None
-    ) = None
+    approved_links: list[Link] | None = None
     envelope_helpers: list[Text] = []
     redactors: list[Text] = []
     boundaries: list[_BoundaryTable] = []
@@ -99,18 +98,21 @@ class _Config:
     product_links: Sequence[str] = ()
 
 
-def load_settings(
-    targets: Sequence[Path],
-    file: Path | None = None,
-    *,
-    select: Sequence[str] = (),
-    extend_select: Sequence[str] = (),
-    ignore: Sequence[str] = (),
-) -> Settings:
+@dataclass(frozen=True)
+class Flags:
     """`select` replaces the file's choice of rules. The other two add to it and take from it."""
+
+    select: Sequence[str] = ()
+    extend_select: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+
+def load_settings(
+    targets: Sequence[Path], file: Path | None = None, flags: Flags | None = None
+) -> Settings:
     config = _find_config(targets, file)
     try:
-        return _settings(config, select, extend_select, ignore)
+        return _settings(config, flags or Flags())
     except _BadKey as error:
         key, problem = error.args
         if key.startswith("--"):
@@ -124,9 +126,7 @@ def suggestion(given: str, known: Collection[str]) -> str:
     return f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}."
 
 
-def _settings(
-    config: _Config, select: Sequence[str], extend_select: Sequence[str], ignore: Sequence[str]
-) -> Settings:
+def _settings(config: _Config, flags: Flags) -> Settings:
     table, root = _validated(config.table), config.root.as_posix()
     custom = _custom_rules(table.custom, root)
     rules = [*RULES.values(), *(rule.description for rule in custom)]
@@ -140,7 +140,7 @@ def _settings(
     return Settings(
         root=root,
         file=config.file.as_posix() if config.file else None,
-        selected=_selected(table, rules, bool(links), select, extend_select, ignore),
+        selected=_selected(table, rules, bool(links), flags),
         per_file_ignores=tuple(_per_file_ignores(table.per_file_ignores, rules, root)),
         excluded=Globs(
             [*table.exclude, *table.extend_exclude, *_NEVER_SOURCE], root, anywhere=True
@@ -151,16 +151,16 @@ def _settings(
         envelope_names=frozenset({"error_response", *map(snake, helpers)}),
         redactor_names=frozenset(snake(name.rpartition(".")[2]) for name in table.redactors),
         boundaries=tuple(
-            Boundary(
-                _guard(f"boundaries[{index}].from", each.from_, root),
-                _guard(f"boundaries[{index}].forbid", each.forbid, root),
-                each.allow_indirect,
-            )
-            for index, each in enumerate(table.boundaries)
+            _boundary(f"boundaries[{n}]", b, root) for n, b in enumerate(table.boundaries)
         ),
         layers=tuple(_layers(f"layers[{n}]", each, root) for n, each in enumerate(table.layers)),
         custom_rules=custom,
     )
+
+
+def _boundary(key: str, table: _BoundaryTable, root: str) -> Boundary:
+    guarded = _guard(f"{key}.from", table.from_, root)
+    return Boundary(guarded, _guard(f"{key}.forbid", table.forbid, root), table.allow_indirect)
 
 
 def _layers(key: str, table: _LayersTable, root: str) -> Layers:
@@ -200,12 +200,7 @@ def _normalised(value: object) -> object:
 
 
 def _selected(
-    table: _LintTable,
-    rules: Sequence[Description],
-    has_links: bool,
-    select: Sequence[str],
-    extend_select: Sequence[str],
-    ignore: Sequence[str],
+    table: _LintTable, rules: Sequence[Description], has_links: bool, flags: Flags
 ) -> frozenset[str]:
     """As in ruff: a flag wins over the file, then the more exact selector, and then `ignore`."""
     # Approving a link asks for the rule about links, as a boundary asks for the one about imports.
@@ -221,15 +216,12 @@ def _selected(
         chosen[code] = max(length, chosen.get(code, 0))
     ignored = _codes("ignore", table.ignore, rules)
     codes = {code for code, length in chosen.items() if length > ignored.get(code, -1)}
-    if select:
+    if flags.select:
         codes &= {rule.code for rule in hygiene.RULES}
-    chosen = _codes("--select", select, rules) | _codes("--extend-select", extend_select, rules)
-    ignored = _codes("--ignore", ignore, rules)
-    return frozenset(
-        code
-        for code in (*codes, *chosen)
-        if code not in ignored or chosen.get(code, 0) > ignored[code]
-    )
+    chosen = _codes("--select", flags.select, rules)
+    chosen |= _codes("--extend-select", flags.extend_select, rules)
+    ignored = _codes("--ignore", flags.ignore, rules)
+    return frozenset(c for c in (*codes, *chosen) if chosen.get(c, 0) > ignored.get(c, -1))
 
 
 def _codes(key: str, selectors: Iterable[str], rules: Sequence[Description]) -> dict[str, int]:
@@ -240,10 +232,8 @@ def _codes(key: str, selectors: Iterable[str], rules: Sequence[Description]) -> 
         prefix = "" if selector.upper() == "ALL" else next(by_name, selector.upper())
         codes = [rule.code for rule in rules if rule.code.startswith(prefix)]
         if not codes:
-            known = [rule.code for rule in rules]
-            raise _BadKey(
-                key, f"names `{selector}`, which is no rule. {suggestion(selector, known)}"
-            )
+            hint = suggestion(selector, [rule.code for rule in rules])
+            raise _BadKey(key, f"names `{selector}`, which is no rule. {hint}")
         lengths |= {code: max(len(prefix), lengths.get(code, 0)) for code in codes}
     return lengths
 

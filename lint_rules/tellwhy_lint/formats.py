@@ -78,14 +78,11 @@ def _text(group: list[Finding], rule: Description) -> str:
     code = click.style(finding.code, fg="red", bold=True)
     lines = [f"{place} {code} {one_line(finding.message)}", *_excerpt(finding)]
     names_a_cause = others and finding.cause not in (finding.message, rule.summary)
+    notes = {"also at": _places(others), "all from": finding.cause if names_a_cause else ""}
     for label, text in (
-        ("also at", _places(others)),
-        ("all from", finding.cause if names_a_cause else ""),
-        ("why", rule.why),
-        ("instead", finding.instead or rule.instead),
-    ):
-        if text:
-            lines.append(f"  {click.style(f'{label}:', fg='cyan')} {one_line(text)}")
+        notes | {"why": rule.why, "instead": finding.instead or rule.instead}
+    ).items():
+        lines += [f"  {click.style(f'{label}:', fg='cyan')} {one_line(text)}"] if text else []
     return "\n".join(lines) + "\n"
 
 
@@ -157,18 +154,10 @@ def _sarif(
         key = (finding.filename, finding.code, fingerprint(finding))
         seen[key] += 1
         results.append(_sarif_result(finding, f"{key[2]}:{seen[key]}"))
-    driver = {
-        "name": tool,
-        "version": version(),
-        "rules": [_sarif_rule(rule) for rule in rule_of.values()],
-    }
-    return {
-        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
-        "version": "2.1.0",
-        "runs": [
-            {"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": results}
-        ],
-    }
+    driver = {"name": tool, "version": version(), "rules": list(map(_sarif_rule, rule_of.values()))}
+    run = {"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": results}
+    schema = "https://json.schemastore.org/sarif-2.1.0.json"
+    return {"$schema": schema, "version": "2.1.0", "runs": [run]}
 
 
 def _sarif_rule(rule: Description) -> dict[str, object]:
@@ -186,15 +175,9 @@ def _sarif_result(finding: Finding, identity: str) -> dict[str, object]:
     span = finding.span
     path = Path(finding.filename)
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
-    place = {
-        "artifactLocation": {"uri": uri},
-        "region": {
-            "startLine": span.row,
-            "startColumn": span.column,
-            "endLine": span.end_row,
-            "endColumn": span.end_column,
-        },
-    }
+    start = {"startLine": span.row, "startColumn": span.column}
+    region = start | {"endLine": span.end_row, "endColumn": span.end_column}
+    place = {"artifactLocation": {"uri": uri}, "region": region}
     return {
         "ruleId": finding.code,
         "level": "error",

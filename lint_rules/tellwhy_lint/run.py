@@ -14,11 +14,10 @@ from tellwhy_lint.ignores import apply_ignores
 from tellwhy_lint.project.files import Files, Overlay, is_checked
 from tellwhy_lint.project.graph import Exports, Graph
 from tellwhy_lint.project.guards import dead_guards
-from tellwhy_lint.project.layers import check_layers
+from tellwhy_lint.project.imports import check_layers, crossings
 from tellwhy_lint.project.summaries import Cache, Summaries
-from tellwhy_lint.rules import RULES
+from tellwhy_lint.rules import RULES, raw_error_response
 from tellwhy_lint.rules.hygiene import UNCHECKED
-from tellwhy_lint.rules.tier_import import crossings
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Helper, Location, Summary
 from tellwhy_lint.syntax.parsing import language_of
@@ -70,19 +69,13 @@ def _without_the_collector() -> Iterator[None]:
 
 @_without_the_collector()
 def check(
-    targets: Sequence[Path],
-    settings: Settings,
-    cache: Cache,
-    *,
-    overlay: Overlay,
-    force_exclude: bool = False,
+    settings: Settings, cache: Cache, targets: list[Path], overlay: Overlay, force_exclude: bool
 ) -> Result:
     files = Files(settings, overlay)
     paths, skipped, warnings = _discover(targets, files, settings, force_exclude)
-    reason = "This folder was not checked: it cannot be read"
-    findings = [
-        Location().finding(p, UNCHECKED.code, f"{reason}.") for p in _closed(files, targets)
-    ]
+    closed = [p for p in files.unreadable if any(map(Path(p).is_relative_to, targets))]
+    message = "This folder was not checked: it cannot be read."
+    findings = [Location().finding(path, UNCHECKED.code, message) for path in closed]
     summaries = Summaries(files, settings, cache)
     summaries.read(paths)
     graph = Graph(files, summaries, settings)
@@ -151,10 +144,6 @@ def _bad_imports(
             yield from check_layers(graph, layers, members)
 
 
-def _closed(files: Files, targets: Sequence[Path]) -> list[str]:
-    return [path for path in files.unreadable if any(map(Path(path).is_relative_to, targets))]
-
-
 def _findings_in(
     path: str, summary: Summary, exports: Exports, settings: Settings
 ) -> Iterator[Finding]:
@@ -179,7 +168,10 @@ def _distinct(findings: Iterable[Finding]) -> Iterable[Finding]:
 
 
 def _with_advice(finding: Finding, settings: Settings) -> Finding:
-    if rule := RULES.get(finding.code):
-        is_python = language_of(finding.filename) == "python"
-        return replace(finding, instead=rule.advise(is_python, settings))
-    return finding
+    is_python, helpers = language_of(finding.filename) == "python", settings.envelope_helpers
+    if finding.code == raw_error_response.RULE.code and helpers:
+        # A project in both languages has a helper in each, and Python's is in snake case.
+        helper = next((each for each in helpers if each.islower() == is_python), helpers[0])
+        return replace(finding, instead=f"Build the response with `{helper}(...)`.")
+    rule = RULES.get(finding.code)
+    return replace(finding, instead=rule.in_python) if rule and is_python else finding

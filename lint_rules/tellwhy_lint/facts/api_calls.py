@@ -41,14 +41,11 @@ def is_request(source: Source, call: Call) -> bool:
         return True
     if method not in HTTP_METHODS:
         return method == "urlopen"
-    makers = (name for each in clients_of(source, call) for name in source.flow.qualified(each))
+    clients = source.flow.origins(call.callee.owner) if isinstance(call.callee, Member) else []
+    makers = (name for each in clients for name in source.flow.qualified(each))
     receiver = "_".join([*owners, *makers])
     is_orm = name_of(next(iter(call.args), Value())).istitle()  # `session.get(Job, id)`
     return mentions(receiver, _CLIENTS) and not mentions(receiver, _NOT_HTTP) and not is_orm
-
-
-def clients_of(source: Source, request: Call) -> list[Value]:
-    return source.flow.origins(request.callee.owner) if isinstance(request.callee, Member) else []
 
 
 def is_api_request(source: Source, request: Call) -> bool:

@@ -5,44 +5,31 @@ import posixpath
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from tellwhy_lint.facts.constants import (
-    UNKNOWN,
-    code_of,
-    shapes_of,
-    spell,
-    texts_in,
-)
+from tellwhy_lint.facts.constants import UNKNOWN, code_of, shapes_of, spell, texts_in
 from tellwhy_lint.facts.flow import SELF
 from tellwhy_lint.facts.frameworks import STATUS_KEYS
 from tellwhy_lint.facts.names import name_of, snake
-from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.summary import Export, Reference
+from tellwhy_lint.syntax import values as ir
 from tellwhy_lint.syntax.script import DEFAULT_EXPORT
-from tellwhy_lint.syntax.values import (
-    ANY,
-    Call,
-    Definition,
-    Derived,
-    Import,
-    Imported,
-    Literal,
-    Member,
-    Name,
-    Record,
-    Value,
-)
 
 _LOADERS = {"import_module", "__import__", "import_string", "resolve_name", "require", "import"}
 # A definition with none of these holds nothing that a rule would ask about, so it is not read.
 # Each is in lower case and starts with a literal, which `re` finds far quicker than a choice.
 _RELEVANT = [
     re.compile(each)
-    for each in (b"502", b"bad_?gate", rb"""error(?<!\werror)["']?\s*[:=,}]""", b"://", b"mailto:")
+    for each in (
+        b"502",
+        b"bad_?gate",
+        rb"""error(?<!\werror)(?:["']?:|=|["']\] =| ?[,}])""",
+        b"://",
+        b"mailto:",
+    )
 ]
 _SETS_A_STATUS = re.compile(rb"[sS]tatus|STATUS|[cC]ode|CODE|super|__init__")
 _CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
@@ -50,25 +37,24 @@ _ERROR_SIGNS = (b"rror", b"err", b"exc", b"(e)", b"{e}", b"e.message", b".text",
 _FAILURE_SIGNS = (b"except ", b"catch", b".ok", b'error"', b"error:", b"502")
 _LOOK_BACK = 500
 _BUILT_IN = frozenset({*dir(builtins), *dir(dict), *dir(list), *dir(str)})
-_WORD = re.compile(r"[\w$]+")
 _MAX_ALIAS_BYTES = 200
 _MAX_FUNCTION_BYTES = 2000
 _MAX_MEMBER_DEPTH = 3
 
 
-def imports(source: Source) -> Iterator[Import]:
+def imports(source: Source) -> Iterator[ir.Import]:
     for statement in source.scopes.imports.values():
         yield from statement
     for node in source.call_nodes(_LOADERS.__contains__):
         match source.reader.value(node):
-            case Imported() as target:
-                yield Import(node, target)
-            case (Call(_, [first, *_]) | Call(_, [], [(_, first), *_])) as call:
+            case ir.Imported() as target:
+                yield ir.Import(node, target)
+            case (ir.Call(_, [first, *_]) | ir.Call(_, [], [(_, first), *_])) as call:
                 for name in source.flow.strings(first) or _built_name(source, first):
-                    yield from (Import(node, each) for each in _loaded(source, call, name))
+                    yield from (ir.Import(node, each) for each in _loaded(source, call, name))
 
 
-def callees(source: Source) -> Iterator[tuple[str, Imported]]:
+def callees(source: Source) -> Iterator[tuple[str, ir.Imported]]:
     """The imported functions that may be given an error or a status, by the text that calls them.
 
     If one of them is a response helper, the file is read again, so others are left out.
@@ -92,13 +78,13 @@ def callees(source: Source) -> Iterator[tuple[str, Imported]]:
 
 
 def _imported_as(
-    source: Source, node: Node, root: Imported | None, names: list[str]
-) -> list[Imported]:
+    source: Source, node: Node, root: ir.Imported | None, names: list[str]
+) -> list[ir.Imported]:
     if root:
-        return [Imported(root.module, (*root.path, *names))]
+        return [ir.Imported(root.module, (*root.path, *names))]
     call = source.reader.value(node)  # It is bound by `require`, or is a method of a base class.
-    origins = source.flow.origins(call.callee) if isinstance(call, Call) else []
-    return [each for each in origins if isinstance(each, Imported)]
+    origins = source.flow.origins(call.callee) if isinstance(call, ir.Call) else []
+    return [each for each in origins if isinstance(each, ir.Imported)]
 
 
 def _may_respond(source: Source, call: Node, arguments: int) -> bool:
@@ -113,64 +99,38 @@ def _may_respond(source: Source, call: Node, arguments: int) -> bool:
     return is_short and not is_assigned
 
 
-def _built_name(source: Source, name: Value) -> list[str]:
+def _built_name(source: Source, name: ir.Value) -> list[str]:
     match name:
-        case Call(Member(_, "join" | "resolve"), [Name("__dirname"), *rest]):
+        case ir.Call(ir.Member(_, "join" | "resolve"), [ir.Name("__dirname"), *rest]):
             return [posixpath.join(".", *spell(source, rest))]
     # Of `f"app.worker.{name}"`, the package is known.
     known = "".join(spell(source, [name])).partition(UNKNOWN)[0]
     return [known] if known.strip("./") else []
 
 
-def _loaded(source: Source, call: Call, name: str) -> Iterator[Imported]:
+def _loaded(source: Source, call: ir.Call, name: str) -> Iterator[ir.Imported]:
     if not source.is_python:
-        yield Imported(name)
+        yield ir.Imported(name)
         return
     given = dict(call.keywords)
-    package = given.get("package") or next(iter(call.args[1:]), Value())
+    package = given.get("package") or next(iter(call.args[1:]), ir.Value())
     if name.startswith(".") and (packages := source.flow.strings(package)):
         rest = name.lstrip(".")
         name = ".".join([packages[0].rsplit(".", len(name) - len(rest) - 1)[0], rest])
-    members = source.flow.strings(Member(given.get("fromlist", Value()), ANY))
+    members = source.flow.strings(ir.Member(given.get("fromlist", ir.Value()), ir.ANY))
     module = name.partition(":")[0].removesuffix(".")
-    yield from [Imported(module, (member,)) for member in members] or [Imported(module)]
+    yield from [ir.Imported(module, (member,)) for member in members] or [ir.Imported(module)]
 
 
 def exports(source: Source) -> Iterator[tuple[str, Export]]:
     """Each constant under its dotted name. A default export and its fields have no first name."""
-    bindings = [
-        (name, binding, _is_relevant(source, binding.node))
-        for name, found in source.scopes.module.bindings.items()
-        for binding in found
-        if "import" not in binding.node.type
-    ]
-    relevant_names = {name for name, _, is_relevant in bindings if is_relevant}
-    for name, binding, is_relevant in bindings:
-        node, path = binding.node, () if name == DEFAULT_EXPORT else (name,)
-        if is_relevant or name == DEFAULT_EXPORT:
-            yield from _constants(source, path, binding.read())
-        elif node.end_byte - node.start_byte < _MAX_ALIAS_BYTES:
-            words = _WORD.findall(source.reader.text(node))
-            if not relevant_names.isdisjoint(words):
+    for name, found in source.scopes.module.bindings.items():
+        for binding in (each for each in found if "import" not in each.node.type):
+            node, path = binding.node, () if name == DEFAULT_EXPORT else (name,)
+            # A short definition may be another name for something, here or in another file.
+            is_short = node.end_byte - node.start_byte < _MAX_ALIAS_BYTES
+            if is_short or not path or _is_relevant(source, node):
                 yield from _constants(source, path, binding.read())
-            elif _could_be_an_alias(source, node):
-                yield from _constants(source, path, binding.read(), with_text=False)
-
-
-def _could_be_an_alias(source: Source, definition: Node) -> bool:
-    """Whether it names something imported, outside its annotation, or loads a module itself."""
-    part = definition.child_by_field_name
-    text = source.reader.text(part("right") or part("superclasses") or part("body") or definition)
-    return not source.facts(_imported_names)[0].isdisjoint(_WORD.findall(text))
-
-
-def _imported_names(source: Source) -> Iterator[set[str]]:
-    found = (each for statement in source.scopes.imports.values() for each in statement)
-    ours = (each for each in found if each.target.module not in sys.stdlib_module_names)
-    yield {
-        *_LOADERS,
-        *(each.alias.partition(".")[0] for each in (ours if source.is_python else found)),
-    }
 
 
 def _is_relevant(source: Source, node: Node) -> bool:
@@ -182,68 +142,45 @@ def _relevant_offsets(source: Source) -> Iterator[int]:
     code = source.reader.source.lower()
     wanted = _RELEVANT if "TW007" in source.settings.selected else _RELEVANT[:-2]
     offsets = [scope.node.start_byte for scope in source.own_helpers]
-    for offset in (hit.start() for each in wanted for hit in each.finditer(code)):
-        node = source.root.descendant_for_byte_range(offset, offset + 1)
-        if node is None or not _is_prose_or_a_variable(source, node):
-            offsets.append(offset)
-    return iter(sorted(offsets))
-
-
-def _is_prose_or_a_variable(source: Source, node: Node) -> bool:
-    """A comment, a docstring, or Python's `error` where it is no key."""
-    parent = node.parent
-    if not source.is_python or parent is None:
-        return node.type == "comment"
-    if node.type == "identifier":
-        return source.reader.text(node) == "error" and parent.type != "keyword_argument"
-    is_docstring = parent.parent is not None and parent.parent.type == "expression_statement"
-    return node.type == "comment" or (node.type == "string_content" and is_docstring)
+    return iter(
+        sorted([*offsets, *(hit.start() for each in wanted for hit in each.finditer(code))])
+    )
 
 
 def _constants(
-    source: Source, path: tuple[str, ...], value: Value, *, with_text: bool = True
+    source: Source, path: tuple[str, ...], value: ir.Value
 ) -> Iterator[tuple[str, Export]]:
     name, values = ".".join(path), [value]
-    if isinstance(value, Derived) or (isinstance(value, Literal) and not with_text):
-        return
     for origin in (itself := source.flow.origins(value)):
-        if isinstance(origin, Definition):
+        if isinstance(origin, ir.Definition):
             if helper := source.own_helpers.get(source.scopes.around(origin.node)):
                 yield name, helper
             values += _stands_for(source, origin)
         if len(path) < _MAX_MEMBER_DEPTH:
             for key, member in _members(source, origin):
-                yield from _constants(source, (*path, key), member, with_text=with_text)
+                yield from _constants(source, (*path, key), member)
     for origin in (origin for each in values for origin in source.flow.origins(each)):
         if code := code_of(origin):
             yield name, code
-        elif isinstance(origin, Imported):
+        elif isinstance(origin, ir.Imported):
             yield name, Reference(origin.module, origin.path, is_result=origin not in itself)
-    if isinstance(value, Literal):
-        texts: Iterable[object] = [value.value]
-    elif with_text:
-        texts = (*shapes_of(source, values), *(text for text, _ in texts_in(source, values)))
-    else:
-        texts = ()
-    yield from ((name, text) for text in texts if isinstance(text, str) and _is_asked_about(text))
+    links = texts_in(source, values) if "TW007" in source.settings.selected else ()
+    for text in (*shapes_of(source, values), *(text for text, _ in links)):
+        if isinstance(text, str) and any(each.search(text.lower().encode()) for each in _RELEVANT):
+            yield name, text
 
 
-def _is_asked_about(text: str) -> bool:
-    lowered = text.lower().encode()
-    return any(each.search(lowered) for each in _RELEVANT)
-
-
-def _members(source: Source, value: Value) -> Iterator[tuple[str, Value]]:
-    if isinstance(value, Record):
+def _members(source: Source, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
+    if isinstance(value, ir.Record):
         yield from value.fields
-    elif isinstance(value, Definition) and _is_relevant(source, value.node):
+    elif isinstance(value, ir.Definition) and _is_relevant(source, value.node):
         scope = source.scopes.around(value.node)
         for name, bindings in scope.bindings.items() if scope.is_class else ():
             if _is_relevant(source, bindings[-1].node):
                 yield name, bindings[-1].read()
 
 
-def _stands_for(source: Source, definition: Definition) -> list[Value]:
+def _stands_for(source: Source, definition: ir.Definition) -> list[ir.Value]:
     node = definition.node
     scope = source.scopes.around(node)
     if scope.is_class:
@@ -253,30 +190,23 @@ def _stands_for(source: Source, definition: Definition) -> list[Value]:
     return [value for _, value in scope.results] if is_wanted else []
 
 
-def class_statuses(source: Source, class_: Definition) -> list[Value]:
+def class_statuses(source: Source, class_: ir.Definition) -> list[ir.Value]:
     """The statuses that a class fixes for its instances, and its bases, which may fix one too."""
     scope = source.scopes.around(class_.node)
-    if not scope.is_class:
-        return []
-    found = source.reader.bases(class_.node)
-    if not _SETS_A_STATUS.search(source.reader.source, *class_.node.byte_range):
-        return found
-    for name, bindings in scope.bindings.items():
-        found += [each.read() for each in bindings if snake(name) in STATUS_KEYS]
-    for method in scope.children:
-        if method.name in ("__init__", "constructor"):
-            found += _set_by_constructor(source, method)
-    return found
-
-
-def _set_by_constructor(source: Source, method: Scope) -> Iterator[Value]:
-    given: list[Value] = []
-    for site in method.own("site"):
-        if snake(name_of(source.reader.field(site, "left"))) in STATUS_KEYS:
-            given.append(source.reader.field(site, "right"))
-    for node in method.own("call"):
-        if source.reader.callee_name(node) in ("super", "__init__"):
-            if isinstance(call := source.reader.value(node), Call):
+    if not scope.is_class or not _SETS_A_STATUS.search(
+        source.reader.source, *scope.node.byte_range
+    ):
+        return source.reader.bases(scope.node)
+    given = [
+        b.read() for k, found in scope.bindings.items() if snake(k) in STATUS_KEYS for b in found
+    ]
+    given += (
+        v for k, found in scope.set_by_constructor.items() if snake(k) in STATUS_KEYS for v in found
+    )
+    for method in (each for each in scope.children if each.name in ("__init__", "constructor")):
+        for call in map(source.reader.value, method.own("call")):
+            if isinstance(call, ir.Call) and name_of(call) in ("super", "__init__"):
                 given += [*call.args, *(v for key, v in call.keywords if snake(key) in STATUS_KEYS)]
-    # A parameter's default is not fixed: each caller may pass another status.
-    yield from (v for v in given if not (isinstance(v, Name) and v.name in method.parameters))
+        # A parameter's default is not fixed: each caller may pass another status.
+        given = [v for v in given if not (isinstance(v, ir.Name) and v.name in method.parameters)]
+    return [*source.reader.bases(class_.node), *given]

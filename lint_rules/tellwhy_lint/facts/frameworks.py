@@ -1,12 +1,12 @@
 """How the web frameworks spell a response in a call."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tree_sitter import Node
 
-from tellwhy_lint.facts.constants import codes_of
+from tellwhy_lint.facts.constants import code_of, codes_of
 from tellwhy_lint.facts.names import (
     chain_of,
     last_word,
@@ -17,19 +17,7 @@ from tellwhy_lint.facts.names import (
     vocabulary,
 )
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.syntax.values import (
-    SPREAD,
-    Call,
-    Imported,
-    Items,
-    Literal,
-    Member,
-    Name,
-    Parameter,
-    Record,
-    Text,
-    Value,
-)
+from tellwhy_lint.syntax import values as ir
 
 
 @dataclass(slots=True)
@@ -40,8 +28,8 @@ class Response:
     """
 
     node: Node
-    statuses: list[Value] = field(default_factory=list)
-    bodies: list[Value] = field(default_factory=list)
+    statuses: list[ir.Value] = field(default_factory=list)
+    bodies: list[ir.Value] = field(default_factory=list)
     is_error: bool = False
     is_envelope: bool = False
     codes: tuple[int, ...] = ()
@@ -64,7 +52,6 @@ _HTTP_ERROR_MODULE = re.compile(
     r"werkzeug|rest_framework|aiohttp\.web|django\.http|tornado\.web|@nestjs/common|http-errors"
     r"|(@hapi/)?boom|(litestar|sanic|falcon)\b"
 )
-_HTTP_ERROR_PACKAGE = re.compile("werkzeug|rest_fr|aiohttp|django|tornado|litestar|sanic|falcon")
 _STATUS_LIKE = re.compile(r"[A-Z]{2}|^[A-Z]|(?i:status|code|gateway|opt|init)")
 _HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
 
@@ -78,44 +65,41 @@ _RESPONDING = vocabulary("""
     error errors err exception exc fail failure fault abort problem reject refuse respond response
     reply answer send json render next throw raise gateway
 """)
+_RECORDERS = vocabulary("capture metrics stats telemetry span tracker")
 _NOT_RESPONDING = vocabulary("""
     is has should can log logger record track count observe report assert expect mock fake get parse
-    classify describe handler errorhandler register add on to check format append capture
+    classify describe handler errorhandler register add on to check format append capture retry
 """)
 
 
+@lru_cache(maxsize=50_000)
 def could_respond(name: str) -> bool:
+    first, last = snake(name).partition("_")[0], last_word(name)
+    is_named = mentions(name, _RESPONDING) and first not in _NOT_RESPONDING
     return (
-        snake(name) in _STATUS_METHODS
-        or snake(name) in _BODY_METHODS
+        (is_named and last not in ("handler", "code", "status"))
+        or snake(name) in _STATUS_METHODS | _BODY_METHODS
         or bool(_RESPONSE_CLASS.fullmatch(name))
         or name.startswith(("HTTP", "Http"))
         or name in ("from_catalogue", "super", "__init__", "assign")
-        or _is_named_for_responding(name)
     )
 
 
-def _is_named_for_responding(name: str) -> bool:
-    if last_word(name) in ("handler", "code") or snake(name).endswith("http_status"):
-        return False
-    return mentions(name, _RESPONDING) and snake(name).split("_")[0] not in _NOT_RESPONDING
-
-
-def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Response | None:
+def response_of(source: Source, call: ir.Call, *, is_raised: bool = False) -> Response | None:
     name = source.name(call)
     if source.is_envelope(call) or "Failure" in (name, *chain_of(call)[-2:]):
         return _envelope(call)
     if name == "TRPCError" and call.args:
         options = call.args[0]
-        statuses = statuses_by_name(source, Member(options, "code"))
-        return Response(call.node, statuses, [Member(options, "message")], is_error=True)
+        statuses = statuses_by_name(source, ir.Member(options, "code"))
+        return Response(call.node, statuses, [ir.Member(options, "message")], is_error=True)
     if name in ("status", "error") and call.args and is_from_context(source, call.callee):
         return Response(call.node, statuses_by_name(source, call.args[0]), call.args[1:])
     if _RESPONSE_CLASS.fullmatch(name) or _is_static_json(source, call):
         return _construction(source, call, name)
     if is_http_error(source, call):
         return Response(call.node, [call.callee, *_statuses(call)], _bodies(call), is_error=True)
-    if isinstance(call.callee, Member) and (sent := _method(source, call, call.callee)):
+    if isinstance(call.callee, ir.Member) and (sent := _method(source, call, call.callee)):
         return sent
     if _is_a_librarys_helper(source, call):
         return Response(call.node, _statuses(call), call.args[2:])
@@ -132,63 +116,66 @@ def response_of(source: Source, call: Call, *, is_raised: bool = False) -> Respo
     return None
 
 
-def statuses_by_name(source: Source, status: Value) -> list[Value]:
+def statuses_by_name(source: Source, status: ir.Value) -> list[ir.Value]:
     """tRPC writes a status as "BAD_GATEWAY", and Elysia may write it as "Bad Gateway"."""
-    return [status, *(Member(Value(), snake(text).upper()) for text in source.flow.strings(status))]
+    return [
+        status,
+        *(ir.Member(ir.Value(), snake(text).upper()) for text in source.flow.strings(status)),
+    ]
 
 
-def is_from_context(source: Source, value: Value) -> bool:
+def is_from_context(source: Source, value: ir.Value) -> bool:
     """Elysia hands `set`, `status` and `error` to a handler, as in `({ set, status }) => ...`."""
     for found in source.flow.reach([value]) if not source.is_python else ():
         match found:
-            case Imported("elysia"):
+            case ir.Imported("elysia"):
                 return True
-            case Member(Parameter(position=0) | Name("ctx" | "context" | "c"), name):
+            case ir.Member(ir.Parameter(position=0) | ir.Name("ctx" | "context" | "c"), name):
                 return name in ("set", "status", "error") and (
                     found is not value or source.has_text(b"lysia")
                 )
     return False
 
 
-def _is_a_librarys_helper(source: Source, call: Call) -> bool:
+def _is_a_librarys_helper(source: Source, call: ir.Call) -> bool:
     """`send(res, 400, body)`, where the project does not hold the function's source."""
     match call.args:
-        case [Name() as response, Literal(int()), _, *_] if not source.is_python:
-            is_given = any(isinstance(each, Parameter) for each in source.flow.step(response))
+        case [ir.Name() as response, ir.Literal(int()), _, *_] if not source.is_python:
+            is_given = any(isinstance(each, ir.Parameter) for each in source.flow.step(response))
             return is_given and is_response_object(source, response) and not source.helper(call)
     return False
 
 
-def _is_named_like_a_status(value: Value) -> bool:
-    if isinstance(value, Member) and value.name in ("status", "status_code"):
+def _is_named_like_a_status(value: ir.Value) -> bool:
+    if isinstance(value, ir.Member) and value.name in ("status", "status_code"):
         return _STATUS_LIKE.search(name_of(value.owner)) is not None
     names = "_".join(chain_of(value))
     return not names or _STATUS_LIKE.search(names) is not None
 
 
-def _envelope(call: Call) -> Response:
+def _envelope(call: ir.Call) -> Response:
     bodies = [
-        Record([each for each in body.fields if each[0] not in _FOR_THE_OPERATOR])
-        if isinstance(body, Record)
+        ir.Record([each for each in body.fields if each[0] not in _FOR_THE_OPERATOR])
+        if isinstance(body, ir.Record)
         else body
         for body in _bodies(call, _FOR_THE_OPERATOR)
     ]
     return Response(call.node, _statuses(call), bodies, is_error=True, is_envelope=True)
 
 
-def _is_static_json(source: Source, call: Call) -> bool:
+def _is_static_json(source: Source, call: ir.Call) -> bool:
     if source.name(call) != "json" or not call.args:
         return False
-    if isinstance(call.callee, Member):
+    if isinstance(call.callee, ir.Member):
         return source.name(call.callee.owner) in ("Response", "NextResponse")
     return source.flow.qualified(call)[0].startswith(("@remix-run", "@sveltejs", "sanic"))
 
 
-def _construction(source: Source, call: Call, name: str) -> Response:
+def _construction(source: Source, call: ir.Call, name: str) -> Response:
     if source.flow.qualified(call)[0] in _HTTP_CLIENTS:
         return Response(call.node, _statuses(call))
     if name == "jsonify":
-        return Response(call.node, [], [*call.args, Record(call.keywords)])
+        return Response(call.node, [], [*call.args, ir.Record(call.keywords)])
     named = [value for key, value in call.keywords if snake(key) not in _NOT_BODY]
     is_error = bool(_ERROR_RESPONSE_CLASS.match(name))
     return Response(
@@ -196,54 +183,44 @@ def _construction(source: Source, call: Call, name: str) -> Response:
     )
 
 
-def is_http_error(source: Source, value: Value) -> bool:
+def is_http_error(source: Source, value: ir.Value) -> bool:
     """Whether this makes an exception that a framework turns into a response, text and all."""
     name = source.name(value)
-    if isinstance(value, Call) and (helper := source.helper(value)):
+    if isinstance(value, ir.Call) and (helper := source.helper(value)):
         return helper.is_http_error
-    if name == "HttpError" and isinstance(value, Call):  # Many an HTTP client has one too.
+    if name == "HttpError" and isinstance(value, ir.Call):  # Many an HTTP client has one too.
         return bool(codes_of(source, value.args[:1]))
     if name == "throw" or _HTTP_ERROR.fullmatch(name):
         receiver = chain_of(value)[:-1]
         return name not in ("abort", "throw") or (
             receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
         )
-    if any(source.facts(_has_error_classes)):
-        qualified = source.flow.qualified(value)
-        if _HTTP_ERROR_MODULE.match(".".join(qualified)):
-            return name[:1].isupper() or "boom" in qualified[0]
-    return False
+    module = ".".join(source.flow.qualified(value))
+    return bool(_HTTP_ERROR_MODULE.match(module)) and (name[:1].isupper() or "boom" in module)
 
 
-def _has_error_classes(source: Source) -> Iterator[bool]:
-    """Whether the file may use a framework that has exceptions of its own."""
-    modules = (each.target.module for found in source.scopes.imports.values() for each in found)
-    yield not source.is_python or any(map(_HTTP_ERROR_PACKAGE.match, modules))
-
-
-def _method(source: Source, call: Call, method: Member) -> Response | None:
+def _method(source: Source, call: ir.Call, method: ir.Member) -> Response | None:
     """`res.status(400).json(body)` and its kin."""
     name = snake(method.name)
-    if not call.args or name not in _STATUS_METHODS | _BODY_METHODS | {"send_error"}:
-        return None
-    if not _is_outgoing(source, method.owner, name):
+    is_known = name in _STATUS_METHODS or name in _BODY_METHODS or name == "send_error"
+    if not (call.args and is_known and _is_outgoing(source, method.owner, name)):
         return None
     if name == "send_error":
         return Response(call.node, call.args[:1], call.args[1:], is_error=True)
     if name in _STATUS_METHODS:
         return Response(call.node, call.args[:1])
     response = Response(call.node, _statuses(call, skip=1), call.args[:1])
-    if isinstance(call.args[0], Literal) and isinstance(call.args[0].value, int):
+    if isinstance(call.args[0], ir.Literal) and isinstance(call.args[0].value, int):
         response = Response(call.node, call.args[:1], call.args[1:])
-    link: Value = method.owner
-    while isinstance(link, Call) and isinstance(link.callee, Member):
+    link: ir.Value = method.owner
+    while isinstance(link, ir.Call) and isinstance(link.callee, ir.Member):
         if snake(link.callee.name) in _STATUS_METHODS:
             response.statuses += link.args[:1]
         link = link.callee.owner
     return response
 
 
-def _is_outgoing(source: Source, receiver: Value, method: str) -> bool:
+def _is_outgoing(source: Source, receiver: ir.Value, method: str) -> bool:
     chain = chain_of(receiver)
     if method in _STATUS_METHODS - {"status", "code"} or method == "send_error":
         return True
@@ -251,41 +228,25 @@ def _is_outgoing(source: Source, receiver: Value, method: str) -> bool:
         return True
     if is_response_object(source, receiver) or is_response_object(source, root_of(receiver)):
         return not {"fetch", "post", "put", "patch", "request", "locals"} & set(chain[1:])
-    given = [each for each in source.flow.step(root_of(receiver)) if isinstance(each, Parameter)]
+    given = [each for each in source.flow.step(root_of(receiver)) if isinstance(each, ir.Parameter)]
     if source.is_python:
-        return (
-            chain == ["self"]
-            and method in ("write", "finish")
-            and _in_handler_class(source, receiver)
-        )
+        is_tornado = chain == ["self"] and source.has_text(b"RequestHandler")
+        return is_tornado and method in ("write", "finish")
     return bool(given) and (method in ("json", "status") or chain[0] == "c")
 
 
-def _in_handler_class(source: Source, receiver: Value) -> bool:
-    home = source.scopes.class_around(receiver.node) if isinstance(receiver, Name) else None
-    bases = source.reader.bases(home.node) if home else []
-    return any(name_of(base).endswith("RequestHandler") for base in bases)
-
-
-def is_response_object(source: Source, value: Value) -> bool:
-    if not isinstance(value, Name | Member):
-        return False
-    if last_word(value.name) in RESPONSE_NAMES:
-        return True
-    for found in source.flow.step(value):
-        if isinstance(found, Call) and re.search(
-            "Response$|^jsonify$|_response$", source.name(found)
-        ):
+def is_response_object(source: Source, value: ir.Value) -> bool:
+    for found in source.flow.step(value) if isinstance(value, ir.Name | ir.Member) else ():
+        if isinstance(found, ir.Call) and re.search("(R|_r)esponse$|^jsonify$", source.name(found)):
             return True
-        if isinstance(found, Parameter):
-            if re.search(r"(Response|Reply)\b", found.annotation):
+        if isinstance(found, ir.Parameter):
+            if re.search(r"(Response|Reply)\b", found.annotation) or _is_second(source, found):
                 return True
-            if _is_second_of_a_route(source, found):
-                return True
-    return False
+    return isinstance(value, ir.Name | ir.Member) and last_word(value.name) in RESPONSE_NAMES
 
 
-def _is_second_of_a_route(source: Source, parameter: Parameter) -> bool:
+def _is_second(source: Source, parameter: ir.Parameter) -> bool:
+    """Node hands a route its response after its request."""
     names = list(source.scopes.around(parameter.function).parameters)
     if source.is_python or parameter.position != (2 if len(names) == 4 else 1):
         return False
@@ -296,58 +257,49 @@ def _is_second_of_a_route(source: Source, parameter: Parameter) -> bool:
     return is_route or last_word(names[0]) in ("req", "request")
 
 
-def _carries_status(source: Source, call: Call, name: str) -> bool:
+def _carries_status(source: Source, call: ir.Call, name: str) -> bool:
     """A helper or class from anywhere, whose name says that it makes an answer or an error."""
     if name in ("super", "__init__"):
         home = source.scopes.class_around(call.node)
         return home is not None and is_response_class(source, home.node)
     if name == "assign":
         return bool(call.args) and last_word(name_of(call.args[0])) in ("error", "err")
-    if name == "start_response":
-        return True
-    is_ours = chain_of(call)[:-1] in ([], ["self"], ["this"]) or snake(name) not in (
-        "error",
-        "exception",
-        "send",
-        "json",
-        "reply",
+    # `metrics.fail(502)` counts a 502, and `logger.error(502)` or `queue.send(502)` sends none.
+    *owners, _ = chain_of(call)
+    is_common = snake(name) in ("error", "exception", "send", "json", "reply")
+    is_foreign = is_common and owners not in ([], ["self"], ["this"])
+    return mentions(name, _RESPONDING) and not (
+        is_foreign or mentions("_".join(owners[:1]), _RECORDERS)
     )
-    return is_ours and mentions(name, _RESPONDING)
 
 
 def is_response_class(source: Source, class_: Node) -> bool:
     names = [source.scopes.around(class_).name, *map(source.name, source.reader.bases(class_))]
-    return any(
-        mentions(name, vocabulary("error exception response http failure")) for name in names
-    )
+    return mentions("_".join(names), vocabulary("error exception response http failure"))
 
 
-def _statuses(call: Call, skip: int = 0) -> list[Value]:
+def _statuses(call: ir.Call, skip: int = 0) -> list[ir.Value]:
     """Every argument that could be a status. A rule looks for the number among them."""
     found = [value for key, value in call.keywords if snake(key) in STATUS_KEYS]
-    options = [value for key, value in call.keywords if key == SPREAD]
+    options = [value for key, value in call.keywords if key == ir.SPREAD]
     for arg in call.args[skip:]:
-        if isinstance(arg, Record):
+        if isinstance(arg, ir.Record):
             found += [value for key, value in arg.fields if snake(key) in STATUS_KEYS]
-            options += [value for key, value in arg.fields if key == SPREAD]
-        elif not isinstance(arg, Text) and not _is_prose(arg):
+            options += [value for key, value in arg.fields if key == ir.SPREAD]
+        elif not isinstance(arg, ir.Text) and (not isinstance(arg, ir.Literal) or code_of(arg)):
             found.append(arg)
-            options += [arg] if isinstance(arg, Name | Member) else []
-    return found + [Member(each, key) for each in options for key in ("status", "status_code")]
+            options += [arg] if isinstance(arg, ir.Name | ir.Member) else []
+    return found + [ir.Member(each, key) for each in options for key in ("status", "status_code")]
 
 
-def _is_prose(value: Value) -> bool:
-    return isinstance(value, Literal) and not re.fullmatch(
-        r"\d{3}( [A-Z][\w ]+)?", str(value.value)
-    )
-
-
-def _bodies(call: Call, unsent: frozenset[str] = frozenset()) -> list[Value]:
+def _bodies(call: ir.Call, unsent: frozenset[str] = frozenset()) -> list[ir.Value]:
     named = [(key, value) for key, value in call.keywords if snake(key) not in _NOT_BODY | unsent]
-    bodies = [Record([each]) if each[0] == "error" else each[1] for each in named]
+    bodies = [ir.Record([each]) if each[0] == "error" else each[1] for each in named]
     return [*call.args, *bodies, *_own_headers(call)]
 
 
-def _own_headers(call: Call) -> list[Value]:
+def _own_headers(call: ir.Call) -> list[ir.Value]:
     """The caller reads these too. They are wrapped, so that their names are not a body's keys."""
-    return [Items([v]) for key, v in call.keywords if key == "headers" and isinstance(v, Record)]
+    return [
+        ir.Items([v]) for key, v in call.keywords if key == "headers" and isinstance(v, ir.Record)
+    ]

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tellwhy_lint.facts.constants import codes_of, has_error_key, shapes_of, whole_bodies
+from tellwhy_lint.facts.constants import codes_of, has_error_body, whole_bodies
 from tellwhy_lint.facts.errors import is_exception, takes_an_exception
 from tellwhy_lint.facts.flow import arguments_of
 from tellwhy_lint.facts.frameworks import Response, is_http_error
@@ -37,20 +37,16 @@ def find_helpers(
     """The named functions that put a parameter into a response, or build an error body of one."""
     by_scope = defaultdict(list)
     for response in responses:
-        if _is_short(scope := source.scopes.around(response.node)):
-            by_scope[scope].append(response)
-    candidates = _builders(source) if with_builders else ()
-    builders = {s: _results(s) for s in candidates if s not in by_scope}
+        by_scope[source.scopes.around(response.node)].append(response)
+    builders = {s for s in _builders(source) if s not in by_scope} if with_builders else set()
+    for scope in builders:
+        by_scope[scope] = [Response(node, [], [value]) for node, value in scope.results]
     found = {}
-    for scope, own in (by_scope | builders).items():
-        if scope in builders and not any(_has_error_body(source, each) for each in own):
-            continue
-        if not any(each.bodies for each in own):
-            continue
-        if scope.name and not _is_registered(source, scope) and not _validates(source, scope, own):
+    for scope, own in by_scope.items():
+        if _may_be_a_helper(source, scope) and any(each.bodies for each in own):
             helper = _helper(source, scope, own, responds=scope not in builders)
-            is_used = helper.bodies or helper.parts or helper.statuses
-            if helper.is_envelope or (is_used and scope not in builders):
+            is_used = scope not in builders and (helper.bodies or helper.parts or helper.statuses)
+            if (helper.is_envelope or is_used) and not _validates(source, scope, own):
                 found[scope] = helper
     return found
 
@@ -67,23 +63,19 @@ def _builders(source: Source) -> Iterator[Scope]:
     hits = _ERROR_KEY.finditer(source.reader.source)
     nodes = (source.root.descendant_for_byte_range(*hit.span()) for hit in hits)
     for scope in dict.fromkeys(source.scopes.around(node) for node in nodes if node):
-        if _is_short(scope) and not scope.own("catch"):
-            yield scope
+        if _may_be_a_helper(source, scope) and not scope.own("catch"):
+            if has_error_body(source, [value for _, value in scope.results]):
+                yield scope
 
 
-def _is_short(scope: Scope) -> bool:
-    is_function = scope.parent is not None and not scope.is_class
-    return is_function and scope.end - scope.node.start_byte < _MAX_HELPER_BYTES
-
-
-def _results(scope: Scope) -> list[Response]:
-    return [Response(node, [], [value]) for node, value in scope.results]
-
-
-def _is_registered(source: Source, scope: Scope) -> bool:
-    """A route or a handler is called by its framework, whatever it does with its parameters."""
-    names = map(name_of, source.decorators.get(scope, ()))
-    return any(name not in ("staticmethod", "classmethod", "overload") for name in names)
+def _may_be_a_helper(source: Source, scope: Scope) -> bool:
+    """A decorated route is called by its framework, whatever it does with its parameters."""
+    is_short = scope.end - scope.node.start_byte < _MAX_HELPER_BYTES
+    decorators = set(map(name_of, source.decorators.get(scope, ()))) - {
+        "staticmethod",
+        "classmethod",
+    }
+    return is_short and bool(scope.parent and scope.name) and not (scope.is_class or decorators)
 
 
 def _validates(source: Source, scope: Scope, own: list[Response]) -> bool:
@@ -107,9 +99,11 @@ def _helper(source: Source, scope: Scope, own: list[Response], *, responds: bool
     statuses = _slots(source, scope, source.flow.reach(given))
     codes = codes_of(source, given).union(*(each.codes for each in own))
     sent = [each for each in own if each.bodies]
+    # `{"error": {...}}` is an API's envelope. `{"error": "..."}` may be any function's result.
+    errors = source.flow.reach([Member(each, "error") for each in values])
     is_envelope = (
         bool(sent)
-        and all(each.is_envelope or _has_error_body(source, each) for each in sent)
+        and all(each.is_envelope or has_error_body(source, each.bodies) for each in sent)
         and (all(each.is_envelope for each in sent) or _words_the_error(source, scope, values))
     )
     return Helper(
@@ -119,13 +113,8 @@ def _helper(source: Source, scope: Scope, own: list[Response], *, responds: bool
         codes=tuple(sorted(codes)),
         is_error=is_envelope or all(each.is_error for each in own),
         is_envelope=is_envelope,
-        responds=responds or _nests_the_error(source, values),
+        responds=responds or any(isinstance(each, Record) for each in errors),
     )
-
-
-def _has_error_body(source: Source, response: Response) -> bool:
-    shapes = shapes_of(source, response.bodies)
-    return any(isinstance(each, str) and has_error_key(each) for each in shapes)
 
 
 def _words_the_error(source: Source, scope: Scope, bodies: list[Value]) -> bool:
@@ -141,12 +130,6 @@ def _words_the_error(source: Source, scope: Scope, bodies: list[Value]) -> bool:
         if snake(key) in _WHAT_WENT_WRONG
     ]
     return bool(_slots(source, scope, source.flow.reach(fields)))
-
-
-def _nests_the_error(source: Source, bodies: list[Value]) -> bool:
-    """`{"error": {...}}` is an API's envelope. `{"error": "..."}` may be any function's result."""
-    errors = source.flow.reach([Member(each, "error") for each in bodies])
-    return any(isinstance(each, Record) for each in errors)
 
 
 def _slots(source: Source, scope: Scope, values: Iterable[Value]) -> tuple[Slot, ...]:

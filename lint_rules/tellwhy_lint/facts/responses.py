@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
 from itertools import islice
 
 from tree_sitter import Node
 
-from tellwhy_lint.facts.constants import codes_of, has_error_key, shapes_of
+from tellwhy_lint.facts.constants import codes_of, has_error_body, tests_for_failure
 from tellwhy_lint.facts.errors import handler_around, holds_exception
+from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import (
     STATUS_KEYS,
     Response,
@@ -27,15 +27,7 @@ from tellwhy_lint.facts.scopes import Scope
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.streams import events
 from tellwhy_lint.syntax.control_flow import ancestors, block_of, conditions
-from tellwhy_lint.syntax.values import (
-    Call,
-    Choice,
-    Items,
-    Literal,
-    Name,
-    Record,
-    Value,
-)
+from tellwhy_lint.syntax.values import Call, Choice, Items, Literal, Name, Record, Value
 
 _ROUTES = vocabulary("""
     get post put patch delete head options route api_route errorhandler app_errorhandler
@@ -59,8 +51,7 @@ _WRITES = [
     re.compile(rb"\[." + _WRITTEN + rb".\]\s*=[^=]"),
 ]
 _STATUS_FIELD = re.compile(rb"tatus|TATUS|ode\b|ODE\b")
-_STATUS_NUMBER = re.compile(rb"[1-5]\d\d")
-_STATUS_NAME = re.compile(rb"[sS]tatus|[cC]ode|[A-Z]{2}|[gG]ateway")
+_LAMBDA_HANDLER = re.compile(rb"(?i)\b(?:lambda_?)?handler\b ?[=(:]|\(event[,:)]")
 _RECORDS = ("object", "dictionary")
 _MAX_HELPER_DEPTH = 3
 _SETS_STATUS = re.compile(r"(?:\w+\.)?set\.status\b|reply\.(?:code|status)\(")
@@ -91,9 +82,10 @@ def _calls(source: Source) -> Iterator[Response]:
             continue
         error = source.reader.read_inner(node)
         raised |= dict.fromkeys(error.options if isinstance(error, Choice) else [error], node)
+    helpers = source.settings.envelope_names
     named = [
         call
-        for node in source.call_nodes(_responding(source.settings.envelope_names, source.is_python))
+        for node in source.call_nodes(lambda name: could_respond(name) or snake(name) in helpers)
         if not _PLAIN_ERROR.fullmatch(source.reader.source, *node.byte_range)
         and isinstance(call := source.reader.value(node), Call)
     ]
@@ -111,23 +103,10 @@ def _calls(source: Source) -> Iterator[Response]:
                 yield Response(call.node, _fields(Record(call.keywords), STATUS_KEYS))
 
 
-@cache
-def _responding(envelope_names: frozenset[str], is_python: bool) -> Callable[[str], bool]:
-    @lru_cache(maxsize=50_000)
-    def is_wanted(name: str) -> bool:
-        if is_python and name in ("next", "raise_for_status", "format_exc"):
-            return False
-        return could_respond(name) or snake(name) in envelope_names
-
-    return is_wanted
-
-
 def _asgi(call: Call) -> Response | None:
     match call.args:
-        case [Record() as message] if name_of(call) == "send":
-            match _fields(message, frozenset({"type"})):
-                case [Literal("http.response.start" | "http.response.body")]:
-                    return _described(call.node, message)
+        case [Record([("type", Literal(str(kind))), *_]) as message] if "http.response." in kind:
+            return _described(call.node, message)
     return None
 
 
@@ -189,52 +168,31 @@ def _returns(source: Source, found: list[Response]) -> Iterator[Response]:
     for node in source.nodes["return"]:
         in_route = bool(routes) and source.scopes.around(node) in routes
         code = source.reader.source[node.start_byte : node.end_byte]
-        if not in_route and b"," not in code and b"status" not in code:
-            continue
-        inner = node.named_child(0) if node.named_child_count else None
-        if (
-            b"status_code" in code
-            and (not in_route or b"502" in code)
-            and inner
-            and inner.type == "call"
-            and source.reader.callee_name(inner)[:1].isupper()
-        ):
-            # Whatever it is called, an object that is returned with a status is a response.
-            if isinstance(made := source.reader.value(inner), Call):
-                if statuses := [value for key, value in made.keywords if key == "status_code"]:
-                    yield Response(inner, statuses)
-        if in_route or (inner and _could_hold_a_status(source, inner, code)):
+        is_pair = b"," in code and node.children[1].type in ("expression_list", "tuple")
+        if in_route or is_pair or b"502" in code or b"BAD_GATEWAY" in code:
             result = source.reader.read_inner(node)
             for arm in result.options if isinstance(result, Choice) else [result]:
-                if response := _returned(source, node, arm, in_route):
-                    yield response
+                yield from _returned(source, node, arm, in_route)
 
 
-def _could_hold_a_status(source: Source, result: Node, code: bytes) -> bool:
-    if result.type in ("dictionary", "object"):
-        return b"502" in code or b"BAD_GATEWAY" in code
-    if result.type not in ("expression_list", "tuple") or result.named_child_count > 4:
-        return False
-    function = source.scopes.around(result).node
-    in_function = _STATUS_NUMBER.search(source.reader.source, function.start_byte, result.end_byte)
-    return bool(in_function or _STATUS_NAME.search(code))
-
-
-def _returned(source: Source, node: Node, result: Value, in_route: bool) -> Response | None:
+def _returned(source: Source, node: Node, result: Value, in_route: bool) -> Iterator[Response]:
     match result:
         case Items([body, status, *rest]) if source.is_python and len(rest) < 2:
-            could_be_body = in_route or not isinstance(body, Name) or _is_named_body(body.name)
-            if could_be_body and codes_of(source, [status]) and not codes_of(source, [body]):
-                return Response(node, [status], [body])
-            if codes_of(source, [body]) and not codes_of(source, [status]):
-                return Response(node, [body], [status] if in_route else [])
-            if in_route or name_of(body) == "jsonify":
-                return Response(node, [status], [body])
-        case Record() if not in_route:
-            # `return { status: 502, message }` classifies a failure for its caller to send.
-            has_words = _fields(result, _BODY_NAMES)
-            return Response(node, _fields(result, STATUS_KEYS)) if has_words else None
-    return Response(node, [], [result]) if in_route else None
+            first, second = codes_of(source, [body]), codes_of(source, [status])
+            is_body = not isinstance(body, Name) or last_word(body.name) in _BODY_NAMES
+            if first and not second:
+                yield Response(node, [body], [status] if in_route else [])
+            elif in_route or name_of(body) == "jsonify" or (is_body and second and not first):
+                yield Response(node, [status], [body])
+            return
+        # `return { status: 502, message }` classifies a failure for its caller to send.
+        case Record() if not in_route and _fields(result, _BODY_NAMES):
+            yield Response(node, _fields(result, STATUS_KEYS))
+        case Call(_, _, keywords, call) if is_construction(result):
+            given = _fields(Record(keywords), frozenset({"status_code"}))
+            yield from [Response(call, given)] if codes_of(source, given) else ()
+    if in_route:
+        yield Response(node, [], [result])
 
 
 def _lambda_results(source: Source) -> Iterator[Response]:
@@ -245,22 +203,11 @@ def _lambda_results(source: Source) -> Iterator[Response]:
         if not node or not isinstance(record, Record) or "statusCode" not in dict(record.fields):
             continue
         if _LAMBDA_KEYS.issuperset(dict(record.fields)):
-            response, is_lambda = _described(node, record), any(source.facts(_lambda_handlers))
-            if is_lambda or (response.bodies and codes_of(source, response.statuses)):
+            response = _described(node, record)
+            if _LAMBDA_HANDLER.search(source.reader.source) or (
+                response.bodies and codes_of(source, response.statuses)
+            ):
                 yield response
-
-
-def _lambda_handlers(source: Source) -> Iterator[Scope]:
-    for scope in source.scopes.all:
-        if (
-            snake(scope.name) in ("handler", "lambda_handler")
-            or "event" in list(scope.parameters)[:1]
-        ):
-            yield scope
-
-
-def _is_named_body(name: str) -> bool:
-    return last_word(name) in _BODY_NAMES
 
 
 def is_route(source: Source, scope: Scope) -> bool:
@@ -311,18 +258,14 @@ def _absorb(response: Response, other: Response) -> None:
     response.is_envelope |= other.is_envelope
 
 
-_STATUS = r"status(?:_?code)?\)?\s*"
-_FAILED = re.compile(
-    rf"(?:not |!)[\w.?]+\.(?:ok|is_success)\b|\.is_(?:server_|client_)?error\b"
-    rf"|{_STATUS}(?:>=?\s*[2-5]\d\d|!==?\s*2\d\d|(?:===?|in)\s*[(\[{{]?[45]\d\d)",
-    re.IGNORECASE,
-)
-_SUCCEEDED = re.compile(rf"\.(?:ok|is_success)\b|{_STATUS}(?:<=?\s*[2-4]\d\d|===?\s*2\d\d)", re.I)
 # After one of these, only success is left.
 _FAILURES_HANDLED = re.compile(
-    rf"(?:not |!)[\w.?]+\.(?:ok|is_success)\b|\.is_error\b|raise_for_status"
-    rf"|{_STATUS}(?:>=?\s*(?:400|399|300|299)|!==?\s*200)",
-    re.IGNORECASE,
+    r"(?i)(?:not |!)[\w.?]+\.(?:ok|is_success)\b|\.is_error\b|raise_for_status"
+    r"|status(?:_?code)?\)?\s*(?:>=?\s*(?:400|399|300|299)|!==?\s*200)"
+)
+# A wrapper of the project's own usually raises for a failure. These do not.
+_RAW_REQUEST = re.compile(
+    r"\.(?:get|post|put|request|send|stream)\(|[fF]etch|axios|: [\w.]*Response"
 )
 _LOOK_BACK = 8000
 
@@ -332,20 +275,19 @@ def reports_failure(source: Source, response: Response) -> bool:
         return True
     if codes := status_codes(source, response):
         return max(codes) >= 400
-    if any(
-        isinstance(shape, str) and has_error_key(shape)
-        for shape in shapes_of(source, response.bodies)
-    ):
+    if has_error_body(source, response.bodies):
         return True
-    if (guarded := _is_on_a_failure_path(source, response.node)) is not None:
-        return guarded
+    for test, outcome in conditions(response.node):
+        if (fails := tests_for_failure(source.reader.text(test))) is not None:
+            return fails == outcome
+    if handler_around(source, response.node):
+        return True
     # A status that is passed on, with failures not set aside first, is sometimes a failure.
-    written = (each for each in response.statuses if snake(name_of(each)) in STATUS_KEYS)
-    if not any(source.reader.text(response.node).count(name_of(each)) for each in written):
-        return False
-    end = response.node.start_byte
+    text, end = source.reader.text(response.node), response.node.start_byte
     start = max(source.scopes.around(response.node).node.start_byte, end - _LOOK_BACK)
-    return not _FAILURES_HANDLED.search(source.reader.source[start:end].decode(errors="ignore"))
+    before = source.reader.source[start:end].decode(errors="ignore")
+    passes_on = any(snake(n) in STATUS_KEYS and n in text for n in map(name_of, response.statuses))
+    return passes_on and bool(_RAW_REQUEST.search(before)) and not _FAILURES_HANDLED.search(before)
 
 
 def status_codes(source: Source, response: Response) -> set[int]:
@@ -362,13 +304,3 @@ def _status_setters(source: Source) -> Iterator[dict[int, set[int]]]:
         if not response.bodies and (found := codes_of(source, response.statuses)):
             codes[block_of(response.node).id] |= found
     yield codes
-
-
-def _is_on_a_failure_path(source: Source, node: Node) -> bool | None:
-    for test, outcome in conditions(node):
-        text = source.reader.text(test)
-        if _FAILED.search(text):
-            return outcome
-        if _SUCCEEDED.search(text):
-            return not outcome
-    return handler_around(source, node) is not None or None

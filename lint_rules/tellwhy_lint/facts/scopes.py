@@ -8,23 +8,10 @@ from functools import cached_property, partial
 
 from tree_sitter import Node
 
+from tellwhy_lint.syntax import values as ir
 from tellwhy_lint.syntax.control_flow import block_of, can_follow, contains, within
 from tellwhy_lint.syntax.parsing import Parsed, start_of
 from tellwhy_lint.syntax.reader import Reader, fixed
-from tellwhy_lint.syntax.values import (
-    SPREAD,
-    Binding,
-    Call,
-    Definition,
-    Import,
-    Imported,
-    Items,
-    Literal,
-    Member,
-    Record,
-    Role,
-    Value,
-)
 
 # `body.update(error=...)` adds to a variable, as an assignment to one of its fields does.
 GROWING_METHODS = ("update", "setdefault", "append", "extend", "push")
@@ -88,18 +75,18 @@ class Scope:
         return False
 
     @cached_property
-    def parameters(self) -> dict[str, Binding]:
+    def parameters(self) -> dict[str, ir.Binding]:
         is_function = self.parent and not self.is_class
         return {b.name: b for b in self._reader.parameters(self.node)} if is_function else {}
 
     @cached_property
-    def bindings(self) -> dict[str, list[Binding]]:
+    def bindings(self) -> dict[str, list[ir.Binding]]:
         by_name = defaultdict(list)
         for binding in sorted(self._collect(), key=lambda each: each.node.start_byte):
             by_name[binding.name].append(binding)
         return dict(by_name)
 
-    def _collect(self) -> Iterator[Binding]:
+    def _collect(self) -> Iterator[ir.Binding]:
         reader = self._reader
         for site in self.own("site"):
             yield from reader.bindings(site)
@@ -107,35 +94,39 @@ class Scope:
             callee = call.child_by_field_name("function")
             owner = callee.child_by_field_name("object") if callee else None
             if owner and owner.type == "identifier":
-                yield Binding(reader.text(owner), call, partial(_added, reader, call), Role.ADDS)
+                yield ir.Binding(
+                    reader.text(owner), call, partial(_added, reader, call), ir.Role.ADDS
+                )
         for child in self.children:
             if title := child.node.child_by_field_name("name"):
-                yield Binding(reader.text(title), child.node, fixed(Definition(child.node)))
+                yield ir.Binding(reader.text(title), child.node, fixed(ir.Definition(child.node)))
         for statement in self.own("import"):
             for each in self._scopes.imports[statement.id]:
                 # `import a.b` binds `a`.
                 name, dot, _ = each.alias.partition(".")
-                yield Binding(name, statement, fixed(Imported(name) if dot else each.target))
+                yield ir.Binding(name, statement, fixed(ir.Imported(name) if dot else each.target))
         for catch in map(reader.catch, self.own("catch")):
             if catch.name.isidentifier():
-                yield Binding(catch.name, catch.node, fixed(catch.error), Role.INSIDE)
+                yield ir.Binding(catch.name, catch.node, fixed(catch.error), ir.Role.INSIDE)
             elif catch.name:  # `catch ({ message })`
                 for name in catch.name.strip("{} ").replace(" ", "").split(","):
-                    yield Binding(name, catch.node, fixed(Member(catch.error, name)), Role.INSIDE)
+                    yield ir.Binding(
+                        name, catch.node, fixed(ir.Member(catch.error, name)), ir.Role.INSIDE
+                    )
 
     @cached_property
-    def set_by_constructor(self) -> dict[str, list[Value]]:
+    def set_by_constructor(self) -> dict[str, list[ir.Value]]:
         """Of a class: what `self.name = ...` gives each field."""
         fields = defaultdict(list)
         for method in (each for each in self.children if each.name in ("__init__", "constructor")):
             for binding in (*method.bindings.get("self", ()), *method.bindings.get("this", ())):
                 match binding.read():
-                    case Record([(name, value)]):
+                    case ir.Record([(name, value)]):
                         fields[name].append(value)
         return fields
 
     @cached_property
-    def results(self) -> list[tuple[Node, Value]]:
+    def results(self) -> list[tuple[Node, ir.Value]]:
         """Each `return`, with what it returns."""
         body = self.node.child_by_field_name("body")
         if body and body.type not in ("block", "statement_block", "class_body"):
@@ -147,7 +138,7 @@ class Scopes:
     def __init__(self, parsed: Parsed) -> None:
         self.parsed = parsed
         self.module = Scope(self, parsed.root, None, is_class=False)
-        self.imports: dict[int, list[Import]] = {
+        self.imports: dict[int, list[ir.Import]] = {
             node.id: list(parsed.reader.imports(node)) for node in parsed.nodes["import"]
         }
         self.all: list[Scope] = []
@@ -185,7 +176,7 @@ class Scopes:
         scope = self.around(node)
         return [n for n in within(self.parsed.nodes[capture], node) if self.around(n) is scope]
 
-    def lookup(self, name: str, use: Node) -> list[Binding]:
+    def lookup(self, name: str, use: Node) -> list[ir.Binding]:
         """The bindings that can be in force where `name` is used."""
         home, found = self.around(use), []
         for scope in home.chain():
@@ -199,41 +190,41 @@ class Scopes:
                     return found
             if name in scope.parameters:
                 return [*found, scope.parameters[name]]
-            if any(binding.role is not Role.ADDS for binding in found):
+            if any(binding.role is not ir.Role.ADDS for binding in found):
                 break
         return found
 
 
-def _in_force(bindings: list[Binding], use: Node, *, runs_later: bool) -> Iterator[Binding]:
+def _in_force(bindings: list[ir.Binding], use: Node, *, runs_later: bool) -> Iterator[ir.Binding]:
     """The latest first. A function that `runs_later` also sees what is bound below it."""
     before = bisect_right(bindings, use.start_byte, key=lambda each: each.node.start_byte)
     for binding in reversed(bindings[max(before - _MAX_BINDINGS, 0) : before]):
-        if binding.role is Role.INSIDE:
+        if binding.role is ir.Role.INSIDE:
             if contains(binding.node, use):
                 yield binding
-        elif binding.role is Role.BLOCK and not contains(block_of(binding.node), use):
+        elif binding.role is ir.Role.BLOCK and not contains(block_of(binding.node), use):
             continue
         elif runs_later or (not contains(binding.node, use) and can_follow(binding.node, use)):
             yield binding
     if runs_later:
         yield from (
-            b for b in bindings[before : before + _MAX_BINDINGS] if b.role is not Role.INSIDE
+            b for b in bindings[before : before + _MAX_BINDINGS] if b.role is not ir.Role.INSIDE
         )
 
 
-def _settles(binding: Binding, use: Node) -> bool:
+def _settles(binding: ir.Binding, use: Node) -> bool:
     """Whether every way to `use` passes this binding, so that no earlier one counts."""
-    if binding.role is Role.REPLACES:
+    if binding.role is ir.Role.REPLACES:
         return contains(block_of(binding.node), use)
-    return binding.role is not Role.ADDS
+    return binding.role is not ir.Role.ADDS
 
 
-def _added(reader: Reader, call: Node) -> Value:
+def _added(reader: Reader, call: Node) -> ir.Value:
     match reader.value(call):
-        case Call(Member(_, "update"), args, keywords):
-            return Record([*((SPREAD, arg) for arg in args), *keywords])
-        case Call(Member(_, "setdefault"), [Literal(str(key)), value]):
-            return Record([(key, value)])
-        case Call(_, args):
-            return Items(args)
-    return Value()
+        case ir.Call(ir.Member(_, "update"), args, keywords):
+            return ir.Record([*((ir.SPREAD, arg) for arg in args), *keywords])
+        case ir.Call(ir.Member(_, "setdefault"), [ir.Literal(str(key)), value]):
+            return ir.Record([(key, value)])
+        case ir.Call(_, args):
+            return ir.Items(args)
+    return ir.Value()

@@ -26,11 +26,11 @@ _HARMLESS_TOKENS = vocabulary("""
 # A name is harmless by its first word (a flag or a count), by its last, or if it says it is masked.
 _ASKS = vocabulary("""
     has have is was use uses needs need requires require should can with without no missing num n
-    total count show include send
+    total count show include send log
 """)
 _MASKED = vocabulary("""
     masked mask redacted hashed hash safe scrubbed sanitized sanitised filtered obfuscated
-    truncated short public publishable display preview
+    truncated short public publishable display preview loggable
 """)
 _DESCRIBES = vocabulary("""
     id ids name names count length len size type kind prefix suffix hint fingerprint digest present

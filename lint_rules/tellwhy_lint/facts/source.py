@@ -85,14 +85,8 @@ class Source:
 
     def release(self) -> None:
         """Undo the reference cycles. The collector takes twice as long to free them."""
-        for each in (
-            *self.scopes.all,
-            self.scopes.module,
-            self.scopes,
-            self.flow,
-            self.reader,
-            self,
-        ):
+        scopes = self.scopes
+        for each in (*scopes.all, scopes.module, scopes, self.flow, self.reader, self):
             vars(each).clear()
 
     def add_helpers(self, found: Mapping[Scope, Helper]) -> None:

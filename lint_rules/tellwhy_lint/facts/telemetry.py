@@ -4,23 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
 
 from tree_sitter import Node
 
 from tellwhy_lint.facts.flow import arguments_of
 from tellwhy_lint.facts.names import chain_of, mentions, name_of, root_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
-from tellwhy_lint.syntax.values import (
-    Call,
-    Imported,
-    Literal,
-    Member,
-    Parameter,
-    Record,
-    Text,
-    Value,
-)
+from tellwhy_lint.syntax import values as ir
 
 
 class Channel(StrEnum):
@@ -33,7 +23,7 @@ class Channel(StrEnum):
 class Emission:
     node: Node
     channel: Channel
-    payload: list[Value]
+    payload: list[ir.Value]
     is_error: bool = False
 
 
@@ -42,7 +32,7 @@ _ERROR_LEVELS = vocabulary("error exception critical fatal aerror aexception acr
 _SURE_LEVELS = vocabulary("debug info warning warn critical fatal adebug ainfo awarning aerror")
 _LOGGER_METHODS = _ERROR_LEVELS | vocabulary("""
     log alog msg trace success verbose silly http notice dir table bind new child contextualize
-    set_bindings
+    set_bindings print
 """)
 _LOG_FUNCTIONS = vocabulary("""
     log logger bind_contextvars bound_contextvars logger_adapter log_debug log_info log_warn
@@ -54,6 +44,8 @@ _LOGGERS = vocabulary(
 # winston and loguru let a project add levels, as in `logger.security(...)`.
 _OWN_LEVEL = re.compile(rb"logger\.([a-z]+)\(")
 _NO_LEVELS = vocabulary("add remove configure on init start opt patch catch")
+# `print` talks to a person, unless it writes to stderr or starts with a tag like `[auth]`.
+_PRINTED_LOG = re.compile(r"""(?s)print\(\s*(?:f?["'](?:\[[\w -]+\]|DEBUG)|.*file=[\w.]*stderr)""")
 _USER_NOTICES = vocabulary("messages message toast notification st response next_response parser")
 
 _SPAN_METHODS = vocabulary("""
@@ -61,6 +53,7 @@ _SPAN_METHODS = vocabulary("""
     record_exception set_tag set_tags set_extra set_extras set_context add_breadcrumb set_baggage
     capture_message capture_exception
 """)
+_ELEMENTS = vocabulary("el element input node document")
 _TRACERS = vocabulary("span tracer trace sentry scope baggage otel telemetry")
 _SURE_SPAN_METHODS = _SPAN_METHODS - vocabulary("set_context set_tag set_tags set_extra")
 
@@ -74,9 +67,14 @@ _ANALYTICS = vocabulary("""
 """)
 
 
+_EMITTING = _SURE_LEVELS.union(
+    _LOGGER_METHODS, _SPAN_METHODS, _ANALYTICS_METHODS, _LOG_FUNCTIONS, _ANALYTICS_FUNCTIONS
+)
+
+
 def emissions(source: Source) -> Iterator[Emission]:
     levels = {name.decode() for name in _OWN_LEVEL.findall(source.reader.source)} - _NO_LEVELS
-    for call in source.calls(lambda name: name in levels or _could_emit(name)):
+    for call in source.calls(lambda name: name in levels or snake(name) in _EMITTING):
         name = snake(source.name(call))
         is_level = name in levels and chain_of(call)[-2:-1] == ["logger"]
         if channel := Channel.LOG if is_level else _channel(source, call, name):
@@ -84,40 +82,27 @@ def emissions(source: Source) -> Iterator[Emission]:
             yield Emission(call.node, channel, _payload(call, channel), is_error)
 
 
-@lru_cache(maxsize=50_000)
-def _could_emit(name: str) -> bool:
-    methods = (_SURE_LEVELS, _LOGGER_METHODS, _SPAN_METHODS, _ANALYTICS_METHODS)
-    return name == "print" or any(
-        snake(name) in each for each in (*methods, _LOG_FUNCTIONS, _ANALYTICS_FUNCTIONS)
-    )
-
-
-def _channel(source: Source, call: Call, name: str) -> Channel | None:
+def _channel(source: Source, call: ir.Call, name: str) -> Channel | None:
     if name in _ANALYTICS_METHODS and (_belongs(source, call, _ANALYTICS) or _names_a_person(call)):
         return Channel.ANALYTICS
     if name in _ANALYTICS_FUNCTIONS:
         return Channel.ANALYTICS
     if name in _SPAN_METHODS:
-        is_element = mentions(
-            "_".join(chain_of(call)), vocabulary("el element input node document")
+        has_name = any(isinstance(arg, ir.Literal | ir.Text) for arg in call.args[:1])
+        is_sure = name in _SURE_SPAN_METHODS and (
+            has_name or name not in ("add_event", "start_span")
         )
-        is_named = name not in ("add_event", "start_span") or any(
-            isinstance(arg, Literal | Text) for arg in call.args[:1]
-        )
-        is_sure = name in _SURE_SPAN_METHODS and is_named and not is_element
+        is_sure = is_sure and not mentions("_".join(chain_of(call)), _ELEMENTS)
         return Channel.SPAN if is_sure or _belongs(source, call, _TRACERS) else None
     return Channel.LOG if _is_log(source, call, name) else None
 
 
-def _is_log(source: Source, call: Call, name: str) -> bool:
-    if not isinstance(call.callee, Member):
-        is_level = name in _SURE_LEVELS or name in _LOGGER_METHODS
-        return (
-            name in _LOG_FUNCTIONS
-            or (is_level and _belongs(source, call, _LOGGERS))
-            or name in _SURE_LEVELS - {"fatal", "critical"}
-            or (name == "print" and _prints_a_log_line(source, call))
-        )
+def _is_log(source: Source, call: ir.Call, name: str) -> bool:
+    if name == "print":
+        return _PRINTED_LOG.match(source.reader.text(call.node)) is not None
+    if not isinstance(call.callee, ir.Member):
+        is_sure = name in _LOG_FUNCTIONS or name in _SURE_LEVELS - {"fatal", "critical"}
+        return is_sure or (name in _LOGGER_METHODS and _belongs(source, call, _LOGGERS))
     receiver = call.callee.owner
     if snake(name_of(receiver)) in _USER_NOTICES:
         return False
@@ -128,56 +113,50 @@ def _is_log(source: Source, call: Call, name: str) -> bool:
     if _belongs(source, call, _LOGGERS):
         return True
     # A logger made in another file can have any name.
-    is_foreign = any(isinstance(each, Imported) for each in source.flow.step(receiver))
+    is_foreign = any(isinstance(each, ir.Imported) for each in source.flow.step(receiver))
     return name in _ERROR_LEVELS and is_foreign and not name_of(receiver).istitle()
 
 
-def _prints_a_log_line(source: Source, call: Call) -> bool:
-    """`print` talks to a person, unless it writes to stderr or starts with a tag like `[auth]`."""
-    is_tagged = re.match(
-        r"""print\(\s*f?["'](?:\[[\w -]+\]|DEBUG)""", source.reader.text(call.node)
-    )
-    return bool(is_tagged) or any(name_of(value) == "stderr" for _, value in call.keywords)
-
-
-def _belongs(source: Source, call: Call, owners: frozenset[str]) -> bool:
+def _belongs(source: Source, call: ir.Call, owners: frozenset[str]) -> bool:
     """Whether the receiver is named after one of `owners`, or was made by or typed as one."""
-    receiver = call.callee.owner if isinstance(call.callee, Member) else call.callee
-    if isinstance(call.callee, Member) and mentions("_".join(chain_of(receiver)), owners):
+    receiver = call.callee.owner if isinstance(call.callee, ir.Member) else call.callee
+    if isinstance(call.callee, ir.Member) and mentions("_".join(chain_of(receiver)), owners):
         return True
     starts = [root_of(receiver)]
-    for site, target in source.member_writes if isinstance(receiver, Member) else ():
+    for site, target in source.member_writes if isinstance(receiver, ir.Member) else ():
         if target.name == name_of(receiver):
             starts.append(source.reader.field(site, "right"))
     for _ in range(3):  # `child = base.bind()`, `base = get_logger()`
-        found = list(source.flow.reach([*starts, receiver], stop=lambda v: isinstance(v, Call)))
+        found = list(source.flow.reach([*starts, receiver], stop=lambda v: isinstance(v, ir.Call)))
         if any(mentions(_description(each), owners) for each in found if each is not call.callee):
             return True
-        starts = [root_of(each) for each in found if isinstance(each, Call)]
+        starts = [root_of(each) for each in found if isinstance(each, ir.Call)]
     return False
 
 
-def _description(value: Value) -> str:
-    if isinstance(value, Parameter):
+def _description(value: ir.Value) -> str:
+    if isinstance(value, ir.Parameter):
         return value.annotation
-    return " ".join([value.module, *value.path] if isinstance(value, Imported) else chain_of(value))
+    return " ".join(
+        [value.module, *value.path] if isinstance(value, ir.Imported) else chain_of(value)
+    )
 
 
-def _names_a_person(call: Call) -> bool:
-    records = [each for each in arguments_of(call) if isinstance(each, Record)]
+def _names_a_person(call: ir.Call) -> bool:
+    records = [each for each in arguments_of(call) if isinstance(each, ir.Record)]
     return any(snake(key) == "distinct_id" for record in records for key, _ in record.fields)
 
 
-def _is_error_level(call: Call, name: str) -> bool:
+def _is_error_level(call: ir.Call, name: str) -> bool:
     if name in ("log", "alog") and len(call.args) > 1 and chain_of(call)[0] != "console":
         level = call.args[0]
-        text = str(level.value) if isinstance(level, Literal) else name_of(level)
+        text = str(level.value) if isinstance(level, ir.Literal) else name_of(level)
         return text.lower() in (*_ERROR_LEVELS, "40", "50")
     return name.removeprefix("log_") in _ERROR_LEVELS
 
 
-def _payload(call: Call, channel: Channel) -> list[Value]:
+def _payload(call: ir.Call, channel: Channel) -> list[ir.Value]:
     match call.args:
-        case [Literal(str(key)), value] if channel is Channel.SPAN:
-            return [Record([(key, value), *call.keywords])]
+        case [ir.Literal(str(key)), value] if channel is Channel.SPAN:
+            return [ir.Record([(key, value), *call.keywords])]
     return arguments_of(call)

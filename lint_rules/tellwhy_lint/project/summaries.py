@@ -47,12 +47,8 @@ class Cache:
         self._stored = _Stored(_stamp(settings) if folder else b"", {})
         self._has_changed = False
         with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-            found = (
-                msgspec.msgpack.decode(self._file.read_bytes(), type=_Stored)
-                if self._file
-                else None
-            )
-            if found and found.stamp == self._stored.stamp:
+            data = self._file.read_bytes() if self._file else b""
+            if (found := msgspec.msgpack.decode(data, type=_Stored)).stamp == self._stored.stamp:
                 self._stored = found
 
     def has(self, path: str) -> bool:
@@ -98,20 +94,11 @@ def _stamp(settings: Settings) -> bytes:
     """All else that a summary depends on: our own code, the parsers and some of the settings."""
     code = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     rules = [
-        (rule.description, rule.pattern.pattern, rule.paths.patterns, rule.count)
-        for rule in settings.custom_rules
+        (r.description, r.pattern.pattern, r.paths.patterns, r.count) for r in settings.custom_rules
     ]
-    names = (sorted(settings.envelope_names), sorted(settings.redactor_names))
-    switches = (settings.follows_imports, sorted(settings.selected))
-    inputs = (
-        switches,
-        settings.root,
-        settings.approved_links,
-        names,
-        rules,
-        list(map(version, _PARSERS)),
-    )
-    return digest(b"".join(code) + ascii(inputs).encode())
+    names = map(sorted, (settings.selected, settings.envelope_names, settings.redactor_names))
+    inputs = (settings.root, settings.approved_links, settings.follows_imports, rules, *names)
+    return digest(b"".join(code) + ascii([*inputs, *map(version, _PARSERS)]).encode())
 
 
 # Less source than this is done sooner than processes start.

@@ -14,19 +14,9 @@ from tellwhy_lint.rules import (
     upstream_detail_leak,
 )
 
-RULES = {
-    rule.code: rule
-    for rule in (
-        no_502.RULE,
-        raw_error_response.RULE,
-        tier_import.RULE,
-        secret_in_telemetry.RULE,
-        upstream_detail_leak.RULE,
-        serialized_error.RULE,
-        unapproved_link.RULE,
-        log_and_raise.RULE,
-        swallowed_error.RULE,
-        dropped_error_body.RULE,
-        *hygiene.RULES,
-    )
-}
+_RULES = (
+    *(no_502.RULE, raw_error_response.RULE, tier_import.RULE, secret_in_telemetry.RULE),
+    *(upstream_detail_leak.RULE, serialized_error.RULE, unapproved_link.RULE, log_and_raise.RULE),
+    *(swallowed_error.RULE, dropped_error_body.RULE, *hygiene.RULES),
+)
+RULES = {rule.code: rule for rule in _RULES}

@@ -8,9 +8,7 @@ UNEXPLAINED = Rule(
     summary="An ignore comment with no reason or no code.",
     why="The next reader cannot tell a decision from a shortcut.",
     instead="Write `tellwhy: ignore[CODE]` and then the reason.",
-    bad="""\
-abort(502)  # tellwhy: ignore[TW001]
-""",
+    bad="abort(502)  # tellwhy: ignore[TW001]\n",
     good="""\
 abort(502)  # tellwhy: ignore[TW001] the load balancer drains a node only on this status
 """,
@@ -25,9 +23,7 @@ UNUSED = Rule(
     bad="""\
 abort(503)  # tellwhy: ignore[TW001] the load balancer drains a node only on this status
 """,
-    good="""\
-abort(503)
-""",
+    good="abort(503)\n",
 )
 
 DEAD_GUARD = Rule(

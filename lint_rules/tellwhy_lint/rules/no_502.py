@@ -4,21 +4,15 @@ from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import code_in, code_of
 from tellwhy_lint.facts.exports import class_statuses
-from tellwhy_lint.facts.names import chain_of, snake, vocabulary
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.syntax.values import Definition, Imported, Value
-
-_TESTING = ("retry_if", "retry_on", "retry_unless")
-_RECORDERS = vocabulary("capture metrics stats telemetry span tracker")
+from tellwhy_lint.syntax.values import Definition, Imported
 
 
 def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
-        if _only_speaks_of_one(source, source.reader.value(response.node)):
-            continue
         origins = [found for status in response.statuses for found in source.flow.origins(status)]
         for origin in origins:
             if code := code_of(origin):
@@ -28,12 +22,6 @@ def check(source: Source) -> Iterator[ConstantUse]:
             elif isinstance(origin, Definition):
                 for status in class_statuses(source, origin):
                     origins += [each for each in source.flow.origins(status) if each not in origins]
-
-
-def _only_speaks_of_one(source: Source, call: Value) -> bool:
-    """`retry_if_exception_type(BadGateway)` tests for a 502, and `metrics.fail(502)` counts one."""
-    first = snake(chain_of(call)[0]).partition("_")[0]
-    return snake(source.name(call)).startswith(_TESTING) or first in _RECORDERS
 
 
 def check_constant(constant: int | str, settings: Settings) -> str | None:

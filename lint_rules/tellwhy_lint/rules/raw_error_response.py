@@ -70,22 +70,13 @@ def check_constant(constant: int | str, settings: Settings) -> str | None:
     return None
 
 
-def advise(is_python: bool, settings: Settings) -> str:
-    if helpers := settings.envelope_helpers:
-        # A project in both languages has a helper in each, and Python's is in snake case.
-        helper = next((each for each in helpers if each.islower() == is_python), helpers[0])
-        return f"Build the response with `{helper}(...)`."
-    if is_python:
-        return "Build every error in one function, or return `error_response(Failure(...))`."
-    return ""
-
-
 RULE = Rule(
     code="TW002",
     name="raw-error-response",
     summary="A response with an `error` key that does not come from the envelope helper.",
     why="A home-made error has no code, action or request id, so no caller can act on it.",
     instead="Build every error in one function, which takes the code and the message.",
+    in_python="Build every error in one function, or return `error_response(Failure(...))`.",
     bad="""\
 def create(request):
     return JSONResponse({"error": "name is required"}, status_code=400)
@@ -96,5 +87,4 @@ def create(request):
 """,
     check=check,
     check_constant=check_constant,
-    advise=advise,
 )

@@ -30,13 +30,13 @@ class ConstantUse:
 class Rule(Description):
     """`bad` and `good` are Python; `--explain` shows them and the tests run them.
 
-    `instead` is advice for any language, and `advise` may fit it to a file: it is told whether that
-    is Python. A rule `is_default` only if nine in ten of its findings are worth fixing.
+    `instead` is advice for any language, and `in_python` replaces it in that language.
+    A rule `is_default` only if nine in ten of its findings are worth fixing.
     """
 
     bad: str = ""
     good: str = ""
     check: Callable[[Source], Iterable[Violation | ConstantUse]] = lambda source: ()
     check_constant: Callable[[int | str, Settings], str | None] = lambda constant, settings: None
-    advise: Callable[[bool, Settings], str] = lambda is_python, settings: ""
+    in_python: str = ""
     is_default: bool = True

@@ -7,8 +7,6 @@ from tellwhy_lint.facts.errors import holds_exception, is_exception
 from tellwhy_lint.facts.names import name_of, snake, vocabulary
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.settings import Settings
-from tellwhy_lint.syntax.control_flow import ancestors
 from tellwhy_lint.syntax.values import Call, Items, Member, Text, Value
 
 _SERIALISERS = vocabulary("""
@@ -16,6 +14,7 @@ _SERIALISERS = vocabulary("""
     pprint pp jsonable_encoder asdict serialize serialize_error packb vars getmembers
 """)
 _OF_MODULE = {"encode": "jsonpickle", "dir": "console", "entries": "Object", "assign": "Object"}
+_ACCESSES = ("attribute", "subscript")
 _MESSAGE = "A whole exception object is serialised here."
 
 
@@ -28,7 +27,7 @@ def check(source: Source) -> Iterator[Violation]:
                 yield Violation(call.node, _MESSAGE)
     for node in source.find(b"__dict__" if source.is_python else b"..."):
         whole = node.parent
-        if whole is None or (whole.parent and whole.parent.type in ("attribute", "subscript")):
+        if whole is None or (whole.parent and whole.parent.type in _ACCESSES):
             continue
         if whole.type == "attribute" or (whole.parent and whole.parent.type == "object"):
             if holds_exception(source, source.reader.read_inner(whole)):
@@ -58,31 +57,14 @@ def _holds_whole_error(source: Source, values: list[Value]) -> bool:
 
 def _is_last_resort(source: Source, call: Call) -> bool:
     """In `error.message ?? JSON.stringify(error)`, what is serialised was no real exception."""
-    name = name_of(call.args[0]) if call.args else ""
-    for holder in ancestors(call.node):
-        if holder.type in ("binary_expression", "ternary_expression"):
-            before = source.reader.source[holder.start_byte : call.node.start_byte].decode()
-            if re.search(rf"\b{re.escape(name)}\??\.message\s*(?:\|\||\?\?)", before):
-                return True
-        elif holder.type != "parenthesized_expression":
-            break
-    return False
+    name, start = re.escape(name_of(call.args[0]) if call.args else ""), call.node.start_byte
+    before = source.reader.source[max(start - 200, 0) : start].decode(errors="ignore")
+    return re.search(rf"\b{name}\??\.message\s*(?:\|\||\?\?)[^;]*$", before) is not None
 
 
 def _is_picked_from(call: Call) -> bool:
     """`vars(error)["code"]` takes one field."""
-    parent = call.node.parent
-    return (
-        name_of(call) == "vars" and parent is not None and parent.type in ("attribute", "subscript")
-    )
-
-
-def advise(is_python: bool, settings: Settings) -> str:
-    if is_python:
-        return (
-            "Record its message or its name; `tellwhy.describe_failure(error)` gives a safe line."
-        )
-    return "Record `error.message`, and `error.cause?.code` for a failed connection."
+    return name_of(call) == "vars" and (call.node.parent or call.node).type in _ACCESSES
 
 
 RULE = Rule(
@@ -90,7 +72,8 @@ RULE = Rule(
     name="serialized-error",
     summary="A whole exception object that is serialised or dumped.",
     why="It comes out as `{}`, or with the request that it carries, authorization header included.",
-    instead="Record only its message, its name and its code.",
+    instead="Record `error.message`, and `error.cause?.code` for a failed connection.",
+    in_python="Record its message or name; `tellwhy.describe_failure(error)` gives a safe line.",
     bad="""\
 try:
     job.run()
@@ -104,6 +87,5 @@ except JobError as error:
     ledger.write(tellwhy.describe_failure(error))
 """,
     check=check,
-    advise=advise,
     is_default=False,
 )

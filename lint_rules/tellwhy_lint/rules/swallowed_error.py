@@ -52,9 +52,7 @@ def _is_silent(source: Source, handler: Catch) -> bool:
     for response in source.facts(responses):
         if contains(body, response.node) and (codes := status_codes(source, response)):
             is_refusal = any(400 <= code < 500 for code in codes)
-            others = len(within(source.nodes["call"], body)) - len(
-                within(source.nodes["call"], response.node)
-            )
+            others = any(not contains(response.node, c) for c in within(source.nodes["call"], body))
             return not (is_refusal or response.is_envelope or others)
     names = map(source.reader.callee_name, within(source.nodes["call"], body))
     return all(map(_IDLE.fullmatch, names)) and not _TELLS.search(text.encode())

@@ -58,31 +58,31 @@ _INSTANCE_TEST = re.compile(r"(?<![!(]\()(?:isinstance\((\w+), |\b([\w$]+) insta
 
 def check(source: Source) -> Iterator[Violation]:
     for response in source.facts(responses):
-        if response.bodies and (leak := _leak(source, response)):
-            if not _is_a_trial(source, response):
-                yield Violation(response.node, f"{leak} is put into this response.")
+        if (
+            response.bodies
+            and (leak := _leak(source, response))
+            and not _is_a_trial(source, response)
+        ):
+            yield Violation(response.node, f"{leak} is put into this response.")
 
 
 def _leak(source: Source, response: Response) -> str | None:
-    # An envelope helper decides for itself what to say about an exception that it is handed.
-    bodies = [b for b in response.bodies if not (response.is_envelope and _is_whole(source, b))]
-
     def is_judged_alone(value: Value) -> bool:
         return name_of(value) == "Failure" or source.is_envelope(value)
 
+    # An envelope helper decides for itself what to say about an exception that it is handed.
+    bodies = [b for b in response.bodies if not (response.is_envelope and _is_whole(source, b))]
     found = list(source.flow.reach(bodies, inside=True, stop=is_judged_alone))
-    if traces := [each for each in found if _is_a_traceback(each)]:
-        if not all(_is_for_developers(source, root_of(each)) for each in traces):
-            return "A traceback"
+    if any(_is_a_traceback(v) and not _is_for_developers(source, root_of(v)) for v in found):
+        return "A traceback"
     if any(is_exception(source, each) or _is_error_text(source, each) for each in found):
         # A report of many results may well say why some of them failed.
         is_failure = handler_around(source, response.node) or reports_failure(source, response)
         is_failure = is_failure or takes_an_exception(source, source.scopes.around(response.node))
         if is_failure and not _is_meant_for_the_caller(source, response, found):
             return "An exception's text"
-    elif any(_is_upstream_body(source, each) for each in found):
-        if reports_failure(source, response) and not _is_transparent(source, response):
-            return "An upstream's body"
+    elif any(_is_upstream_body(source, v) for v in found) and reports_failure(source, response):
+        return None if _is_transparent(source, response) else "An upstream's body"
     return None
 
 
@@ -112,12 +112,13 @@ def _is_whole(source: Source, value: Value) -> bool:
 
 
 def _is_a_trial(source: Source, response: Response) -> bool:
-    if max(status_codes(source, response), default=200) >= 500:
-        return False
     scope = list(source.scopes.around(response.node).chain())[-2:][0]
-    title = source.reader.text(scope.node.parent).partition("\n")[0][:120]
-    is_named = _TRIAL.search(f"{scope.name} {title} {source.path.removesuffix('.py')[-30:]}")
-    return bool(is_named) and not response.is_error
+    route = scope.node.parent if scope.node.parent != source.root else None
+    title = source.reader.text(route)[:120].partition("\n")[0]
+    is_named = _TRIAL.search(f"{scope.name} {title} {source.path[-30:]}")
+    return (
+        bool(is_named) and not response.is_error and max([0, *status_codes(source, response)]) < 500
+    )
 
 
 def _is_meant_for_the_caller(source: Source, response: Response, values: list[Value]) -> bool:
@@ -132,13 +133,12 @@ def _is_meant_for_the_caller(source: Source, response: Response, values: list[Va
         origin = source.flow.qualified(Name(owner.partition(".")[0] or kind, root.node))
         is_bound = len(origin) > 1 or kind in source.scopes.module.bindings
         if _ANY_ERROR.fullmatch(kind):
-            is_meant = is_refusal and _checks_the_input(source, root.node)
+            is_meant = is_refusal and _checks_the_input(source, response.node)
         elif _CLIENT_LIBRARY.match(origin[0]):
             is_meant = is_refusal and _ABOUT_THE_INPUT.search(kind) is not None
-        elif is_bound:
-            is_meant = max(codes, default=0) < 500 or not _ABOUT_AN_UPSTREAM.search(kind)
-        else:
-            is_meant = max(codes, default=0) < 500 and not _ABOUT_AN_UPSTREAM.search(kind)
+        else:  # One of these will do for a class of the project's, but not for a built-in one.
+            signs = (max(codes, default=0) < 500, not _ABOUT_AN_UPSTREAM.search(kind))
+            is_meant = any(signs) if is_bound else all(signs)
         if not is_meant and not _is_for_developers(source, root):
             return False
     return bool(kinds)
@@ -184,8 +184,11 @@ def _is_error_text(source: Source, value: Value) -> bool:
         value = value.callee
     while isinstance(value, Member) and not value.name.isidentifier():  # `error.args[0]`
         value = value.owner
-    is_text = isinstance(value, Member) and snake(value.name) in _ERROR_TEXT
-    return is_text and isinstance(value, Member) and holds_exception(source, value.owner)
+    return (
+        isinstance(value, Member)
+        and snake(value.name) in _ERROR_TEXT
+        and holds_exception(source, value.owner)
+    )
 
 
 def _is_upstream_body(source: Source, value: Value, depth: int = 0) -> bool:

@@ -7,27 +7,8 @@ from typing import ClassVar
 
 from tree_sitter import Node
 
+from tellwhy_lint.syntax import values as ir
 from tellwhy_lint.syntax.reader import Reader, children, cut, fixed, join, member_of, unescape
-from tellwhy_lint.syntax.values import (
-    ANY,
-    SPREAD,
-    Binding,
-    Call,
-    Catch,
-    Caught,
-    Choice,
-    Definition,
-    Derived,
-    Import,
-    Imported,
-    Literal,
-    Member,
-    Name,
-    Parameter,
-    Record,
-    Role,
-    Value,
-)
 
 DEFAULT_EXPORT = "default"
 _MAX_PATTERN_DEPTH = 8
@@ -59,46 +40,53 @@ class ScriptReader(Reader):
             callee = callee.child_by_field_name("property")
         return self.text(callee)
 
-    def bindings(self, site: Node) -> Iterator[Binding]:
+    def bindings(self, site: Node) -> Iterator[ir.Binding]:
         part = site.child_by_field_name
         value, right = partial(self.field, site, "value"), partial(self.field, site, "right")
         match site.type:
             case "variable_declarator" if part("value"):
                 is_var = site.parent is not None and site.parent.type == "variable_declaration"
                 yield from self._bind(
-                    site, part("name"), value, Role.REPLACES if is_var else Role.BLOCK
+                    site, part("name"), value, ir.Role.REPLACES if is_var else ir.Role.BLOCK
                 )
             case "assignment_expression":
                 yield from self._assign(site, part("left"), right)
             case "augmented_assignment_expression":
-                yield from self._bind(site, part("left"), right, Role.ADDS)
+                yield from self._bind(site, part("left"), right, ir.Role.ADDS)
             case "for_in_statement":
-                yield from self._bind(site, part("left"), member_of(right, ANY), Role.INSIDE)
+                yield from self._bind(site, part("left"), member_of(right, ir.ANY), ir.Role.INSIDE)
             case "field_definition" | "public_field_definition":
-                yield Binding(self.text(part("name") or part("property")), site, value)
+                yield ir.Binding(self.text(part("name") or part("property")), site, value)
             case "enum_declaration":
-                yield Binding(self.text(part("name")), site, partial(self.field, site, "body"))
+                yield ir.Binding(self.text(part("name")), site, partial(self.field, site, "body"))
             case "export_statement" if part("value"):
-                yield Binding(DEFAULT_EXPORT, site, value)
+                yield ir.Binding(DEFAULT_EXPORT, site, value)
             case "export_statement" if not part("source"):
                 for node, name, alias in self._specifiers(site):
                     if name != alias:
-                        yield Binding(alias, site, fixed(Name(name, node)))
+                        yield ir.Binding(alias, site, fixed(ir.Name(name, node)))
 
     def _assign(
-        self, site: Node, target: Node | None, read: Callable[[], Value]
-    ) -> Iterator[Binding]:
+        self, site: Node, target: Node | None, read: Callable[[], ir.Value]
+    ) -> Iterator[ir.Binding]:
         match self.value(target):
-            case Member(Name("module"), "exports"):
-                yield Binding(DEFAULT_EXPORT, site, read)
-            case Member(Name("exports") | Member(Name("module"), "exports"), key):
-                yield Binding(DEFAULT_EXPORT, site, lambda: Record([(key, read())]), Role.ADDS)
+            case ir.Member(ir.Name("module"), "exports"):
+                yield ir.Binding(DEFAULT_EXPORT, site, read)
+            case ir.Member(ir.Name("exports") | ir.Member(ir.Name("module"), "exports"), key):
+                yield ir.Binding(
+                    DEFAULT_EXPORT, site, lambda: ir.Record([(key, read())]), ir.Role.ADDS
+                )
             case _:
-                yield from self._bind(site, target, read, Role.REPLACES)
+                yield from self._bind(site, target, read, ir.Role.REPLACES)
 
     def _bind(
-        self, site: Node, target: Node | None, read: Callable[[], Value], role: Role, depth: int = 0
-    ) -> Iterator[Binding]:
+        self,
+        site: Node,
+        target: Node | None,
+        read: Callable[[], ir.Value],
+        role: ir.Role,
+        depth: int = 0,
+    ) -> Iterator[ir.Binding]:
         if target is None or depth > _MAX_PATTERN_DEPTH:
             return
         part, bind = (
@@ -107,9 +95,9 @@ class ScriptReader(Reader):
         )
         match target.type:
             case "identifier":
-                yield Binding(self.text(target), site, read, role)
+                yield ir.Binding(self.text(target), site, read, role)
             case "shorthand_property_identifier_pattern":
-                yield Binding(self.text(target), site, member_of(read, self.text(target)), role)
+                yield ir.Binding(self.text(target), site, member_of(read, self.text(target)), role)
             case "pair_pattern":
                 yield from bind(part("value"), member_of(read, self._key(part("key"))))
             case "object_assignment_pattern" | "assignment_pattern":
@@ -123,25 +111,25 @@ class ScriptReader(Reader):
                 for position, item in enumerate(children(target)):
                     yield from bind(item, member_of(read, str(position)))
             case "rest_pattern":  # What is left once the named fields are taken out.
-                yield from bind(target.named_child(0), Derived)
+                yield from bind(target.named_child(0), ir.Derived)
             case _:
                 yield from self.bind_member(site, target, read)
 
-    def _or_default(self, read: Callable[[], Value], default: Node | None) -> Value:
-        return Choice([read(), self.value(default)]) if default else read()
+    def _or_default(self, read: Callable[[], ir.Value], default: Node | None) -> ir.Value:
+        return ir.Choice([read(), self.value(default)]) if default else read()
 
-    def parameters(self, function: Node) -> Iterator[Binding]:
+    def parameters(self, function: Node) -> Iterator[ir.Binding]:
         only = function.child_by_field_name("parameter")
         nodes = [only] if only else children(function.child_by_field_name("parameters"))
         for position, node in enumerate(nodes):
             part = node.child_by_field_name
             pattern = part("pattern") or node
             name = self.text(part("left") or pattern)
-            given = Parameter(name, position, self.text(part("type")).lstrip(": "), function)
+            given = ir.Parameter(name, position, self.text(part("type")).lstrip(": "), function)
             read = partial(self._or_default, fixed(given), part("value"))
-            yield from self._bind(function, pattern, read, Role.REPLACES)
+            yield from self._bind(function, pattern, read, ir.Role.REPLACES)
 
-    def imports(self, statement: Node) -> Iterator[Import]:
+    def imports(self, statement: Node) -> Iterator[ir.Import]:
         clause = next(iter(children(statement)), statement)
         source = statement.child_by_field_name("source") or clause.child_by_field_name("source")
         if source is None:
@@ -154,9 +142,9 @@ class ScriptReader(Reader):
         for node in children(clause):
             if node.type in ("identifier", "namespace_import"):
                 names.append(((), self.text(node).split()[-1]))
-        everything = ANY if statement.type == "export_statement" else ""
+        everything = ir.ANY if statement.type == "export_statement" else ""
         for path, alias in names or [((), everything)]:
-            yield Import(statement, Imported(module, path), alias)
+            yield ir.Import(statement, ir.Imported(module, path), alias)
 
     def is_type_only(self, statement: Node) -> bool:
         if statement.type == "call_expression":  # `typeof import("./a")`, `import("./a").Job`
@@ -178,11 +166,11 @@ class ScriptReader(Reader):
                         name = self.text(node.child_by_field_name("name"))
                         yield node, name, self.text(node.child_by_field_name("alias")) or name
 
-    def catch(self, clause: Node) -> Catch:
+    def catch(self, clause: Node) -> ir.Catch:
         name = self.text(clause.child_by_field_name("parameter"))
-        return Catch(clause, clause.child_by_field_name("body") or clause, name, Caught())
+        return ir.Catch(clause, clause.child_by_field_name("body") or clause, name, ir.Caught())
 
-    def bases(self, class_: Node) -> list[Value]:
+    def bases(self, class_: Node) -> list[ir.Value]:
         heritage = [node for node in children(class_) if node.type == "class_heritage"]
         return [
             self.value(base.child_by_field_name("value") or base)
@@ -190,54 +178,56 @@ class ScriptReader(Reader):
             for base in children(node)
         ]
 
-    def _call(self, node: Node) -> Value:
+    def _call(self, node: Node) -> ir.Value:
         part = node.child_by_field_name
         callee, given = self.value(part("function") or part("constructor")), part("arguments")
         if given and given.type == "template_string":
             return self.value(given)
         args = [self.value(arg) for arg in children(given)]
         match callee, args:
-            case Name("require" | "import"), [Literal(str(module))]:
-                return Imported(module)
-            case Member(whole, "slice" | "substring" | "substr"), [_, *_]:
+            case ir.Name("require" | "import"), [ir.Literal(str(module))]:
+                return ir.Imported(module)
+            case ir.Member(whole, "slice" | "substring" | "substr"), [_, *_]:
                 return cut(whole, ":".join([*map(self.text, children(given)), ""][:2]))
-        return Call(callee, args, [], node)
+        return ir.Call(callee, args, [], node)
 
-    def _member(self, node: Node) -> Value:
-        return Member(self.field(node, "object"), self.text(node.child_by_field_name("property")))
+    def _member(self, node: Node) -> ir.Value:
+        return ir.Member(
+            self.field(node, "object"), self.text(node.child_by_field_name("property"))
+        )
 
-    def _subscript(self, node: Node) -> Value:
-        return Member(self.field(node, "object"), self.key(node.child_by_field_name("index")))
+    def _subscript(self, node: Node) -> ir.Value:
+        return ir.Member(self.field(node, "object"), self.key(node.child_by_field_name("index")))
 
-    def _string(self, node: Node) -> Value:
+    def _string(self, node: Node) -> ir.Value:
         return join(
             [
                 self.read_inner(part)
                 if part.type == "template_substitution"
-                else Literal(unescape(self.text(part)))
+                else ir.Literal(unescape(self.text(part)))
                 for part in node.named_children
             ]
         )
 
-    def _object(self, node: Node) -> Value:
-        fields: list[tuple[str, Value]] = []
+    def _object(self, node: Node) -> ir.Value:
+        fields: list[tuple[str, ir.Value]] = []
         for item in children(node):
             if item.type == "spread_element":
-                fields.append((SPREAD, self.read_inner(item)))
+                fields.append((ir.SPREAD, self.read_inner(item)))
             elif item.type == "shorthand_property_identifier":
                 fields.append((self.text(item), self.read_name(item)))
             elif item.type == "method_definition":
-                fields.append((self._key(item.child_by_field_name("name")), Definition(item)))
+                fields.append((self._key(item.child_by_field_name("name")), ir.Definition(item)))
             elif item.type in ("pair", "enum_assignment"):
                 key = item.child_by_field_name("key") or item.child_by_field_name("name")
                 fields.append((self._key(key), self.field(item, "value")))
-        return Record(fields)
+        return ir.Record(fields)
 
     def _key(self, node: Node | None) -> str:
         return self.text(node) if node and node.type == "property_identifier" else self.key(node)
 
-    def _conditional(self, node: Node) -> Value:
-        return Choice([self.field(node, "consequence"), self.field(node, "alternative")])
+    def _conditional(self, node: Node) -> ir.Value:
+        return ir.Choice([self.field(node, "consequence"), self.field(node, "alternative")])
 
     READERS: ClassVar = {
         "number": Reader.read_number,
@@ -253,7 +243,7 @@ class ScriptReader(Reader):
         **dict.fromkeys(("object", "enum_body"), _object),
         **dict.fromkeys(("true", "false", "unary_expression"), Reader.read_derived),
         **dict.fromkeys(
-            ("arrow_function", "function_expression", "class"), lambda _, node: Definition(node)
+            ("arrow_function", "function_expression", "class"), lambda _, node: ir.Definition(node)
         ),
         **dict.fromkeys(
             ("assignment_expression", "sequence_expression", "type_assertion"), Reader.read_last

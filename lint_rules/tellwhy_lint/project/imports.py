@@ -1,4 +1,4 @@
-"""TW003 for `[[lint.layers]]`: imports that go up a package's layers, or close a cycle."""
+"""TW003: imports that cross a boundary, go up a package's layers, or close a cycle."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -7,11 +7,44 @@ from itertools import pairwise
 from tellwhy_lint.findings import Finding
 from tellwhy_lint.project.graph import Graph
 from tellwhy_lint.rules.tier_import import RULE
-from tellwhy_lint.settings import Layers
-from tellwhy_lint.summary import Location
+from tellwhy_lint.settings import Boundary, Layers
+from tellwhy_lint.summary import Edge, Location
 
 # For each file or folder, the siblings that it imports, and the imports that do so.
 Links = Mapping[str, Mapping[str, list[tuple[str, Location]]]]
+
+
+def crossings(graph: Graph, boundary: Boundary, paths: list[str]) -> Iterator[Finding]:
+    """Each crossing is reported once, at the import by which it leaves the tier."""
+    guarded, forbidden = boundary.guarded.matches, boundary.forbidden.matches
+    paths = [path for path in paths if guarded(path) and not forbidden(path)]
+    if not boundary.allow_indirect:
+        graph.read_ahead(paths, lambda path: not guarded(path) and not forbidden(path))
+    dead_ends: set[str] = set()
+    for path in paths:
+        for edge in graph.imports_of(path):
+            if chain := _chain(graph, boundary, edge, dead_ends):
+                files = [graph.short(each) for each in (path, *(link.target for link in chain))]
+                message = f"This import crosses a boundary: {' -> '.join(files)}"
+                cause = f"the import at {files[-2]}:{chain[-1].location.span.row}"
+                yield edge.location.finding(path, RULE.code, message, cause if chain[1:] else "")
+
+
+def _chain(graph: Graph, boundary: Boundary, first: Edge, dead_ends: set[str]) -> list[Edge]:
+    """The shortest chain of imports that starts with `first` and ends in a forbidden file."""
+    if boundary.allow_indirect or first.is_type_only:
+        return [first] if boundary.forbidden.matches(first.target) else []
+    chains, waiting = {first.target: [first]}, deque([first.target])
+    while waiting:
+        if boundary.forbidden.matches(path := waiting.popleft()):
+            return chains[path]
+        if path not in dead_ends and not boundary.guarded.matches(path):
+            for edge in graph.imports_of(path):
+                if not edge.is_type_only and edge.target not in chains:
+                    chains[edge.target] = [*chains[path], edge]
+                    waiting.append(edge.target)
+    dead_ends.update(chains)
+    return []
 
 
 def check_layers(graph: Graph, layers: Layers, paths: list[str]) -> Iterator[Finding]:
