@@ -55,7 +55,7 @@ _FAILED = re.compile(
     re.IGNORECASE,
 )
 _SUCCEEDED = re.compile(
-    rf"\.(?:ok|is_success)\b|{_STATUS}(?:<=?\s*[2-4]\d\d|(?:===?|in)\s*[(\[{{]?{_OK})",
+    rf"\.(?:ok|is_success)\b|{_STATUS}(?:<=?\s*[2-4]\d\d|(?:===?|in)\s*[(\[{{]?(?!204){_OK})",
     re.IGNORECASE,
 )
 

@@ -83,7 +83,9 @@ def _in_a_handler(source: Source) -> Iterator[tuple[Node, str]]:
         tried, name = source.reader.text(guarded_by(handler.node)), re.escape(handler.name)
         types = set(map(source.name, handler.error.types))
         raisers = re.findall(r"(\w*)\.raise_for_status\(", tried)
-        is_typed = "HTTPStatusError" in types or ("HTTPError" in types and raisers)
+        is_typed = "HTTPStatusError" in types or (
+            "HTTPError" in types and raisers and not source.has_text(b"HTTPStatusError")
+        )
         named = rf"\b{name}\b" if is_typed else rf"\b{name}\??\.response[?!]?\.status"
         reports = [
             r for r in _reports(source, handler.body) if re.search(named, source.reader.text(r))
@@ -96,7 +98,7 @@ def _in_a_handler(source: Source) -> Iterator[tuple[Node, str]]:
             for each in {handler.name, *raisers} - {""}
             for r in _reads(source, each, handler.body)
         ]
-        fields = [each for each in reads if _field(source, each)]
+        fields = [r for r in reads if source.reader.source.startswith((b".", b"?."), r.end_byte)]
         # Python's errors print as their status alone, so only a bare `raise` hands one on.
         raises = (
             each for each in source.scopes.inside("raise", handler.body) if not children(each)
@@ -162,7 +164,7 @@ def _reads(source: Source, name: str, inside: Node) -> Iterator[Node]:
         part, around = parent.child_by_field_name, source.reader.text(parent.parent)
         if use in (part("name"), part("left"), part("attribute")) or "parameter" in parent.type:
             continue
-        if field := _field(source, use):
+        if (found := _FIELD.match(source.reader.source, use.end_byte)) and (field := found[1]):
             is_read = not _NOT_BODY.fullmatch(field)
         elif (pattern := part("name")) and pattern.type == "object_pattern":
             is_read = not all(_NOT_BODY.match(each.text or b"") for each in children(pattern))
@@ -177,11 +179,6 @@ def _reads(source: Source, name: str, inside: Node) -> Iterator[Node]:
             yield use
 
 
-def _field(source: Source, use: Node) -> bytes | None:
-    found = _FIELD.match(source.reader.source, use.end_byte)
-    return found[1] if found else None
-
-
 def _failure_branches(test: Node, fails: bool) -> list[Node]:
     consequence = test.child_by_field_name("consequence") or test
     whole = test.parent if test.type == "elif_clause" and test.parent else test
@@ -194,8 +191,10 @@ def _failure_branches(test: Node, fails: bool) -> list[Node]:
 def _reports(source: Source, branch: Node) -> Iterator[Node]:
     """What tells of the failure: a `raise`, a log line, or a result with a status or an error."""
     returns = source.scopes.inside("return", branch)
-    results = [r for r in returns if re.search(r"(?i)error|reject|\.status", source.reader.text(r))]
-    logs = within(source.facts(_log_lines), branch)
+    results = [
+        r for r in returns if re.search(r"(?i)error|reject|\.status(?!\()", source.reader.text(r))
+    ]
+    logs = set(within(source.facts(_log_lines), branch)) & set(source.scopes.inside("call", branch))
     for report in (*source.scopes.inside("raise", branch), *logs, *results):
         tests = (up.child_by_field_name("condition") for up in ancestors(report))
         if not any(

@@ -66,10 +66,9 @@ def _repeats(source: Source, handler: Catch, log: Node, raised: Node) -> bool:
         return not _BODY.search(text(log))
     # If the new error holds nothing of the old one, the line is its only record.
     is_chained = source.is_python and text(raised.child_by_field_name("cause")) != "None"
-    rest = text(handler.body).replace(text(log), "")
-    return is_chained or bool(
-        handler.name and re.search(rf"(?<!\.)\b{re.escape(handler.name)}\b", rest)
-    )
+    uses = source.find(handler.name.encode(), handler.body) if handler.name else ()
+    variables = (use for use in uses if use.type in ("identifier", "shorthand_property_identifier"))
+    return is_chained or any(text(v) == handler.name and not contains(log, v) for v in variables)
 
 
 RULE = Rule(
