@@ -18,7 +18,7 @@ MAX_LIBRARY_PACKAGES = 25
 
 # Each is installed at the newest version that goes with ours.
 NEIGHBOURS = """
-anthropic celery django fastapi flask gunicorn httpx logfire openai sentry-sdk structlog
+anthropic celery django fastapi flask>=3 gunicorn httpx logfire openai sentry-sdk structlog
 opentelemetry-instrumentation-celery opentelemetry-instrumentation-django
 opentelemetry-instrumentation-fastapi opentelemetry-instrumentation-flask
 opentelemetry-instrumentation-httpx
@@ -102,10 +102,12 @@ def lowest(folder: Path) -> str:
     environment.install(ROOT / "telemetry", *at_lower_bounds(ROOT / "telemetry", extras=False))
     environment.run("python", "-c", USE_THE_LIBRARY_ALONE)
     environment.uninstall("tellwhy-telemetry")
-    environment.install(ROOT, *at_lower_bounds(ROOT), *NEIGHBOURS.split())
-    environment.run_tests()
+    environment.install(ROOT, *at_lower_bounds(ROOT))
     environment.run("tellwhy", "lint", ROOT / "telemetry")
     environment.run("tellwhy", "demo")
+    # Apart, so that no floor of the services holds a neighbour back.
+    environment.install(*at_lower_bounds(ROOT / "telemetry"), *NEIGHBOURS.split())
+    environment.run_tests()
     return environment.log
 
 

@@ -1,5 +1,6 @@
 """What the ASGI, WSGI and Django doors share: their options, and reading a request's head."""
 
+import contextlib
 import re
 import sys
 import uuid
@@ -47,7 +48,9 @@ class HttpDoor:
         # These two answer an exception with a 500 of their own, and tell only their signal.
         for module in ("flask", "django.core.signals"):
             if signal := getattr(sys.modules.get(module), "got_request_exception", None):
-                signal.connect(_note_unhandled)
+                # Before 2.3, Flask has signals only if blinker is installed.
+                with contextlib.suppress(RuntimeError):
+                    signal.connect(_note_unhandled)
 
     def _begin(
         self, method: str, path: str, scheme: str, headers: Mapping[bytes, bytes]
