@@ -3,10 +3,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-if ! { command -v chromium && command -v nginx && command -v openssl && command -v redis-server && command -v promtool && ls /usr/sbin/pgbouncer /usr/lib/postgresql/*/bin/initdb; } >/dev/null 2>&1; then
+if ! { command -v chromium && command -v nginx && command -v openssl && command -v redis-server && command -v promtool && command -v prometheus-alertmanager && ls /usr/sbin/pgbouncer /usr/lib/postgresql/*/bin/initdb; } >/dev/null 2>&1; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
-    chromium nginx openssl pgbouncer postgresql prometheus redis-server >/dev/null
+    chromium nginx openssl pgbouncer postgresql prometheus prometheus-alertmanager redis-server >/dev/null
 fi
 
 if ! command -v npm >/dev/null; then

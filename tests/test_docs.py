@@ -11,7 +11,6 @@ import tellwhy
 from tellwhy import _attributes
 from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._errors.reasons import GatewayReason
-from tellwhy._runtime.events import declared_events
 from tellwhy_lint.config import load_settings as load_lint_settings
 from tellwhy_lint.rules import RULES
 from tellwhy_services.audit.checks import CHECKS
@@ -23,7 +22,7 @@ from tellwhy_services.settings.gateway import ConnectionSection
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
 every_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 
@@ -69,10 +68,15 @@ def test_the_tables_say_what_the_code_does():
         assert tuple(re.findall(r"`\{(\w+)\}`", row)) == entry.facts
     for rule in (*RULES.values(), *CHECKS):
         assert f"| {rule.code} | {rule.name} |" in page("lint")
-    for name, event in declared_events().items():
-        if event.__module__.startswith("tellwhy."):
-            properties = ", ".join(f"`{field}`" for field in event.__annotations__)
-            assert f"| `{name}` | {properties} |" in page("events")
+
+
+def test_every_event_is_documented_with_properties_that_it_has(cli):
+    schemas = cli.json("events", "schema")
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", page("events").partition("\n## ")[0], re.M))
+    assert rows.keys() == schemas.keys()
+    for name, properties in rows.items():
+        declared = schemas[name]["properties"]["properties"]["properties"]
+        assert set(re.findall(r"`(\w+)`", properties)) <= declared.keys()
 
 
 def test_the_readme_lists_every_page():

@@ -8,7 +8,6 @@ from importlib import import_module
 import click
 
 from tellwhy._internal import declared_events, json_schema, one_line
-from tellwhy_services.alerts import events as _declares_the_alerts  # noqa: F401
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import InputError, NotFound, StoreUnavailable
@@ -23,6 +22,11 @@ from tellwhy_services.store.events import (
 )
 
 _POLL_S = 0.25
+# Importing a module declares its events.
+_OUR_EVENTS = [
+    f"tellwhy_services.{name}"
+    for name in ("alerts.events", "delivery.operations", "delivery.watchdog")
+]
 
 
 @click.group(invoke_without_command=True)
@@ -76,7 +80,7 @@ def command(
 def schema(name: str | None, modules: tuple[str, ...], as_json: bool) -> None:
     """Print one event's JSON Schema, or an object that holds each event's under its name."""
     sys.path.insert(0, "")
-    for module in ("tellwhy_services.delivery.operations", *modules):
+    for module in (*_OUR_EVENTS, *modules):
         try:
             import_module(module)
         except (ImportError, TypeError, ValueError, SyntaxError) as error:
