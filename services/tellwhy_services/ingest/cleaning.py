@@ -55,6 +55,10 @@ class Cleaner:
         kept = {name: value for name, value in found.items() if name not in unclean}
         return kept | _scrubbed(self._content(unclean))
 
+    def body(self, body: Any, event_name: str) -> Any:
+        """A log record's."""
+        return _scrubbed({"data": self._content.body(body, event_name)}, event_name).get("data")
+
     def _is_clean(self, name: str, value: Any, texts: set[str] | None) -> bool:
         if texts is None:
             if len(self._clean) < _MAX_NAMES and _scrubbed({name: _PROBE}) == {name: _PROBE}:

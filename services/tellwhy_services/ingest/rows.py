@@ -54,7 +54,7 @@ class RowMaker:
     """Makes the rows of one resource's records."""
 
     def __init__(self, resource: Attributes, received_at: float, cleaner: Cleaner) -> None:
-        self._attributes = cleaner.attributes
+        self._attributes, self._body = cleaner.attributes, cleaner.body
         self.resource = resource
         self._received_at = received_at
         cleaned = dict(self._attributes(resource))
@@ -94,10 +94,7 @@ class RowMaker:
         attributes = _with_current_http_names(dict(self._attributes(log.attributes, event_name)))
         if event_name:
             attributes["event.name"] = event_name = clean_name(event_name)
-        # A named record is an event, whose body is data like its attributes, and not a message.
-        body = (
-            self._attributes({"data": log.body}, event_name).get("data") if event_name else log.body
-        )
+        body = self._body(log.body, event_name)
         row = {
             "request_id": _request_id(
                 attributes.get(names.REQUEST_ID) or attributes.get("request_id")
@@ -235,8 +232,8 @@ def _level(log: Log) -> str:
 
 def _message(body: object) -> str:
     if body is None or isinstance(body, str):
-        return clean_text(body or "")
-    return printable(json.dumps(clean_value(body), ensure_ascii=False))
+        return printable(body or "")
+    return printable(json.dumps(body, ensure_ascii=False))
 
 
 def _as_many_as_fit(attributes: Attributes, room: int) -> Attributes:

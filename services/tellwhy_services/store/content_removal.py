@@ -4,6 +4,7 @@ It works in small transactions and keeps its place, so it blocks no writer and s
 It never ends, because an old replica that shares the store may still be writing such rows.
 """
 
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -11,13 +12,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, func, select
 
+from tellwhy._internal import printable
 from tellwhy_services.background import repeat
 from tellwhy_services.settings import Settings
-from tellwhy_services.store.content import ContentFilter
+from tellwhy_services.store.content import Attributes, ContentFilter, json_object
 from tellwhy_services.store.database import Store, upsert
 from tellwhy_services.store.schema import logs, sequences, spans
 
-_COLUMNS = {spans: ("attributes", "resource", "events", "links"), logs: ("attributes",)}
+_COLUMNS = {spans: ("attributes", "resource", "events", "links"), logs: ("attributes", "message")}
 _ROWS_PER_TRANSACTION = 250
 _INTERVAL_S = 10
 _AT_UPGRADE_S = 5
@@ -88,7 +90,10 @@ def _next_changes(
     rows = db.execute(query.order_by(table.c.seq).limit(_ROWS_PER_TRANSACTION)).all()
     changes = {}
     for seq, *stored in rows:
-        kept = [_filtered(content, value) for value in stored]
+        if table is logs:
+            kept = [content(stored[0]), _filtered_message(content, *stored)]
+        else:
+            kept = [_filtered(content, value) for value in stored]
         if kept != stored:
             changes[seq] = dict(zip(_COLUMNS[table], kept, strict=True))
     return rows[-1].seq if len(rows) == _ROWS_PER_TRANSACTION else until, changes
@@ -99,6 +104,15 @@ def _filtered(content: ContentFilter, value: Any) -> Any:
     if isinstance(value, list):
         return [one | {"attributes": content(one["attributes"])} for one in value]
     return value and content(value)
+
+
+def _filtered_message(content: ContentFilter, attributes: Attributes, message: str) -> str:
+    """A body that was a map is stored as JSON, and one that was absent as the event's name."""
+    event_name = str(attributes.get("event.name", ""))
+    body = json_object(message) or message
+    if message == event_name or (kept := content.body(body, event_name)) == body:
+        return message
+    return kept if isinstance(kept, str) else printable(json.dumps(kept, ensure_ascii=False))
 
 
 def _passed(deadline: float) -> Callable[[float], bool]:

@@ -31,7 +31,14 @@ KEPT = {
     "app.ratio": 0.5,
     "app.cached": True,
     "llm.None.usage": {"input_tokens": 5},
-    "url.query": "page=2&sort=name",
+    "url.query": "page=2&sort=name&ids=1,2&next=%2Fhome",
+    "app.billing_plan": "Pro (annual)",
+    "app.renews": "2026-03-01T10:00:00+00:00",
+    "db.statement": 'SELECT "u"."id" FROM u WHERE plan = \'pro\' AND age > %s',
+    "http.request.header.accept": ["text/html, */*;q=0.8"],
+    "messaging.kafka.consumer.group": "billing workers (eu)",
+    "k8s.pod.label.owner": "Team Rocket and friends",
+    "thread.name": "Thread-3 (process_request_thread)",
 }
 REPLACED = {
     "llm.None.output": (DIARY, MARK),
@@ -39,6 +46,9 @@ REPLACED = {
     "never.heard.of": (DIARY, MARK),
     "db.query.text": (DIARY, MARK),
     "error.code": (DIARY, MARK),
+    "agent.plan": (DIARY, MARK),
+    "faas.input": (DIARY, MARK),
+    "messaging.message.body": (DIARY, MARK),
     "in.chinese": ("我的日记", "[4 characters left out]"),
     "llm.None.instructions": ("zucchini", "[8 characters left out]"),
     "ai.documents": (["zucchini"], "[12 characters left out]"),
@@ -85,6 +95,46 @@ def test_only_known_names_keep_their_text_wherever_they_stand(configured):
     assert json.loads(event["message"]) == {"said": MARK, "turn": 3}
 
 
+@pytest.mark.parametrize(
+    ("statement", "stored"),
+    [
+        ("select id from chats where title like '%trip%' limit 5", ...),
+        ("SELECT 1 /*controller='chat',route='%5Eask'*/", ...),
+        ("-- name: GetUser :one\nSELECT a FROM b WHERE c = $1 AND d = $2", ...),
+        ('{"find":"users","filter":{"plan":"?"}}', ...),
+        ("query Me($id: ID!) { user(id: $id) { name } }", ...),
+        ("SET ? ? ? ?", ...),
+        ("set session:{42} [3 other arguments]", ...),
+        (f"INSERT INTO chats VALUES (7, 'user', '{DIARY}')", None),
+        (f'UPDATE chats SET said = "{DIARY}" WHERE id = 7', None),
+        (f"INSERT INTO chats VALUES ($a${DIARY}$a$) /*{DIARY}*/ --{DIARY}", None),
+        (f"INSERT INTO chats VALUES ('{DIARY}", None),
+        (f'{{"query":{{"match":{{"said":"{DIARY}"}}}}}}', None),
+        (f"RPUSH chat:7 {DIARY}", None),
+        (f"CALL a('C:\\', '{DIARY}')", "CALL a('[31 characters left out]"),
+        (f'mutation {{ ask(q: """{DIARY}""") }}', 'mutation { ask(q: "[30 characters left out]'),
+        (f"Select the best from {DIARY}", "[43 characters left out]"),
+    ],
+)
+def test_a_statement_loses_only_the_text_among_its_values(statement, stored):
+    content = ContentFilter(Settings().ingest)
+    stored = statement if stored is ... else stored or statement.replace(DIARY, MARK)
+    assert [content.value("db.statement", one) for one in (statement, stored)] == [stored] * 2
+
+
+def test_a_lines_message_is_kept_and_its_fields_are_filtered(inspector):
+    inspector.send(
+        log_record("Request finished in 3 ms", event_name="RequestFinished"),
+        log_record({"msg": "Asked the model.", "said": DIARY}),
+        log_record(DIARY, event_name="chat.prompt"),
+    )
+    assert [row["message"] for row in rows(inspector.store, schema.logs)] == [
+        "Request finished in 3 ms",
+        json.dumps({"msg": "Asked the model.", "said": MARK}),
+        MARK,
+    ]
+
+
 def test_filtering_twice_changes_nothing():
     assert ContentFilter(Settings(ingest=INGEST).ingest)(STORED) == STORED
 
@@ -110,7 +160,8 @@ def as_the_release_did(store):
         span = {"own": own, "failed": False, "name": "POST", "kind": "server", "time": 1.0}
         span |= {"duration_s": 1.0, "status": "unset", "status_message": "It broke."}
         span |= {"attributes": SENT, "resource": SENT, "events": events, "trace_id": Trace().id}
-        line = {"digest": Trace().id, "time": 1.0, "own": own, "level": "INFO", "message": "Sent."}
+        line = {"digest": Trace().id, "time": 1.0, "own": own, "level": "INFO"}
+        line["message"] = json.dumps({"msg": "Sent.", "said": DIARY})
         with store.write() as db:
             insert_new(db, schema.spans, [span | {"span_id": f"{n:016x}"} for n in range(count)])
             insert_new(db, schema.logs, [line | {"attributes": SENT}])
