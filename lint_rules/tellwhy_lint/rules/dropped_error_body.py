@@ -84,7 +84,9 @@ def _in_a_handler(source: Source) -> Iterator[tuple[Node, str]]:
         types = set(map(source.name, handler.error.types))
         raisers = re.findall(r"(\w*)\.raise_for_status\(", tried)
         is_typed = "HTTPStatusError" in types or (
-            "HTTPError" in types and raisers and not source.has_text(b"HTTPStatusError")
+            "HTTPError" in types
+            and raisers
+            and "StatusError" not in source.reader.text(handler.node.parent)
         )
         named = rf"\b{name}\b" if is_typed else rf"\b{name}\??\.response[?!]?\.status"
         reports = [
