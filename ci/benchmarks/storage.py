@@ -88,7 +88,7 @@ def _used_bytes(folder: Path) -> int:
 
 
 def a_second(
-    chance: random.Random, at: float, failing: float
+    chance: random.Random, at: float, failing: float, incident: float = 0
 ) -> Iterator[tuple[RequestRecord, list[OwnSpan]]]:
     verdict = judge(Evidence("service", reason="overloaded"))
     for _ in range(_RATE):
@@ -98,7 +98,7 @@ def a_second(
         shared |= {"operation": "chat", "stream": True, "input_tokens": chance.randrange(4000)}
         call = {"first_output_s": chance.lognormvariate(-0.5, 0.4)}
         outcome, attributes = {}, {"tellwhy.request_id": id_, "tellwhy.account_id": account}
-        if chance.random() < failing:
+        if chance.random() < failing + incident * (shared["model"] == "model-0"):
             shared["detail"] = "status 529: The provider is overloaded at the moment. Try again."
             sentence = f"The model is unavailable right now. — Try again in a minute. (req {id_})"
             outcome = RequestRecord.verdict_fields(verdict) | {"sentence": sentence}
@@ -137,9 +137,10 @@ def a_week_to_scale(minutes: int, failing: float) -> None:
     with tempfile.TemporaryDirectory() as name, open_sqlite(Path(name, SQLITE_FILE)) as store:
         recorder, sweeper = Recorder(store), Sweeper(store, limits, [], threading.Event())
         for second in range(minutes * 60):
-            # The provider fails ten times as often for a tenth of the time.
-            share = failing * (5.5 if second // (minutes * 6) == 7 else 0.5)
-            for record, spans in a_second(chance, start + second, share):
+            # Half of the failures are one model's, in an incident that lasts a fifth of the time.
+            is_bad = second // (minutes * 12) == 3
+            incident = failing / 2 * 5 * _MODELS if is_bad else 0
+            for record, spans in a_second(chance, start + second, failing / 2, incident):
                 failures += bool(record.code)
                 _queue(recorder, record, spans)
             recorder.write_waiting()

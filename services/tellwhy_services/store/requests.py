@@ -17,7 +17,6 @@ from tellwhy_services.store.schema import failed_calls, requests
 from tellwhy_services.store.tally import Change, count_changes
 from tellwhy_services.store.writes import insert_new, insert_new_ids
 
-HISTORY_AFTER_S = 3600
 # A success from the future would clear every failure until then.
 _MAX_CLOCK_LEAD_S = 60
 _LAG_WINDOW_S, _LAG_SAMPLE, _MAX_LAGGING_SERVICES = 300, 5000, 20

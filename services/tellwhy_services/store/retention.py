@@ -128,23 +128,30 @@ class Sweeper:
         self._give_space_back(down_to=0)
 
     def remove_excess(self, now: float) -> None:
+        # Thinning leaves SQLite's pages partly empty, which only the next measurement shows.
+        while self._remove_measured_excess(now) and self._store.path and not self._stop.is_set():
+            pass
+        self._give_space_back(down_to=self._limits.max_size)
+
+    def _remove_measured_excess(self, now: float) -> bool:
+        """Whether it removed anything."""
         limit, sets = self._limits.max_size, row_sets(self._sink_names, now)
         with self._store.read(patient=True) as db:
             before = read_pressure(db)
             on_disk = bytes_on_disk(db)
             if on_disk <= limit * _HIGH_WATER and not before.over_size:
-                return
+                return False
             began = time.monotonic()
             used = measure(db, sets, on_disk)
             self._size_due = began + min((time.monotonic() - began) * _REST_PER_SAMPLING_S, 120)
             fixed = on_disk - used.total() if self._store.path else _fixed_in_postgres(db, sets)
-        room = max(limit - fixed, limit * _LEAST_ROOM)
+        room, freed = max(limit - fixed, limit * _LEAST_ROOM), 0
         if used.total() > room - limit * (1 - _HIGH_WATER):
             excess = used.total() - (room - limit * (1 - _LOW_WATER))
             # Within a tier, whichever of the gateway and the other services has more goes first.
             for group in sorted(used, key=lambda group: (group[0], -used[group])):
-                spare = min(excess, used[group] - limit * _TIER_FLOOR)
-                excess -= self._thin([one for one in sets if one[:2] == group], spare)
+                spare = min(excess - freed, used[group] - limit * _TIER_FLOOR)
+                freed += self._thin([one for one in sets if one[:2] == group], spare)
         if (is_over := fixed > limit * (1 - _LEAST_ROOM) and on_disk > limit) != before.over_size:
             self._note(over_size=is_over)
         if is_over:
@@ -153,7 +160,7 @@ class Sweeper:
                 "and the owners of stored responses are never removed early. Raise the limit, and "
                 "see `tellwhy sinks`."
             )
-        self._give_space_back(down_to=limit)
+        return freed > 0
 
     def _thin(self, sets: Sequence[RowSet], enough: float) -> int:
         group = tier, _ = sets[0][:2]

@@ -122,6 +122,26 @@ def test_size_thins_the_oldest_successes_and_keeps_every_failure_and_count(store
     assert pressure(store) == Pressure()
 
 
+def test_one_sweep_reaches_the_size_though_kept_failures_leave_pages_partly_empty(
+    sqlite_store, warnings
+):
+    start = time.time() - DAY
+    records = [
+        RequestRecord(
+            str(uuid.uuid4()), start + n, detail="x" * 300, code=None if n % 20 else "bad_request"
+        )
+        for n in range(30_000)
+    ]
+    with sqlite_store.write() as db:
+        add_requests(db, records)
+
+    sweeper(sqlite_store, max_size="3MB").remove_excess(time.time())
+
+    assert {one.id for one in records if one.code} < set(kept(sqlite_store))
+    with sqlite_store.read() as db:
+        assert (usage.bytes_on_disk(db) < 3 * MB, warnings) == (True, [])
+
+
 def test_failures_lose_their_spans_before_any_is_removed(sqlite_store, warnings):
     recorder, now = Recorder(sqlite_store), time.time()
     for n, record in enumerate(fill(sqlite_store, "failure", 2000, DAY, code="bad_request"), 1):
