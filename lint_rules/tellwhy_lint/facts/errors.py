@@ -52,7 +52,7 @@ def is_exception(source: Source, value: ir.Value) -> bool:
         case ir.Caught(types):
             return not types or any(source.name(each) != _CLASSIFIED for each in types)
         case ir.Parameter(name, position, annotation, function):
-            if annotation not in _UNTYPED:
+            if annotation not in _UNTYPED and name != "exc":
                 return bool(_ERROR_TYPE.search(annotation))
             if (function.id, position) in source.facts(_error_parameters):
                 return True

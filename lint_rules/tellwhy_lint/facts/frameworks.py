@@ -112,7 +112,10 @@ def response_of(source: Source, call: ir.Call, *, is_raised: bool = False) -> Re
         if not source.has_text(b"502"):
             statuses = [each for each in statuses if _is_named_like_a_status(each)]
         is_method = chain_of(call)[0] in ("self", "this") and not name[:1].isupper()
-        return Response(call.node, statuses if is_method else [call.callee, *statuses])
+        # A class's own status is only a default, and an error is reported where it was made.
+        is_given = any(snake(key) in STATUS_KEYS - {"code"} for key, _ in call.keywords)
+        statuses = [v for v in statuses if last_word(name_of(v)) not in ("error", "err", "exc")]
+        return Response(call.node, statuses if is_method or is_given else [call.callee, *statuses])
     return None
 
 

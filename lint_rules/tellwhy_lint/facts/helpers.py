@@ -118,8 +118,8 @@ def _helper(source: Source, scope: Scope, own: list[Response], *, responds: bool
 
 
 def _words_the_error(source: Source, scope: Scope, bodies: list[Value]) -> bool:
-    """Whether its caller says what went wrong: with an exception, or with the error's own words."""
-    if takes_an_exception(source, scope):
+    """Whether it is named for its job, or is told what went wrong by its caller."""
+    if takes_an_exception(source, scope) or snake(scope.name).endswith("_response"):
         return True
     fields = [
         field

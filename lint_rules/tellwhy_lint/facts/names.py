@@ -6,7 +6,6 @@ from functools import lru_cache
 from tellwhy_lint.syntax.values import Call, Imported, Member, Name, Parameter, Value
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_NAMED = (Name, Member, Parameter)
 
 
 @lru_cache(maxsize=50_000)
@@ -30,7 +29,7 @@ def name_of(value: Value) -> str:
     """The last name in an expression as it is written: `c` for `a.b.c` and for `a.b.c()`."""
     while isinstance(value, Call):
         value = value.callee
-    if isinstance(value, _NAMED):
+    if isinstance(value, Name | Member | Parameter):
         return value.name
     if isinstance(value, Imported):
         return value.path[-1] if value.path else value.module.rpartition(".")[2]

@@ -267,6 +267,8 @@ _FAILURES_HANDLED = re.compile(
 _RAW_REQUEST = re.compile(
     r"\.(?:get|post|put|request|send|stream)\(|[fF]etch|axios|: [\w.]*Response"
 )
+# A route that tries out a connection or a key is there to show why that failed.
+_TRIAL = re.compile(r"(?i)(?<![a-z])(?:test|verify|validate|probe|diagnos)|(?-i:[a-z]Test)")
 _LOOK_BACK = 8000
 
 
@@ -288,6 +290,16 @@ def reports_failure(source: Source, response: Response) -> bool:
     before = source.reader.source[start:end].decode(errors="ignore")
     passes_on = any(snake(n) in STATUS_KEYS and n in text for n in map(name_of, response.statuses))
     return passes_on and bool(_RAW_REQUEST.search(before)) and not _FAILURES_HANDLED.search(before)
+
+
+def is_a_trial(source: Source, response: Response) -> bool:
+    scope = list(source.scopes.around(response.node).chain())[-2:][0]
+    route = scope.node.parent if scope.node.parent != source.root else None
+    title = source.reader.text(route)[:120].partition("\n")[0]
+    is_named = _TRIAL.search(f"{scope.name} {title} {source.path[-30:]}")
+    return (
+        bool(is_named) and not response.is_error and max([0, *status_codes(source, response)]) < 500
+    )
 
 
 def status_codes(source: Source, response: Response) -> set[int]:

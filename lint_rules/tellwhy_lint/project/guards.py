@@ -19,12 +19,10 @@ def dead_guards(files: Files, settings: Settings, checked: list[str]) -> Iterato
     wanted = (lambda path: True) if settings.custom_rules else language_of
     paths = [*checked, *files.walk(settings.root, wanted)]
     sources = list(filter(language_of, paths))
-    guards = [(b.guarded, sources, "This boundary's `from`") for b in settings.boundaries]
+    guards = [(r.paths, paths, f"{r.description.code}'s `paths`") for r in settings.custom_rules]
+    guards += [(b.guarded, sources, "This boundary's `from`") for b in settings.boundaries]
     guards += [(b.forbidden, sources, "This boundary's `forbid`") for b in settings.boundaries]
-    guards += [(r.paths, paths, f"{r.description.code}'s `paths`") for r in settings.custom_rules]
-    for layers in settings.layers:
-        guards += [(layers.package, sources, "The layers' `package`")]
-        guards += [(layer, sources, "The layers' `order`") for layer in layers.order]
+    guards += [(g, sources, "This layer") for s in settings.layers for g in (s.package, *s.order)]
     for globs, candidates, owner in guards:
         for pattern in _dead_patterns(globs, candidates):
             message = f"{owner} has `{pattern}`, which matches no file that is checked."

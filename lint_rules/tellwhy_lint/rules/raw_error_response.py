@@ -8,7 +8,7 @@ from tellwhy_lint.facts.errors import app_error_handlers, takes_an_exception
 from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import Response
 from tellwhy_lint.facts.names import snake, vocabulary
-from tellwhy_lint.facts.responses import responses, status_codes
+from tellwhy_lint.facts.responses import is_a_trial, responses, status_codes
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
@@ -40,7 +40,8 @@ def check(source: Source) -> Iterator[ConstantUse]:
         is_model = any(isinstance(each, Call) and is_construction(each) for each in response.bodies)
         is_only_an_error = "error" in keys and keys <= _ERROR_KEYS and not is_model
         if "jsonrpc" not in keys and (is_only_an_error or _may_fail(source, response)):
-            yield from (ConstantUse(response.node, each) for each in shapes)
+            if status_codes(source, response) - {200} or not is_a_trial(source, response):
+                yield from (ConstantUse(response.node, each) for each in shapes)
 
 
 def _is_in_the_helper(source: Source, response: Response) -> bool:

@@ -212,7 +212,7 @@ def _is_clean(source: Source, value: ir.Value, kind: str) -> bool:
             return True
         case ir.Literal(str(text)):
             return kind == HEADERS or len(text) < 8 or _NO_SECRET.search(text) is not None
-        case ir.Literal():
+        case ir.Literal() | ir.Imported(_, ()):  # A module, such as `jwt`.
             return True
         case ir.Call():
             name = name_of(value)

@@ -22,7 +22,7 @@ from tellwhy_lint.facts.names import (
     snake,
     vocabulary,
 )
-from tellwhy_lint.facts.responses import reports_failure, responses, status_codes
+from tellwhy_lint.facts.responses import is_a_trial, reports_failure, responses, status_codes
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax.control_flow import ancestors, conditions, within
@@ -40,8 +40,6 @@ _NAMED_BODY = re.compile(r"(raw_)?(upstream|provider)_(error_|response_)?(body|t
 _WORDING = vocabulary("error errors message msg detail details description reason body data text")
 # Fields of a body that say what kind it is, not what the upstream wrote.
 _LABELS = vocabulary("id code status type name length count")
-# A route that tries out a connection or a key is there to show why that failed.
-_TRIAL = re.compile(r"(?i)(?<![a-z])(?:test|verify|validate|probe|diagnos)|(?-i:[a-z]Test)")
 # What the runtime raises, or what a handler gets that names no class ("").
 _ANY_ERROR = re.compile(r"|any|unknown|Any|object|(?:Base)?Exception|(?:OS|IO)?Error")
 # Libraries whose errors quote another server, its address or a query.
@@ -53,7 +51,7 @@ _ABOUT_AN_UPSTREAM = re.compile(r"Upstream|Provider|API|HTTPStatus|Integrity|Ope
 _PARSING = vocabulary("parse loads json validate validator schema decode body")
 _MODES = vocabulary("dev development prod production debug")
 _ABOUT_THE_INPUT = re.compile("BadRequest|Invalid|Valid|ContextWindow")
-_INSTANCE_TEST = re.compile(r"(?<![!(]\()(?:isinstance\((\w+), |\b([\w$]+) instanceof )([\w.]+)")
+_INSTANCE_TEST = re.compile(r"(?<![!(]\()(?:isinstance\((\w+), \(?|\b([\w$]+) instanceof )([\w.]+)")
 
 
 def check(source: Source) -> Iterator[Violation]:
@@ -61,7 +59,7 @@ def check(source: Source) -> Iterator[Violation]:
         if (
             response.bodies
             and (leak := _leak(source, response))
-            and not _is_a_trial(source, response)
+            and not is_a_trial(source, response)
         ):
             yield Violation(response.node, f"{leak} is put into this response.")
 
@@ -109,16 +107,6 @@ def _is_transparent(source: Source, response: Response) -> bool:
 
 def _is_whole(source: Source, value: Value) -> bool:
     return isinstance(value, Name) and any(is_exception(source, v) for v in source.flow.step(value))
-
-
-def _is_a_trial(source: Source, response: Response) -> bool:
-    scope = list(source.scopes.around(response.node).chain())[-2:][0]
-    route = scope.node.parent if scope.node.parent != source.root else None
-    title = source.reader.text(route)[:120].partition("\n")[0]
-    is_named = _TRIAL.search(f"{scope.name} {title} {source.path[-30:]}")
-    return (
-        bool(is_named) and not response.is_error and max([0, *status_codes(source, response)]) < 500
-    )
 
 
 def _is_meant_for_the_caller(source: Source, response: Response, values: list[Value]) -> bool:
