@@ -12,16 +12,15 @@ from opentelemetry.trace import StatusCode
 from tellwhy import Diagnosis, Failure, Reason, scrub
 from tellwhy._internal import Call, Completion, Evidence, Verdict, attributes, upstream_request_id
 from tellwhy_services.gateway.relay import AdmittedRequest, Observer, Relay
+from tellwhy_services.gateway.sockets import SocketWatch
 from tellwhy_services.gateway.tracer import start_client_span
 from tellwhy_services.gateway.upstream import (
     CONNECT_ERRORS,
     TRANSPORT_ERRORS,
     Sessions,
-    SocketUse,
     Upstream,
     diagnose_aiohttp,
     forget_frames,
-    socket_use,
 )
 
 
@@ -153,13 +152,15 @@ class ProxyCall:
             forwarded=admitted.is_forwarded,
             trace_headers=headers,
         )
-        socket_use.set(used := SocketUse())
-        try:
-            response = await send(sessions.pooled)
-        except aiohttp.ClientConnectionError as error:
-            if isinstance(error, CONNECT_ERRORS) or not used.was_already_dead():
-                raise
-            forget_frames(error)
+        response = None
+        with SocketWatch() as watch:
+            try:
+                response = await send(sessions.pooled)
+            except aiohttp.ClientConnectionError as error:
+                if not watch.was_already_dead(error):
+                    raise
+                forget_frames(error)
+        if response is None:
             self._span.set_attribute("http.request.resend_count", len(admitted.context.calls) + 1)
             response = await send(sessions.fresh)
         self.status = response.status

@@ -54,7 +54,7 @@ def merge(lists: Sequence[tuple[ConnectionSection, Sequence[Page]]]) -> Page:
             if not _GLOB.search(name):
                 made_up = {"id": name, "object": "model", "created": 0, "owned_by": ""}
                 merged["data"].setdefault(name, made_up)
-    ids = list(merged["data"]) or [None]
+    ids: list[str | None] = [*merged["data"]] or [None]
     paging = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return {
         "object": "list",

@@ -4,13 +4,10 @@ import base64
 import hashlib
 import itertools
 import re
-import socket
-import time
 import urllib.request
 from collections.abc import Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Self
 
 import aiohttp
 from loguru import logger
@@ -22,9 +19,10 @@ from tellwhy._internal import diagnose_transport
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.headers import headers_up
 from tellwhy_services.gateway.request import ClientRequest
+from tellwhy_services.gateway.sockets import Connector
 from tellwhy_services.internals import aiohttp_client
 from tellwhy_services.keys import key_from_env, value_from_env
-from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_REDIRECTS, redirect_target
+from tellwhy_services.network import MAX_REDIRECTS, redirect_target
 from tellwhy_services.settings.base import is_loopback
 from tellwhy_services.settings.gateway import ConnectionSection
 
@@ -41,8 +39,6 @@ _CONNECT_TIMEOUT_S = 10
 _MAX_HEADER_BYTES = 128 << 10
 _MAX_HEADERS = 1024
 _SECRET_PARAMETER = re.compile("key|token|secret|sig|pass|auth|code", re.IGNORECASE)
-# A peer that closed an idle socket answers our bytes within one round trip, and this much more.
-DEAD_SOCKET_MARGIN_S = 0.1
 
 
 class Upstream:
@@ -164,43 +160,6 @@ class Sessions:
         await self.fresh.close()
 
 
-@dataclass(slots=True)
-class SocketUse:
-    """Of the socket that the current task's latest request went out on."""
-
-    is_new: bool = False
-    ready_at: float = 0.0
-    # The host's quickest handshake, which is at least one round trip.
-    round_trip_s: float = 0.0
-
-    def was_already_dead(self) -> bool:
-        """Whether a loss of it just now came too soon for the upstream to have begun any work."""
-        limit_s = self.round_trip_s + DEAD_SOCKET_MARGIN_S
-        return not self.is_new and time.monotonic() - self.ready_at < limit_s
-
-
-socket_use: ContextVar[SocketUse | None] = ContextVar("tellwhy.socket_use", default=None)
-
-
-class Connector(aiohttp.TCPConnector):
-    """Fills in `socket_use`."""
-
-    def __init__(self, *, force_close: bool = False) -> None:
-        # The gateway's own capacity is the limit. A smaller pool would queue streams unseen.
-        super().__init__(limit=0, force_close=force_close, socket_factory=_socket)
-        self._handshakes_s: dict[str, float] = {}
-
-    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Any:
-        use, began = socket_use.get() or SocketUse(), time.monotonic()
-        connection = await super().connect(req, *args, **kwargs)
-        use.ready_at, host = time.monotonic(), req.url.raw_authority
-        if use.is_new:
-            took_s = use.ready_at - began
-            self._handshakes_s[host] = min(took_s, self._handshakes_s.get(host, took_s))
-        use.round_trip_s = self._handshakes_s.get(host, 0)
-        return connection
-
-
 def open_session(connector: Connector | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=connector or Connector(),
@@ -249,15 +208,6 @@ def forget_frames(error: BaseException) -> None:
     for link in chain:
         link.__traceback__ = None
         chain += (one for one in (link.__cause__, link.__context__) if one and one not in chain)
-
-
-def _socket(address: tuple[Any, ...]) -> socket.socket:
-    if use := socket_use.get():
-        use.is_new = True
-    made = socket.socket(*address[:3])
-    for option in KEEP_ALIVE_OPTIONS:
-        made.setsockopt(*option)
-    return made
 
 
 def _secret_headers(section: ConnectionSection) -> dict[str, str]:

@@ -41,7 +41,7 @@ class Clock:
 class LiveGateway(Calls):
     """`key` is that of an active account on the shared upstream key."""
 
-    def __init__(self, path, clock, **options):
+    def __init__(self, path, clock, run, **options):
         self.settings, self.clock = load_settings(path), clock
         self.store = open_store(self.settings)
         self.recorder = recorder = Recorder(self.store)
@@ -57,7 +57,7 @@ class LiveGateway(Calls):
         listener = listen("gateway", limits.listen, limits.client_timeout_s)
         self.server = HttpServer("gateway", self.gateway.app, listener, limits)
         self.url, self.http = self.server.url, httpx2.Client(trust_env=False, timeout=60)
-        self.thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
+        self.thread = threading.Thread(target=lambda: run(self._run()), daemon=True)
         self.thread.start()
 
     async def _run(self):
@@ -134,9 +134,9 @@ def start(tmp_path, upstream, monkeypatch):
     # The test's own calls are not the gateway's spans.
     with suppress_http_instrumentation(), ExitStack() as stack:
 
-        def start(connections=None, keep_alive_s=15, **toml):
+        def start(connections=None, keep_alive_s=15, run=asyncio.run, **toml):
             path.write_text(config(connections or connection("main", upstream.url), **toml))
-            live = LiveGateway(path, clock, keep_alive_s=keep_alive_s)
+            live = LiveGateway(path, clock, run, keep_alive_s=keep_alive_s)
             stack.callback(live.stop)
             return live
 

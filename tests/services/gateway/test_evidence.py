@@ -1,7 +1,5 @@
 """What the gateway concludes from several calls, which no single error can tell it."""
 
-import time
-
 import pytest
 
 from tellwhy.testing import Reply
@@ -196,28 +194,6 @@ def test_a_request_that_no_upstream_took_goes_to_the_next_connection(start, spar
     assert (served.outcome, served.output_tokens) == ("served", 3)
     # No request can cause that, so it holds for everyone at once.
     assert len(gateway.calls(gateway.chat(*gateway.keys(1)))) == 1
-
-
-def test_a_pooled_socket_that_is_closed_as_we_use_it_cools_nothing(gateway, upstream, monkeypatch):
-    monkeypatch.setattr("tellwhy_services.gateway.upstream.DEAD_SOCKET_MARGIN_S", 30)
-    closed = Reply(None, ending="cut")
-    upstream.script(Reply.completion(), closed, Reply.completion(), closed)
-
-    assert [gateway.chat(gateway.key).status_code for _ in range(2)] == [200, 200]
-    assert (len(upstream.requests), gateway.troubles()) == (3, [])
-    # A new socket was not stale, so that upstream may have taken the request.
-    assert (gateway.chat(gateway.key).status_code, len(upstream.requests)) == (503, 4)
-
-
-def test_a_request_that_the_upstream_worked_on_is_not_sent_again(gateway, upstream):
-    def work_and_drop(_):
-        time.sleep(0.5)
-        return Reply(None, ending="cut")
-
-    upstream.script(Reply.completion(), work_and_drop, Reply.completion())
-
-    assert [gateway.chat(gateway.key).status_code for _ in range(2)] == [200, 503]
-    assert len(upstream.requests) == 2
 
 
 def test_a_later_429_does_not_shut_out_who_was_told_first(gateway, upstream):
