@@ -24,7 +24,6 @@ from tellwhy._internal import (
     refusal,
     scrubbed_excerpt,
 )
-from tellwhy_services.gateway import credentials
 from tellwhy_services.gateway.body import read_body
 from tellwhy_services.gateway.callers import (
     Identity,
@@ -33,6 +32,7 @@ from tellwhy_services.gateway.callers import (
     unusable_keys,
 )
 from tellwhy_services.gateway.capacity import Capacity, Reservation
+from tellwhy_services.gateway.credentials import KeyHeaders, move_key_out_of_query
 from tellwhy_services.gateway.downstream import Downstream
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
@@ -62,6 +62,8 @@ class _Generation:
         self.settings = settings
         self.proxy = proxy
         self.routes = Routes(settings.connections)
+        named = (one.key_header for one in settings.connections if one.key_header)
+        self.key_headers = KeyHeaders(next(named, None))
         self.rules = settings.diagnosis.as_rules()
         self.requests = 0
         self.replaced = asyncio.Event()
@@ -98,7 +100,8 @@ class Gateway:
             return _decline_websocket(scope, receive, send)
         if not scope["path"].startswith("/v1/"):
             scope["path"] = with_version(scope["method"], scope["path"])
-            credentials.move_key_out_of_query(scope)
+        if scope["query_string"]:
+            move_key_out_of_query(scope)
         return self._app(scope, receive, send)
 
     @contextlib.asynccontextmanager
@@ -218,7 +221,7 @@ class Gateway:
     ) -> tuple[ClientRequest, str | None, Identity, Reservation]:
         """The route, the key, the subscription, the rate limit, and then the gateway's capacity."""
         context: Work = scope["tellwhy.request"]
-        secrets = credentials.presented_keys(scope["headers"])
+        secrets = generation.key_headers.presented_keys(scope["headers"])
         try:
             route, named_id = generation.routes.find(scope["method"], scope["path"])
             if not route:
@@ -242,7 +245,7 @@ class Gateway:
         headers = scope["headers"]
         if identity.is_forwarded:
             judged = next(one for one in secrets if hash_key(one) == identity.key_hash)
-            headers = credentials.with_only(judged, headers)
+            headers = generation.key_headers.with_only(judged, headers)
         path = scope["path"].removeprefix("/v1/")
         if named_id or route.protocol is OTHER:
             path = quote(path, safe="/:@=+,", errors="replace")

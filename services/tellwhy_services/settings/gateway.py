@@ -58,6 +58,14 @@ def _origin(value: str) -> str:
     return origin
 
 
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        raise ValueError("a header's name is one word of letters, digits and dashes")
+    if name.lower() in _FRAMING_HEADERS:
+        raise ValueError(f"the gateway sets {name} itself. Leave it out")
+    return name.lower()
+
+
 Link = Annotated[str, AfterValidator(_link)]
 
 
@@ -93,6 +101,7 @@ class ConnectionSection(Section):
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
     headers_env: dict[str, VariableName] = Field(default_factory=dict)
     forward_keys: bool = False
+    key_header: str | None = None
     router: bool = False
     shared_ids: tuple[str, ...] = ()
 
@@ -121,10 +130,7 @@ class ConnectionSection(Section):
     @classmethod
     def _sendable(cls, headers: dict[str, str], info: ValidationInfo) -> dict[str, str]:
         for name, value in headers.items():
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-                raise ValueError("a header's name is one word of letters, digits and dashes")
-            if name.lower() in _FRAMING_HEADERS:
-                raise ValueError(f"the gateway sets {name} itself. Leave it out")
+            _header_name(name)
             if not (value.isascii() and value.isprintable()):
                 raise ValueError(f"the value of {name} must be one line of ASCII")
             if info.field_name == "headers" and _SECRET_HEADER.search(name):
@@ -133,6 +139,13 @@ class ConnectionSection(Section):
                     f'Write headers_env = {{ "{name}" = "MY_VARIABLE" }}'
                 )
         return {name.lower(): value for name, value in headers.items()}
+
+    @field_validator("key_header")
+    @classmethod
+    def _of_forwarded_keys(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name and not info.data.get("forward_keys"):
+            raise ValueError("it names where callers put a forwarded key, so it needs forward_keys")
+        return name and _header_name(name)
 
     def speaks(self, protocol: Protocol) -> bool:
         return protocol.name in self.protocols or not protocol.is_optional

@@ -28,7 +28,8 @@ def relayed(status, kind, words):
 @pytest.fixture
 def front(start, upstream, spare):
     theirs = f'[[connections]]\nname = "main"\nbase_url = "{upstream.url}"\n'
-    return start(f"{theirs}forward_keys = true\nrouter = true\n{connection('spare', spare.url)}")
+    theirs += 'forward_keys = true\nrouter = true\nkey_header = "X-Acme-Key"\n'
+    return start(theirs + connection("spare", spare.url))
 
 
 def forwarded_accounts(gateway):
@@ -73,6 +74,8 @@ SPELLINGS = [
     {"api-key": "{}", "x-api-key": "a-decoy"},
     {"x-api-key": "{}", "api-key": "a-decoy", "authorization": "Bearer a-sign-in-token"},
     {"x-goog-api-key": "{}"},
+    {"x-acme-key": "Bearer {}", "authorization": "Bearer not-used"},
+    {"authorization": "Bearer {}", "x-a-key-header-that-we-were-not-told-of": "Bearer a-decoy"},
     {"ocp-apim-subscription-key": "{}", "litellm_user_api_key": "a-decoy"},
 ]
 
@@ -95,7 +98,8 @@ def test_a_key_is_one_caller_however_it_is_spelled_and_goes_upstream_alone(front
     Accounts(front.store, front.settings).change(account.id, status=Status.CANCELLED)
     eventually(lambda: statuses() == {402})
     assert front.chat(f"{THEIRS[:5]}Bearer {THEIRS[5:]}").status_code == 401
-    assert front.ask("POST", f"/gemini/v1/a:b?%6Bey={THEIRS}", "a-decoy").status_code == 402
+    for path in ("/gemini/v1/a:b", "/v1/a:generateContent"):
+        assert front.ask("POST", f"{path}?%6Bey={THEIRS}", "a-decoy").status_code == 402
     assert forwarded_accounts(front) == []
 
 
