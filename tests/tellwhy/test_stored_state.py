@@ -61,7 +61,7 @@ def test_no_id_in_a_request_goes_unseen(path):
     ]
 
     found = [(place, read(path, json.dumps(value).encode()).references) for place, value in named]
-    unseen = {place for place, one in found if "ID" not in (*one.ids, *one.labels)}
+    unseen = {place for place, one in found if "ID" not in (*one.ids, *one.bare_items, *one.labels)}
 
     assert len(named) >= 3
     assert unseen == set()

@@ -80,7 +80,7 @@ def for_follow_up(access: Access, request: ClientRequest, owners: Mapping[str, O
                 why = "the account did not make it through us, and shared_ids does not list it"
                 raise unknown_id(references, stored_id, why)
     # Repeated content stays where it was made, unless the caller has turned to another model.
-    repeated = [references.encrypted or "", *reversed(references.labels)]
+    repeated = [references.encrypted or "", *references.bare_items[::-1], *references.labels[::-1]]
     if maker := next((owners[one].connection for one in repeated if one in owners), None):
         usable = [one for one in usable if one.name == maker] or usable
     elif references.encrypted:

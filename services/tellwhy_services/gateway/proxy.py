@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
-from tellwhy import Cause, Diagnosis, Failure, Reason, Scope, set_account
+from tellwhy import Cause, Code, Diagnosis, Failure, Reason, Scope, set_account
 from tellwhy._internal import (
     Completion,
     Evidence,
@@ -25,7 +25,7 @@ from tellwhy_services.gateway.candidates import Access
 from tellwhy_services.gateway.circuit_breaker import CircuitBreaker, Routing
 from tellwhy_services.gateway.cooldown import FailedCall, standing_diagnosis
 from tellwhy_services.gateway.history import History
-from tellwhy_services.gateway.ownership import Ownership
+from tellwhy_services.gateway.ownership import Ownership, store_unavailable
 from tellwhy_services.gateway.relay import AdmittedRequest
 from tellwhy_services.gateway.upstream import Sessions, Upstream
 from tellwhy_services.settings import Settings
@@ -98,14 +98,21 @@ class Proxy:
         has_backup = len(usable.upstreams) > 1
         # The upstream that knows a forwarded key also knows what that key has stored.
         account = None if identity.is_forwarded else identity.account
+        needs_maker, was_read = bool(references.encrypted) and has_backup, True
         if account and (
-            references.ids or references.labels or (references.encrypted and has_backup)
+            references.ids or references.bare_items or references.labels or needs_maker
         ):
-            owners = await self.ownership.look_up(account.id, references)
+            owners, was_read = await self.ownership.look_up(account.id, references)
             usable = candidates.for_follow_up(access, request, owners)
         admitted.own_key = usable.own_key
         context.own_key = bool(usable.own_key) or identity.is_forwarded
-        await _Attempts(self, admitted, identity, usable.upstreams, has_backup).run()
+        try:
+            await _Attempts(self, admitted, identity, usable.upstreams, has_backup).run()
+        except Failure as failure:
+            if needs_maker and not was_read and failure.code is Code.BAD_REQUEST:
+                # The connection was a guess, and another one may be able to decrypt the request.
+                raise store_unavailable() from None
+            raise
 
     async def models_for(
         self, admitted: AdmittedRequest, identity: Identity, wanted: str | None = None

@@ -111,7 +111,7 @@ class Messages(Protocol):
         stores = bool(fields.thread or fields.diagnostics)
         # On this code the SDK replays the conversation as a new thread.
         lost = {one: {"error_code": "thread_not_found"} for one in thread}
-        return References([*thread, *found.ids], compared, found.last_digest(), stores, lost)
+        return References([*thread, *found.ids], compared, (), found.last_digest(), stores, lost)
 
     def error_details(self, error: Document) -> Document | None:
         details = part(part(error, "error"), "details")

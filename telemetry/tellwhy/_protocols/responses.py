@@ -31,8 +31,13 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.cancelled
 # These say why there is no output.
 _EXPLAINED = ("queued", "in_progress", "incomplete", "cancelled")
 _NOT_OUTPUT = ("id", "type", "role", "status", "phase")
-# An item's id of any other form may be a caller's or a model's own choice, and so not unique.
-_GENERATED_ITEM_ID = re.compile(r"(?:msg|rs|fco?|ctco?)_\w{20,}", re.ASCII)
+# An input item of these types holds all of itself. Of others, the provider may load the rest by id.
+_WHOLE_ITEMS = (
+    *(None, "message", "function_call", "function_call_output"),
+    *("custom_tool_call", "custom_tool_call_output"),
+)
+# An id of any other form may be a counter, or a model's own choice, such as `msg_0` or `call_0`.
+_GENERATED_ITEM_ID = re.compile(r"(?:msg|rs|fco?|ctco?)_[\w-]{20,}", re.ASCII)
 
 
 class _Delta(RoutineEvent, gc=False, kw_only=True):
@@ -147,17 +152,19 @@ class Responses(Protocol):
     def references(self, fields: _Request, found: Found) -> References:
         cache = fields.prompt_cache_options
         responses = (fields.previous_response_id, cache.comparison_response_id if cache else None)
-        ids, labels = [*filter(None, responses), *found.ids], []
+        stores = fields.store != Raw(b"false") or not is_unset(fields.background)
+        ids, bare_items, labels = [*filter(None, responses), *found.ids], [], []
         for item in fields.input if isinstance(fields.input, list) else [fields.input]:
             if not (isinstance(item, _InputItem) and item.id):
                 continue
             if item.type == "item_reference" or not (item.type or len(item.role)):
                 ids.append(item.id)
-            # Bridges label a tool call with the model's own id for it, such as `call_0`.
-            elif not len(item.call_id) or _GENERATED_ITEM_ID.fullmatch(item.id):
+            elif not (item.type in _WHOLE_ITEMS or item.encrypted_content or item.content):
+                bare_items.append(item.id)
+            # A short id may have been given to many, and only a stored answer says to whom.
+            elif _GENERATED_ITEM_ID.fullmatch(item.id) or (stores and not len(item.call_id)):
                 labels.append(item.id)
-        stores = fields.store != Raw(b"false") or not is_unset(fields.background)
-        return References(ids, labels, found.last_digest(), stores)
+        return References(ids, bare_items, labels, found.last_digest(), stores)
 
     def needs_model(self, route: Route, fields: _Request) -> bool:
         # A stored prompt has a model of its own.

@@ -23,7 +23,9 @@ class References(NamedTuple):
 
     # The provider looks these up.
     ids: Sequence[str] = ()
-    # These label content that the request repeats, and the caller may have made them up.
+    # The provider may look these up too, but the caller may also have made them up.
+    bare_items: Sequence[str] = ()
+    # These only label content that the request repeats in full.
     labels: Sequence[str] = ()
     # The digest of the last encrypted content, which only the provider that made it can read.
     encrypted: str | None = None

@@ -20,6 +20,11 @@ def store_one(gateway, stream=False):
     return list(sdk.responses.create(**asked, stream=True))[-1].response
 
 
+def rename(gateway, table, new_name):
+    with gateway.store.write() as db:
+        db.execute(text(f"ALTER TABLE {table} RENAME TO {new_name}"))
+
+
 def ways_to_name(response):
     item = response.output[0].id
     yield "GET", f"/v1/responses/{response.id}?include[]=x", None
@@ -199,6 +204,12 @@ def test_encrypted_reasoning_stays_where_it_can_be_read(pair, upstream, spare, s
     pair.clock.advance(200)
     assert [turn("of spare"), turn()] == [("spare", None), ("main", None)]
 
+    # Without the store the first connection is a guess, so its refusal must not end the session.
+    upstream.script(Reply.json(400, {"error": {"code": "invalid_encrypted_content"}}))
+    assert turn("never seen") == ("main", "false")
+    rename(pair, "stored_responses", "away")
+    assert turn("of spare") == ("main", "true")
+
 
 @pytest.mark.parametrize(
     ("status", "details"),
@@ -246,6 +257,27 @@ def test_an_id_that_a_model_chose_for_its_tool_call_is_nobodys(gateway, upstream
         assert gateway.ask("POST", "/v1/responses", key, json=asked).status_code == 200
 
 
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_each_account_that_was_given_a_cached_answer_may_replay_it(gateway, upstream, is_saved):
+    cached = json.loads(Reply.completion(route="/v1/responses").body)
+    cached["output"].insert(0, {"type": "reasoning", "id": "rs_1", "summary": []})
+    upstream.script(Reply.json(200, cached))
+    first, second, stranger = gateway.keys(3)
+
+    def status(key, **asked):
+        return gateway.ask("POST", "/v1/responses", key, json={"model": "m"} | asked).status_code
+
+    if not is_saved:
+        rename(gateway, "stored_responses", "away")
+    assert [status(key, input="Hi.") for key in (first, second)] == [200, 200]
+    if not is_saved:
+        rename(gateway, "away", "stored_responses")
+
+    for item in cached["output"]:
+        assert [status(key, input=[item]) for key in (stranger, first, second)] == [400, 200, 200]
+    assert status(second, previous_response_id=cached["id"]) == 400
+
+
 def test_nothing_is_noted_of_a_response_that_is_not_stored(gateway):
     gateway.sdk().responses.create(model="m", input="Hi.", store=False)
 
@@ -253,18 +285,21 @@ def test_nothing_is_noted_of_a_response_that_is_not_stored(gateway):
 
 
 def test_a_paid_answer_outlives_a_store_that_is_away(gateway):
-    def rename(old, new):
-        with gateway.store.write() as db:
-            db.execute(text(f"ALTER TABLE {old} RENAME TO {new}"))
-
-    rename("stored_responses", "away")
+    rename(gateway, "stored_responses", "away")
     response = store_one(gateway)
     assert gateway.ask("GET", f"/v1/responses/{response.id}").status_code == 200
     assert gateway.ask("GET", "/v1/responses/resp_other").status_code == 503
-    history = {"model": "m", "store": False, "input": [{"id": "msg_other", "role": "assistant"}]}
-    assert gateway.ask("POST", "/v1/responses", json=history).status_code == 200
+    for item, status in [
+        ({"role": "assistant", "content": "Hi."}, 200),
+        ({"type": "reasoning", "encrypted_content": "abc"}, 200),
+        ({"type": "reasoning", "summary": []}, 503),
+        ({"type": "image_generation_call", "call_id": "a"}, 503),
+    ]:
+        for store in (True, False):
+            asked = {"model": "m", "store": store, "input": [item | {"id": f"rs_{'0' * 32}"}]}
+            assert gateway.ask("POST", "/v1/responses", json=asked).status_code == status, item
 
-    rename("away", "stored_responses")
+    rename(gateway, "away", "stored_responses")
     assert eventually(lambda: gateway.rows("stored_responses", id=response.id))
 
 
