@@ -77,7 +77,7 @@ def _on_calendar(text: str, now: float) -> _Parsed:
         zone = clock.tzinfo or UTC
         moment = datetime.combine(datetime.fromtimestamp(now, zone), clock, zone).timestamp()
         return _Parsed(moment - _DAY_S if moment > now else moment, "clock")
-    # As the reply to a customer has it.
+    # The form in a reply to a customer: "1 March 2026 at 09:30".
     if written := re.fullmatch(r"(\d\d? [A-Z]+ \d{4})(?: AT)?( .+)?", text):
         day = datetime.strptime(written[1], "%d %B %Y").replace(tzinfo=UTC)
         text = f"{day:%Y-%m-%d}{written[2] or ''}"

@@ -137,7 +137,7 @@ def print_requests(requests: Sequence[RequestSummary]) -> None:
 def _verdict(story: Story) -> list[tuple[str, object]]:
     again, guess = story.served_again_at, formatting.guess(story)
     return [
-        ("Customer saw", story.sentence),
+        ("Customer saw" if formatting.was_sentence_sent(story) else "Sentence", story.sentence),
         ("Status", formatting.statuses(story)),
         ("Waiting for", story.waited_for),
         ("Guessed cause" if guess else "True cause", formatting.true_cause(story)),

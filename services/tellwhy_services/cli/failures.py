@@ -44,7 +44,7 @@ def command(
     with open_store(load_settings(config_path())) as store:
         asked = Filter(since=start, until=end, **wanted)
         page = list_failures(store, asked, limit)
-        # With an upstream that hangs, nothing fails, and the empty list would be an all-clear.
+        # With an upstream that hangs, requests are cancelled, so an empty list would mislead.
         is_silent = not (page.total or asked.code)
         cancelled = is_silent and list_failures(store, replace(asked, code="cancelled"), 1).total
     if as_json:

@@ -78,7 +78,7 @@ class Day:
         self._settings, self._store, self._now = settings, store, now
         self._recorder = Recorder(store)
         self._catalogue = settings.wording()
-        self._chance = random.Random(0)
+        self._random = random.Random(0)
         self._at = now - hours * _HOUR_S
         self._customers = _customers()
         accounts = Accounts(store, settings)
@@ -108,7 +108,7 @@ class Day:
     def add_requests(self, until: float) -> None:
         while self._at < until:
             weights = [one.weight for one in self._customers]
-            (customer,) = self._chance.choices(self._customers, weights)
+            (customer,) = self._random.choices(self._customers, weights)
             record = self._request(customer)
             for span in _spans(record):
                 self._recorder.add_span(span)
@@ -119,7 +119,7 @@ class Day:
                 self._recorder.add_event(wire | {"time": iso(record.time)})
             ago = self._minutes_ago(self._at)
             per_minute = 3 + 27 * min(_BUSY_FROM / max(ago, 1), 1) ** 3
-            self._at += self._chance.expovariate(per_minute / 60)
+            self._at += self._random.expovariate(per_minute / 60)
         self._recorder.write_waiting()
 
     def _minutes_ago(self, moment: float) -> float:
@@ -127,7 +127,7 @@ class Day:
 
     def _request(self, customer: _Customer) -> RequestRecord:
         request_id, ago = str(uuid.uuid4()), self._minutes_ago(self._at)
-        model = self._chance.choice([MODEL, LARGE_MODEL, LARGE_MODEL])
+        model = self._random.choice([MODEL, LARGE_MODEL, LARGE_MODEL])
         failure: Failure | None
         if customer.unpaid and ago < customer.unpaid:
             unpaid = Evidence("admission", reason=GatewayReason.SUBSCRIPTION_PAST_DUE)
@@ -160,42 +160,42 @@ class Day:
         )
 
     def _call(self, customer: _Customer, model: str, ago: float) -> tuple[Call, Failure | None]:
-        chance, failure = self._chance, None
+        rng, failure = self._random, None
         if reply := self._error(customer, model, ago):
             diagnosis = diagnose(reply.status or 0, str(reply.body), reply.headers)
             key: Literal["own", "shared"] = "own" if customer.capped else "shared"
             failure = self._worded(Evidence("provider", diagnosis, reply.status, key))
-            took_s = chance.uniform(0.08, 0.3)
+            took_s = rng.uniform(0.08, 0.3)
             ended: dict[str, Any] = {"outcome": "failed", "status": reply.status}
             ended |= {"source": "response", "verdict": failure.verdict, "detail": failure.detail}
         else:
-            first_s = chance.lognormvariate(0, 0.3) * (0.9 if model == LARGE_MODEL else 0.4)
+            first_s = rng.lognormvariate(0, 0.3) * (0.9 if model == LARGE_MODEL else 0.4)
             if model == MODEL and _SLOW_UNTIL < ago < _SLOW_FROM:
                 first_s *= 25
-            took_s = first_s + chance.lognormvariate(0.5, 0.5)
+            took_s = first_s + rng.lognormvariate(0.5, 0.5)
             ended = {"status": 200, "first_output_s": first_s}
-            ended["input_tokens"] = chance.randint(40, 2900)
-            ended["output_tokens"] = chance.randint(9, 900)
+            ended["input_tokens"] = rng.randint(40, 2900)
+            ended["output_tokens"] = rng.randint(9, 900)
         ended |= {"connection": CONNECTION, "model": model, "operation": "chat", "stream": True}
         return Call(self._at - took_s, took_s, own_key=bool(customer.capped), **ended), failure
 
     def _error(self, customer: _Customer, model: str, ago: float) -> Reply | None:
-        chance, luck = self._chance, self._chance.random()
+        rng, draw = self._random, self._random.random()
         if customer.capped and ago < customer.capped:
             return Reply.capped_key()
         share = 0.45 if ago < _WORSE_FROM else 0.25 if ago < _OVERLOADED_FROM else 0
-        if model == LARGE_MODEL and luck < share:
+        if model == LARGE_MODEL and draw < share:
             if customer.gives_up:
                 customer.weight = 0
-            if luck < share / 5:
-                return Reply.error(500, f"Internal error on shard {chance.randint(10, 99)}.")
+            if draw < share / 5:
+                return Reply.error(500, f"Internal error on shard {rng.randint(10, 99)}.")
             return Reply.overloaded()
-        if luck > 0.996:
-            return Reply.throttled(chance.randint(2, 20))
-        if luck > 0.99:
+        if draw > 0.996:
+            return Reply.throttled(rng.randint(2, 20))
+        if draw > 0.99:
             return Reply.context_too_long()
-        if luck > 0.988:
-            return Reply.error(400, f"Lane {chance.randint(10, 99)} did not pick up this job.")
+        if draw > 0.988:
+            return Reply.error(400, f"Lane {rng.randint(10, 99)} did not pick up this job.")
         return None
 
     def _worded(self, evidence: Evidence) -> Failure:

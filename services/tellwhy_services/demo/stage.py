@@ -24,7 +24,7 @@ T = TypeVar("T")
 CONNECTION = "main"
 MODEL, MISROUTED_MODEL = "acme-chat", "acme-local"
 _COMMAND = (sys.executable, "-m", "tellwhy_services")
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 _PAGE_TOKENS = ("TELLWHY_READ_TOKEN", "TELLWHY_ADMIN_TOKEN")
 _CONFIG = """
 [product]
@@ -73,7 +73,7 @@ class Stage:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
         )
 
     def gateway_log(self) -> list[dict[str, Any]]:
@@ -85,10 +85,10 @@ def log_lines(text: str) -> list[dict[str, Any]]:
 
 
 def wait_for(what: str, look: Callable[[], T | None]) -> T:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while not (found := look()):
         if time.monotonic() > deadline:
-            raise SetupError(f"The demo waited {_PATIENCE_S} s for {what}, in vain.")
+            raise SetupError(f"The demo waited {_TIMEOUT_S} s for {what}, and gave up.")
         time.sleep(0.05)
     return found
 

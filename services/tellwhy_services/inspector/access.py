@@ -135,7 +135,7 @@ class Access:
 
     def sign_out(self, request: HTTPConnection, store: Store, now: float) -> None:
         if session := self._session(request, now):
-            # Rows outlive their sessions, so that a clock that jumps ahead revives none.
+            # Revocations are kept past expiry, so that a clock jump cannot purge a live one.
             revoke_session(store, *session, expired_before=now - SESSION_S)
 
     def _session(self, request: HTTPConnection, now: float) -> _Session | None:

@@ -218,7 +218,7 @@ OPERATIONS = (
     Operation("PATCH", "/api/accounts/{id}", Api.change_account),
     Operation("POST", "/api/accounts/{id}/rotate", Api.rotate_key),
     Operation("POST", "/api/accounts/{id}/keys", Api.add_key, 201),
-    # Ahead of the next, whose id may hold slashes.
+    # Before the next route, whose `{id:path}` would match this one too.
     Operation("DELETE", "/api/accounts/{id}/keys/{key_id}", Api.revoke_key),
     Operation("DELETE", "/api/accounts/{id}", Api.remove_account),
 )

@@ -14,7 +14,7 @@ from tellwhy_services.queries.views import Span
 
 _MAX_SPANS = 300
 _TICKS = 4
-# So that one failure among thousands of requests, or a span of a microsecond, can be seen.
+# Minimum sizes, so that one failure among thousands, or a very short span, stays visible.
 _MIN_SIZE = 1.0
 _MAX_INFLATED_SHARE = 0.05
 
@@ -145,7 +145,7 @@ def waterfall(*trees: Sequence[Span]) -> list[list[WaterfallRow]]:
 
 
 def _stack(period: Period, highest: int) -> list[Block]:
-    """Failures stand on the axis, where their heights can be compared."""
+    """Failures are stacked first, on the axis, where their heights can be compared."""
     blocks, top = [], 100.0
     failed = ((code.value, period.failed.get(code, 0)) for code in Code)
     counts = [*failed, ("cancelled", period.cancelled), ("ok", period.ok)]

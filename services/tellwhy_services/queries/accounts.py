@@ -61,7 +61,7 @@ def list_accounts(
 def find_accounts(
     settings: Settings, store: Store, part: str, offset: int, limit: int
 ) -> tuple[list[Listed], int]:
-    """One page of all who have `part` in their id or name, and how many they are."""
+    """One page of all who have `part` in their id or name, and their total."""
     with store.read() as db:
         found = accounts_named(db, part)
     return _listed(settings, store, [one.id for one in found[offset:][:limit]]), len(found)

@@ -20,7 +20,7 @@ _MAX_PAUSE_S = MAX_RETRY_WAIT_S + 10
 _MAX_CALL_S = 3600
 _MAX_READ_EACH_WAY = 1000
 _MAX_ALIKE_EACH_WAY = 50
-# The gateway closes a record just after its answer has gone out.
+# A record ends just after its answer is sent, so an immediate retry may overlap it.
 _OVERLAP_S = 0.05
 
 

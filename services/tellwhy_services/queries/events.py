@@ -15,7 +15,7 @@ from tellwhy_services.store.events import Selection, read_page
 from tellwhy_services.store.schema import events
 from tellwhy_services.times import from_iso
 
-# Stands for the events of incidents, and of going dark and recovering.
+# The filter value that selects every alert event.
 ALERTS = "alerts"
 
 

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from tellwhy import Code
 from tellwhy._internal import attributes as names
 from tellwhy_services.queries.views import (
     GUESSED,
@@ -108,6 +109,12 @@ def statuses(story: Story) -> str | None:
     )
 
 
+def was_sentence_sent(story: Story) -> bool:
+    """A job answers nobody, and a service that catches the error answers in its own words."""
+    is_envelope = (story.code, story.status) in ((code, code.status) for code in Code)
+    return story.verdict_from == "gateway" or is_envelope
+
+
 def callers_key(story: Story) -> str | None:
     return f"{story.key_name} ({story.key_id})" if story.key_name else story.key_id
 
@@ -135,15 +142,16 @@ def about_attempts(story: Story) -> tuple[str | None, str | None]:
 
 
 def about_same_id(story: Story) -> str | None:
-    """In its own trace they are its jobs or their retries. In another, a caller reused the id."""
+    """A queued job has the id of its request. Between accounts, a shared id is a collision."""
     if not story.same_id:
         return None
-    if any(one.trace_id != story.trace_id for one in story.same_id):
-        return "Other requests came with the same id. Check the account and the time of each."
+    if len({story.account_id, *(one.account_id for one in story.same_id)} - {None}) > 1:
+        return "Another account used the same id. Check the account and the time of each request."
     latest = story.same_id[0]
+    is_later = latest.time > story.time
     ended = {"failed": f"failed: {latest.summary}", "cancelled": "was cancelled"}
-    how = ended.get(latest.outcome, "succeeded")
-    return f"More work ran under this id, such as jobs or their retries. The latest {how}."
+    how = ended.get(latest.outcome, "succeeded") if is_later else "is this one"
+    return f"More work ran under this id, such as a queued job or a retry. The latest {how}."
 
 
 def true_cause(story: Story) -> str | None:
@@ -232,7 +240,7 @@ def reach(matches: Matches, now: float) -> str:
 
 
 def reply_to_customer(story: Story) -> str | None:
-    """Made only of what the customer was already told, or did."""
+    """Made only of the sentence and of what the customer did, never of the `detail`."""
     found = f"We found your request of {_moment(story.time)}."
     if story.outcome == "cancelled":
         paragraphs = [

@@ -19,7 +19,7 @@ _MAX_TERMS = 40
 _MAX_PARTS = 4
 
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
-# Editors turn hyphens into dashes, and mail and chat programs add marks that cannot be seen.
+# Editors turn hyphens into dashes, and mail and chat programs add zero-width characters.
 _AS_TYPED = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
     | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
@@ -27,6 +27,7 @@ _AS_TYPED = str.maketrans(
 _HYPHEN = r"\s{0,8}-[\s>]{0,8}"
 _UUID = re.compile(rf"[0-9a-f]{{8}}(?:{_HYPHEN}[0-9a-f]{{4}}){{3}}{_HYPHEN}[0-9a-f]{{12}}", re.I)
 _TRACE_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])", re.I)
+_TRACEPARENT = re.compile(r"\b00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}\b", re.I)
 _ID = r"[A-Za-z0-9][\w.:/+=-]{0,199}"
 _LABELLED = re.compile(
     r"(?:\(req\s{1,8}|(?:(?<![\w-])|\bx-)request[ _-]?id"
@@ -43,13 +44,15 @@ _PART_OF_UUID = re.compile(
     rf"(?: ?{_GAP} ?-?(?P<last>{_DIGITS}))?(?![\w-])"
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
-# The names and messages of timeout errors. A setting or an `except` clause is neither.
+# The names and messages of HTTP clients' timeout errors.
 _TIMEOUT_ERROR = re.compile(
-    r"(?<!except )(?<![\w.])[\w.]{0,80}?"
-    r"(?:Timeout(?:Error|Exception)|(?:Read|Write|Connect|Pool)Timeout|AbortError|ETIMEDOUT)"
-    r"(?![\w=])|(?i:\b(?:timed out|deadline exceeded|timeout (?:of \d+ ?ms )?exceeded"
-    r"|i/o timeout|operation was aborted)\b|^timeout$)"
+    r"(?:Timeout(?:Error|Exception)|(?:Read|Write|Connect|Pool)Timeout|AbortError|ETIMEDOUT)(?![\w=])"
+    r"|(?i:(?:(?:request|call|read|connect(?:ion)?|operation|socket|stream)s?|:|^) ?timed out"
+    r"|deadline exceeded|timeout (?:of \d+ ?ms )?exceeded|i/o timeout|operation was aborted"
+    r"|^timeout$)"
 )
+# Source code names an error without reporting one: in an `except` clause, or as an argument.
+_SOURCE_CODE = re.compile(r"\bexcept\b[\w.,*() ]{0,300}(?::|$)|(?<=\w)\([\w.,=( ]{0,300}(?:\)|$)")
 _HTTP_ERROR = re.compile(r"\b(?:HTTP\S{0,4}|status|code|error|gets?|got)\W{1,4}[45]\d\d\b", re.I)
 _JSON_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
 
@@ -80,7 +83,8 @@ class SearchTerms:
     @property
     def has_timeout_error(self) -> bool:
         """A client that was answered with a status did not time out."""
-        return bool(_TIMEOUT_ERROR.search(self.whole)) and not _HTTP_ERROR.search(self.whole)
+        said = _SOURCE_CODE.sub(" ", self.whole)
+        return bool(_TIMEOUT_ERROR.search(said)) and not _HTTP_ERROR.search(self.whole)
 
     @property
     def has_whole_id(self) -> bool:
@@ -99,8 +103,8 @@ def parse_paste(pasted: str) -> SearchTerms:
     trace_ids = _distinct(found.lower() for found in _TRACE_ID.findall(text))
     uuids = [re.sub(r"[\s>]", "", found).lower() for found in _UUID.findall(text)]
     words = (word.rstrip(".-") for word in _WORD.findall(text))
-    # A labelled UUID is among `uuids` already, even if a line break has split it.
-    rest = _UUID.sub(";", text)
+    # Whole ids are blanked, so that their pieces are not searched for as ids of their own.
+    rest = _UUID.sub(";", _TRACEPARENT.sub(";", text))
     named = _distinct(found.rstrip(".:") for found in _LABELLED.findall(rest))
     parts = [*_parts_of_uuids(rest.lower(), alone=" " not in whole)]
     prefixes = [part.begins for part in parts if part.digits >= PRINTED_LENGTH and not part.ends]

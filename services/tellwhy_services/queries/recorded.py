@@ -1,4 +1,4 @@
-"""All that the store has recorded, row by row, for those who check it as a whole."""
+"""Every stored record, span, log line and event, row by row, for `tellwhy audit`."""
 
 import heapq
 from collections.abc import Iterator

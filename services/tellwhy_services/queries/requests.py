@@ -43,7 +43,7 @@ _PROBE = (
 )
 # SQLite uses a partial index only if the condition is written exactly as in the index.
 CANCELLED = literal_column("requests.cancelled") & requests.c.code.is_(None)
-# What a filter gives to ask for requests that have no such value.
+# The filter value that matches a null.
 NONE = "-"
 
 
@@ -101,12 +101,12 @@ def _with_labels(db: Connection, table: Table, wanted: Filter, among: Condition)
 def name_covered_failures(
     db: Connection, listed: list[RequestSummary], conditions: list[Condition]
 ) -> None:
-    """Where a listed request succeeded, its summary tells of its failed call that matches."""
+    """Rewrites the summary of each listed success to name its matching failed call."""
     served = {one.request_id: one for one in listed if one.outcome == "succeeded"}
     query = select(failed_calls).where(is_among(db, failed_calls.c.request_id, served), *conditions)
     for call in db.execute(query):
         failure = summarise(call.reason if call.cause else GatewayReason.NOT_ANSWERING, call.cause)
-        served[call.request_id].summary = f"{failure} on {call.connection}, and another call served"
+        served[call.request_id].summary = f"{failure} on {call.connection}, but a later call worked"
 
 
 def page_of_requests(

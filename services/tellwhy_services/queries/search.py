@@ -1,4 +1,4 @@
-"""From pasted text to the requests that it could mean, by the surest search that finds any."""
+"""Finds the requests that pasted text refers to: by exact ids first, then by looser matches."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -86,7 +86,7 @@ def explain(
 ) -> Story | Matches:
     """The story if one request matches with the certainty `at_least`; with None, always a list.
 
-    Empty or endless text is an `InputError`.
+    Empty or overlong text is an `InputError`.
     """
     terms = parse_paste(pasted)
     with store.read() as db:
@@ -105,7 +105,7 @@ def explain(
 
 
 def oldest(db: Connection) -> Moment | None:
-    """How far back the store reaches."""
+    """The time of the oldest stored request, span or log line."""
     queries = [select(func.min(table.c.time)) for table in (requests, spans)]
     # The server's own start-up lines belong to no request.
     queries.append(select(logs.c.time).where(~logs.c.own).order_by(logs.c.time).limit(1))
@@ -188,7 +188,7 @@ def _joined(results: list[_SearchResult], ids: list[str]) -> _SearchResult:
 
 
 def _not_found(db: Connection, unknown: list[str], found: _SearchResult) -> list[str]:
-    """Without the other ids that a log line holds: its span's and its account's."""
+    """Leaves out span ids and account ids, which log lines hold beside the request's."""
     ids = [
         one
         for one in unknown
@@ -201,7 +201,7 @@ def _not_found(db: Connection, unknown: list[str], found: _SearchResult) -> list
 
 
 def _loose_searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResult]:
-    """For text in which no whole id is known, the surest search first."""
+    """Fallbacks for text with no stored id, the most reliable first."""
     long = [part for part in terms.parts if part.digits >= PRINTED_LENGTH]
     short = [part for part in terms.parts if part not in long]
     for part in long:
@@ -211,7 +211,7 @@ def _loose_searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResul
     # A whole id that is not stored must not open another request with the same sentence.
     if not terms.has_whole_id and (told := _by_sentence(db, terms.whole)).ids:
         # A few digits beside a sentence may be a ticket's number. They can only narrow it down.
-        yield from (_both(told, _by_part(db, part)) for part in short)
+        yield from (_intersection(told, _by_part(db, part)) for part in short)
         yield told
     for part in short:
         yield from _by_ends(db, part)
@@ -222,7 +222,7 @@ def _loose_searches(db: Connection, terms: SearchTerms) -> Iterator[_SearchResul
         yield _SearchResult(_latest(db, CANCELLED), matched, _TIMEOUT_QUERY, Certainty.CHANCE)
 
 
-def _both(told: _SearchResult, part: _SearchResult) -> _SearchResult:
+def _intersection(told: _SearchResult, part: _SearchResult) -> _SearchResult:
     with_sentence = set(told.ids)
     ids = [id_ for id_ in part.ids if id_ in with_sentence]
     matched, query = f"{told.matched} {part.matched}", f"{told.query} (req {part.query})"

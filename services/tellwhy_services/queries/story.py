@@ -91,7 +91,7 @@ def story_of_request(db: Connection, request_id: str) -> Story | None:
     same_id = db.execute(_WITH_SAME_ID, {"id": request_id}).all() if is_received else []
     foreign = {one.trace_id for one in same_id} - {one.trace_id for one in attempts}
     carrying = [one for one in carrying if one.trace_id not in foreign]
-    # The record names the trace, so a received span with this id cannot add its own whole trace.
+    # Traces come from the records, so that a forged span with this id cannot pull in its trace.
     traces = [one.trace_id for one in attempts] or [one.trace_id for one in carrying]
     traces = list(dict.fromkeys(filter(None, traces)))[:_MAX_TRACES]
     around, more_around = _read_spans(db, _SPANS_AROUND, ids=ids, traces=traces)
@@ -205,7 +205,7 @@ def _split_logs(
 def _without_record(
     db: Connection, request_id: str | None, spans: list[Span], lines: list[LogLine]
 ) -> Story:
-    """Such as a health probe, or spans that were stored before records were."""
+    """For spans or log lines that have no record, such as a health probe's."""
     rows = list(map(_as_row, spans))
     has_spans = any(span.request_id == request_id for span in spans)
     record = (

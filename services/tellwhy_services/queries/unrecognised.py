@@ -23,13 +23,12 @@ from tellwhy_services.queries.views import Moment
 from tellwhy_services.store import Store
 from tellwhy_services.store.schema import requests
 
-# The latest this many are read.
 MAX_ERRORS = 100_000
 _MAX_PHRASE = 80
 
 _DETAIL = re.compile(r"status ([1-9]\d\d): (.*)", re.DOTALL | re.ASCII)
 _CODES = re.compile(r"(?:^| )\[(?!redacted\])([^\[\]]{1,150})\]$")
-# These are found in the shape of an answer, and the upstream sent no error.
+# Diagnosed from a malformed answer, so there is no error message for a rule to match.
 _WITHOUT_AN_ERROR = (Reason.UNUSABLE_RESPONSE, Reason.BROKEN_STREAM)
 # What differs between two errors of one kind: ids, numbers, and what was scrubbed or cut.
 _VARIABLE = re.compile(r"(?<![\w-])(?=[A-Za-z_-]*+\d)[\w-]++|\[redacted\]", re.ASCII)

@@ -1,4 +1,4 @@
-"""What the commands, the pages and the JSON API show. Field names are public and never change."""
+"""What the commands, the pages and the JSON API show. Field names are public."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self, TypeVar

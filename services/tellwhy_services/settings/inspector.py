@@ -161,7 +161,7 @@ class RetentionSection(Section):
     max_size: Annotated[int, PlainValidator(_size)] = 10_000_000_000
 
     @model_validator(mode="after")
-    def _keeps_what_explains(self) -> Self:
+    def _check_spans(self) -> Self:
         if not self.failures or not self.events:
             raise ValueError('a span of 0 would keep nothing. To keep all, write "36500d"')
         if self.failures < self.successes:

@@ -163,7 +163,7 @@ def test_a_connections_failures_include_those_that_a_backup_covered(client, stor
 
     first, second = listed(connection="provider", since="1h")
     assert (first["request_id"], second["request_id"]) == (covered, lost)
-    assert first["summary"] == "The provider is overloaded on provider, and another call served"
+    assert first["summary"] == "The provider is overloaded on provider, but a later call worked"
     assert (listed(connection="backup"), listed()) == ([], [second])
     models = client.get("/api/models").json()
     assert (models["provider"][0]["covered"], models["backup"][0]["first_output_s"]) == (1, 0.16)

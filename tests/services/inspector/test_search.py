@@ -45,6 +45,7 @@ def test_each_way_of_quoting_a_request_finds_it_and_only_a_sure_one_opens_it(cli
         "5599fa1b…f718",
         "it was 5599fa1b-...-de202591f718, I think",
         "7d" * 16,
+        f"traceparent: 00-{'7d' * 16}-00f067aa0ba902b7-01",
         "gen-1766-AbCdEfGh",
     ]
     loose = {
@@ -125,6 +126,12 @@ def test_of_two_ids_both_are_listed_or_the_missing_one_is_named(client, store, s
         ("  except openai.APITimeoutError:\nValueError: no", False),
         ("httpx.ReadTimeout\n\nThen: openai.APIStatusError: Error code: 402", False),
         ("504 Gateway Timeout", False),
+        ("except (RateLimitError, openai.APITimeoutError) as e:\nValueError: no", False),
+        ("  if isinstance(e, TimeoutError):\nKeyError: 'choices'", False),
+        ("my login timed out, and now the key is refused", False),
+        ("Hi, our requests timed out all morning", True),
+        ("MaxRetryError(Caused by ReadTimeoutError('Pool(port=443): Read timed out.'))", True),
+        ("socket.timeout: timed out", True),
     ],
 )
 def test_only_a_timeout_error_is_taken_for_one(pasted, is_timeout):

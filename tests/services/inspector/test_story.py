@@ -165,14 +165,35 @@ def test_two_services_that_were_sent_one_id_keep_their_own_spans(client):
     assert {first["account_id"], second["account_id"]} == {"shop", "mail"}
     for story in (first, second):
         assert [span["service"] for span in story["spans"]] == [story["account_id"]] * 2
-    assert "came with the same id" in client.get("/requests/job-1").text
+    assert "Another account used the same id" in client.get("/requests/job-1").text
 
 
-def test_a_request_that_succeeded_says_that_its_job_failed(client, store):
-    request_id = record_request(store, START, service="shop", status=202, **TRACE)
-    job = {"service": "shop", "client_request_id": request_id, "reason": "throttled"}
-    record_request(store, START + 1, "rate_limited", **job, **TRACE)
-    assert "The latest failed: The provider" in client.get(f"/requests/{request_id}").text
+@pytest.mark.parametrize(("job_is_stored_first", "latest"), [(0, "failed: The"), (1, "is this")])
+def test_a_request_and_its_job_say_how_the_later_ended(client, store, job_is_stored_first, latest):
+    request = {"code": None, "status": 202, "trace_id": "ab" * 16}
+    job = {"code": "rate_limited", "reason": "throttled", "trace_id": "cd" * 16, "account_id": "a"}
+    first, second = [(START, request), (START + 1, job)][:: -1 if job_is_stored_first else 1]
+    shared_id = record_request(store, first[0], service="shop", **first[1])
+    record_request(store, second[0], service="shop", client_request_id=shared_id, **second[1])
+    assert f"The latest {latest}" in client.get(f"/requests/{shared_id}").text
+
+
+@pytest.mark.parametrize(
+    ("service", "status", "was_sent"),
+    [
+        (None, 200, True),
+        ("shop", 429, True),
+        ("shop", 200, False),
+        ("shop", 500, False),
+        ("a job", None, False),
+    ],
+)
+def test_a_sentence_is_what_the_customer_saw_only_if_it_went_out(
+    client, store, service, status, was_sent
+):
+    fields = {"service": service, "status": status, "sentence": "Slow down."}
+    page = client.get(f"/requests/{record_request(store, START, 'rate_limited', **fields)}").text
+    assert ("Customer saw" in page, "already told" in page) == (was_sent, was_sent)
 
 
 def test_a_refusal_with_no_model_call_is_not_called_a_success(client):
