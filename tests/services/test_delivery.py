@@ -186,7 +186,13 @@ def test_one_incident_is_one_message_with_its_cause_and_its_link(sink):
     sink.drain()
     sink.add(event("incident_updated", **INCIDENT, change="worse"), *closing)
     opened, resolved = (body["text"] for body in sink.drain())
-    for words in ("big-1 on main", "35% of calls", "310 accounts", "overloaded", "status page"):
+    for words in (
+        "big-1 on connection main",
+        "35% of calls",
+        "310 accounts",
+        "overloaded",
+        "status page",
+    ):
         assert words in opened
     assert opened.endswith("https://tellwhy.example/incidents/inc_1")
     assert resolved.startswith("Resolved, after 30")

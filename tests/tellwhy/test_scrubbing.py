@@ -59,7 +59,7 @@ def test_a_credential_is_removed_by_its_shape_and_leaves_a_mark(shape):
 @pytest.mark.parametrize(
     "text",
     [
-        "--max-tokens 200000 --api-key-env OPENAI_KEY --sort-key name",
+        "--max-tokens 200000 --api-key-env OPENAI_KEY --cache-key build-2024 --eos-token END",
         f"resp_{RANDOM * 2} chatcmpl-{RANDOM * 2} user_{RANDOM[:32]} spa-Treatment-Booking-2026-A",
         "max_tokens: 200000, prompt_tokens=9000, token: 12",
         "model meta-llama/Llama-3.3-70B-Instruct-Turbo on task-runner-12345678",
@@ -214,10 +214,24 @@ def test_every_exit_of_a_host_app_is_scrubbed_and_the_rest_is_named(cli):
         "extra_field",
         "standard [redacted]",
         '"linked": "[redacted]"',
-        "InMemorySpanExporter",
+        "spans that are not scrubbed",
     ):
         assert part in said
     assert RANDOM[::-1][:10] not in said
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve --api-key plainword --port 1",
+        "Command '['tool', '--api-key', 'plainword']' returned 1",
+        'tool --password "two plainword" --port 1',
+        "tool --api-keys \\\n  plainword",
+        "curl -u me:plainword9 localhost",
+    ],
+)
+def test_a_command_lines_credential_is_removed_whatever_it_looks_like(command):
+    assert "plainword" not in scrub(command)
 
 
 @pytest.mark.parametrize("sequence", [list, tuple])

@@ -57,13 +57,16 @@ def command(
         return
     own = _told(Evidence("provider", diagnosis, status, "own"), settings)
     shared = _told(Evidence("provider", diagnosis, status, "shared"), settings)
+    forwarded = _told(Evidence("provider", diagnosis, status, "forwarded", router=True), settings)
     advice = what_to_check(diagnosis.reason)
     if as_json:
-        customer = {"own_key": own, "shared_key": shared}
+        customer = {"own_key": own, "shared_key": shared, "forwarded_key": forwarded}
         output.print_json(asdict(diagnosis) | {"what_to_check": advice, "customer": customer})
         return
     wait = diagnosis.retry_after
     told = {"Customer": own} if own == shared else {"Own key": own, "Shared key": shared}
+    if forwarded != own:
+        told["Forwarded key"] = forwarded
     output.print_fields(
         [
             ("Cause", output.text(f"{diagnosis.cause} ({diagnosis.reason})", "bold")),

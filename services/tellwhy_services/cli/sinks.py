@@ -178,7 +178,7 @@ def _named(settings: Settings, name: str) -> SinkSection:
 
 def _print_outcome(outcome: operations.SinkResult) -> None:
     detail = output.text(outcome.detail, output.GOOD if outcome.ok else output.BAD)
-    output.console().print(output.text(outcome.name, "bold"), detail)
+    output.console().print(output.text(f"{outcome.name}:", "bold"), detail)
     if outcome.advice:
         output.print_fields([("  What to do", outcome.advice)])
 

@@ -31,11 +31,11 @@ class AppriseSink(Sink):
         listed, rest = digest(notices)
         parts = [f"{one.title}. {one.text} {one.link or ''}".strip() for one in listed]
         title = listed[0].title if len(notices) == 1 else f"{len(notices)} alerts from tellwhy"
-        is_over = all(notice.closing for notice in notices)
+        is_well = all(one.closing or one.key.startswith("sink") for one in notices)
         if not self._client.notify(
             _without_mentions("\n\n".join([*parts, rest] if rest else parts)),
             _without_mentions(title),
-            NotifyType.SUCCESS if is_over else NotifyType.FAILURE,
+            NotifyType.SUCCESS if is_well else NotifyType.FAILURE,
             NotifyFormat.TEXT,
         ):
             advice = f"Check the URL in {self._variable}. Apprise's own log line has the reason."

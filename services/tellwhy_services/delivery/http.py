@@ -26,7 +26,7 @@ _BY_STATUS = {
     403: _CREDENTIALS,
     404: "Check the sink's url.",
     405: "Check the sink's url: it must take POST.",
-    410: "Sending has stopped. To go on, restart or run: tellwhy sinks resume NAME",
+    410: "Sending has stopped. To go on, test or resume the sink, or restart.",
     429: "It is tried again later. If this lasts, raise the receiver's rate limit.",
 }
 _BY_CLASS = {

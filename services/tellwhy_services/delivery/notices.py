@@ -68,7 +68,8 @@ class Notices:
             "incident": (facts["incident_id"], ("incidents", facts["incident_id"])),
             "account": (event["account_id"], ("accounts", str(event["account_id"]))),
             "connection": (facts["connection"], ("connections",)),
-            "store": ("writes", ()),
+            # A server that is restarted meanwhile never resolves its alert, so none shares a key.
+            "store": (f"{facts['server']} {facts['since']}", ()),
         }.get(subject, (event["id"], ()))
         title, *sentences = _words(event["event"], facts)
         opening, closing = (None, event) if event["event"] in CLOSING_EVENTS else (event, None)
@@ -154,14 +155,12 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
             return (
                 f"{_incident(facts)}{change}",
                 f"Since {facts.since()}, {_measure(facts)}.",
-                _harm(facts, "So far"),
+                _harm(facts, "So far it has"),
                 *_cause(facts, facts.text("summary"), facts.text("what_to_check")),
                 f"To see more: tellwhy incidents show {facts['incident_id']}",
             )
         case "incident_resolved":
-            return f"Resolved{facts.after('duration_s')}: {_incident(facts)}", _harm(
-                facts, "In all"
-            )
+            return f"Resolved{facts.after('duration_s')}: {_incident(facts)}", _harm(facts, "It")
         case "account_dark":
             reason, request_id = facts.text("reason"), facts.text("request_id")
             is_theirs = facts["fault"] == "customer"
@@ -190,31 +189,33 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
             return (f"Connection {facts['connection']} works again{facts.after('dark_for_s')}",)
         case "store_unavailable":
             return (
-                "tellwhy is blind: it cannot write to its store",
-                f"Since {facts.since()}, no failure can raise an alert.",
-                "What to check: the database and its disk. tellwhy doctor tries them.",
+                f"tellwhy is blind: the server {facts['server']} cannot write to its store",
+                f"Since {facts.since()}, no failure there can raise an alert.",
+                "Check the database and its disk. tellwhy doctor tries them.",
             )
         case "store_recovered":
-            return (f"tellwhy can write to its store again{facts.after('blind_for_s')}",)
+            after = facts.after("blind_for_s")
+            return (f"The server {facts['server']} can write to its store again{after}",)
     return "This is a test from tellwhy", "Incidents and dark accounts will be announced here."
 
 
 def _incident(facts: _Facts) -> str:
     model = f"{facts['model']} on " if facts.text("model") else ""
-    return f"{_TROUBLES.get(facts['kind'], 'Trouble')} from {model}{facts['connection']}"
+    return f"{_TROUBLES.get(facts['kind'], 'Trouble')} from {model}connection {facts['connection']}"
 
 
 def _measure(facts: _Facts) -> str:
     now, usual = facts.number("first_output_s"), facts.number("usual_first_output_s")
     if now and usual:
         return f"the first output takes {now:.1f} s, where {usual:.1f} s is usual"
-    share, usual = facts.number("share") or 0, facts.number("usual_share") or 0
+    share, usual = facts.number("share") or 0, facts.number("usual_share")
     verb = "are slow" if facts["kind"] == "slow" else "fail"
-    return f"{share:.0%} of calls {verb}, where {usual:.1%} is usual"
+    against = "" if usual is None else f", where {usual:.1%} is usual"
+    return f"{share:.0%} of calls {verb}{against}"
 
 
-def _harm(facts: _Facts, when: str) -> str:
-    harmed = f"{when} it has harmed {facts.count('requests', 'request')}"
+def _harm(facts: _Facts, subject: str) -> str:
+    harmed = f"{subject} harmed {facts.count('requests', 'request')}"
     harmed += f" and {facts.count('accounts', 'account')}."
     if not facts.number("covered"):
         return harmed
@@ -226,5 +227,5 @@ def _cause(facts: _Facts, summary: str | None, advice: str | None) -> list[str |
     return [
         summary and f"{summary.rstrip('.')}.",
         whose and f"The fault is {whose}.",
-        advice and f"What to check: {advice.replace('`', '')}",
+        advice and advice.replace("`", ""),
     ]

@@ -9,7 +9,7 @@ from tellwhy._internal import one_line, scrub_value
 from tellwhy_services.store.events import WireEvent
 
 TIMEOUT_S = 15
-REFUSED_ADVICE = "It is set aside. Once that is mended: tellwhy sinks replay NAME --set-aside"
+REFUSED_ADVICE = "The event is set aside, and can be replayed once that is mended."
 
 
 class SinkError(Exception):

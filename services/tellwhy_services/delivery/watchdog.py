@@ -1,5 +1,7 @@
 """Tells the sinks that the store cannot be written. Every other event goes through that store."""
 
+import os
+import socket
 import threading
 import time
 from datetime import UTC, datetime
@@ -25,6 +27,7 @@ _RETRY_S = 10
 class StoreUnavailable(Event, name="store_unavailable"):
     """A server cannot write to its store, so it raises no alert. This event is never stored."""
 
+    server: str
     since: datetime
     fault: str = "operator"
 
@@ -32,14 +35,17 @@ class StoreUnavailable(Event, name="store_unavailable"):
 class StoreRecovered(Event, name="store_recovered"):
     """That server can write to its store again. This event is never stored."""
 
+    server: str
+    since: datetime
     blind_for_s: float
     fault: str = "operator"
 
 
 class _Announcement(NamedTuple):
-    """`since` is by the monotonic clock, and is None once the store works again."""
+    """`blind` is None once the store works again. `started` is by the monotonic clock."""
 
-    since: float | None
+    blind: StoreUnavailable | None
+    started: float
     unsent: list[WireEvent]
 
 
@@ -53,17 +59,19 @@ def watch_store(
     announcements = _announcements.setdefault(store, {})
     outage = Outage(f"Telling {section.id} of the store", "WARNING")
     while not stop.wait(_POLL_S):
-        since, unsent = announcements.get(section.id) or (None, [])
+        blind, started, unsent = announcements.get(section.id) or (None, 0, [])
         blind_for_s, event = store.unwritable_for_s(), None
-        if since is None and blind_for_s >= BLIND_AFTER_S:
-            since = time.monotonic() - blind_for_s
-            began = datetime.fromtimestamp(time.time() - blind_for_s, UTC)
-            event = to_wire(StoreUnavailable(began))
-        elif since is not None and not blind_for_s:
-            since, event = None, to_wire(StoreRecovered(round(time.monotonic() - since, 3)))
+        if blind is None and blind_for_s >= BLIND_AFTER_S:
+            started = time.monotonic() - blind_for_s
+            since = datetime.fromtimestamp(time.time() - blind_for_s, UTC)
+            blind = StoreUnavailable(f"{socket.gethostname()}:{os.getpid()}", since)
+            event = to_wire(blind)
+        elif blind and not blind_for_s:
+            lasted_s = round(time.monotonic() - started, 3)
+            blind, event = None, to_wire(StoreRecovered(blind.server, blind.since, lasted_s))
         if event and section.wants(event):
             unsent.append(event)
-        announcements[section.id] = _Announcement(since, unsent)
+        announcements[section.id] = _Announcement(blind, started, unsent)
         if not unsent:
             continue
         try:

@@ -68,9 +68,7 @@ class SinkSection(Section):
     secret_env: VariableName | None = None
     path: Path | None = None
     events: tuple[str, ...] | None = None
-    faults: Annotated[
-        tuple[Literal["customer", "operator", "upstream"], ...], Field(min_length=1)
-    ] = ()
+    faults: tuple[Literal["customer", "operator", "upstream"], ...] = ()
     concurrency: int = Field(1, ge=1, le=64)
 
     @property
@@ -140,6 +138,10 @@ class SinkSection(Section):
             raise ValueError('path is missing. Name the file, like "events.jsonl"')
         if self.type in _EVENTS_FOR_PEOPLE and not set(self.wanted_events) <= set(ALERT_EVENTS):
             raise ValueError(f"events: a {self.type} sink takes only {', '.join(ALERT_EVENTS)}")
+        if self.type == "pagerduty":
+            for opening, closing in zip(_OPENING_EVENTS, CLOSING_EVENTS, strict=True):
+                if (opening in self.wanted_events) != (closing in self.wanted_events):
+                    raise ValueError(f"events: a pager needs both {opening} and {closing}")
         return self
 
 

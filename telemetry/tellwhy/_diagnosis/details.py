@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+from tellwhy._diagnosis.concepts import unfamiliar_words
 from tellwhy._diagnosis.error_body import ErrorBody
 from tellwhy._diagnosis.relays import providers_message
 from tellwhy._diagnosis.request import SentRequest
@@ -75,12 +76,14 @@ _NAMED_ACCOUNT = re.compile(
 # A name after one of these words is quoted, or has a digit, a hyphen or an underscore.
 _DEPLOYMENT = re.compile(
     r"\b((?:deployment|resource|endpoint|instance|cluster|region|location|zone|channel|group"
-    r"|profile|model)s?(?:[ _](?:name|id|group))?(?: is| named| called| of)?[:= ]{1,3})"
+    r"|profile|model)s?(?:[ _](?:name|id|group))?(?: is| named| called| of)?[:=, /]{1,3})"
     r"""([`'"(<\[][^`'")>\]]{1,120}[`'")>\]]|(?=[\w./]{0,64}[\d_-])[\w./:@-]*\w)"""
     r"""|([`'"][^`'" ]{1,120}[`'"]|\b(?=[\w.]{0,64}[\d_-])[\w.-]{1,120}+)"""
-    r"( (?:deployment|resource|endpoint|instance|cluster|region|channel)\b)",
+    r"(?= (?:deployment|resource|endpoint|instance|cluster|region|channel)\b)",
     re.IGNORECASE,
 )
+# A deployment may be named by a plain word, and a fine-tuned model's name holds its owner's.
+_PLAIN_DEPLOYMENT = re.compile(r"(?<=\bdeployment )\w++|\bft:[\w.:-]*\w", re.IGNORECASE)
 # The forms of AWS and Google (`us-east-1`, `europe-west4`) and of Azure (`eastus2`, `West US`).
 _COMPASS = "(?:north|south|east|west|central){1,2}"
 _PLACE = (
@@ -89,7 +92,7 @@ _PLACE = (
 )
 _REGION = re.compile(
     rf"\b(?:[a-z]{{2,12}}-(?:gov-)?{_COMPASS}-?\d"
-    rf"|(?:{_COMPASS} ?{_PLACE}|{_PLACE} ?{_COMPASS}) ?\d?)\b",
+    rf"|(?:{_COMPASS} ?{_PLACE}|{_PLACE} ?{_COMPASS})(?: ?\d)?|cn-[a-z]{{4,12}})\b",
     re.IGNORECASE,
 )
 _REQUEST_ID = re.compile(
@@ -140,6 +143,7 @@ def quote(error: ErrorBody, sent: SentRequest) -> str | None:
     text = _REQUEST_ID.sub("", _LINK.sub("", scrub_emails(" ".join(kept))))
     text = _NAMED_ACCOUNT.sub(rf"\1{MARK}", _ACCOUNT_ID.sub(MARK, text))
     text = _REGION.sub(MARK, _DEPLOYMENT.sub(partial(_unless_sent, sent), text))
+    text = _PLAIN_DEPLOYMENT.sub(partial(_unless_familiar, sent), text)
     text = _without_prompt(text, error, sent)
     # A validation error says where in a field of its own.
     name = _own_parameter(error.fields.get("param", ""), sent)
@@ -183,7 +187,12 @@ def safe_facts(reason: Reason, error: ErrorBody, sent: SentRequest) -> dict[str,
 def _unless_sent(sent: SentRequest, found: re.Match[str]) -> str:
     """A name that the caller wrote, such as their model's, is no secret from them."""
     name = (found[2] or found[3]).strip("`'\"(<[)>]")
-    return found[0] if sent.has_name(name) else f"{found[1] or ''}{MARK}{found[4] or ''}"
+    return found[0] if sent.has_name(name) else f"{found[1] or ''}{MARK}"
+
+
+def _unless_familiar(sent: SentRequest, found: re.Match[str]) -> str:
+    is_unfamiliar = any(unfamiliar_words(found[0], ())) and not sent.has_name(found[0])
+    return MARK if is_unfamiliar else found[0]
 
 
 def _without_prompt(text: str, error: ErrorBody, sent: SentRequest) -> str:

@@ -77,6 +77,12 @@ def _key(kind: str, prefixes: str, shortest: int) -> Shape:
     )
 
 
+_FLAG_WORDS = ("key", "keys", "token", "secret", "password")
+_SECRET_FLAG = (
+    r"[\w-]{0,40}?(?:(?:api|access|secret|private|master|admin|auth)[_-]?keys?|secret|password)"
+    r"|(?:[\w-]{0,40}?(?:api|access|auth|hf|bot)[_-])?token"
+)
+
 SHAPES = (
     Shape(
         "API key",
@@ -92,7 +98,7 @@ SHAPES = (
         lambda key: len(key) >= 46 or _has_digit_or_capital(key),
     ),
     _key("API key", "gsk_ xai- hf_ r8_ pplx- fw_ sk_ lsv2_pt_ lsv2_sk_", 20),
-    _key("API key", "vck_ tvly- tvly-dev- tvly-prod- jina_ rpa_ cpk_ flp_ sess- ek_ LTAI", 20),
+    _key("API key", "vck_ tvly- tvly-dev- tvly-prod- jina_ rpa_ flp_ sess- ek_ LTAI", 20),
     _key("API key", "dapi fc- dop_v1_ doo_v1_ cfut_ cfat_ glc_ glsa_ sntrys_ sntryu_ npm_", 32),
     Shape(
         "API key",
@@ -162,12 +168,21 @@ SHAPES = (
         r"/(?:web)?hooks?/(?:[\w-]{1,19}/){0,3}([\w-]{20,})",
         _has_digit_or_capital,
     ),
+    # A command line, as a shell has it or as a program prints its list of arguments.
     Shape(
         "credential",
-        ("key ", "token ", "secret ", "password "),
-        r"(?i)(?<![\w-])--?[\w-]{0,40}?(?:key|token|secret|password) +[\"']?([^\s\"'-][^\s\"']*+)",
+        tuple(f"{word}{end}" for word in _FLAG_WORDS for end in " '\""),
+        rf"(?i)(?<![\w-])--?(?:{_SECRET_FLAG})(?:['\"],)?[ \t\\\n]++"
+        r"(?:'([^'\n-][^'\n]*+)|\"([^\"\n-][^\"\n]*+)|([^\s\"'-][^\s\"']*+))",
+        is_filled_in,
+    ),
+    Shape(
+        "credential",
+        (" -u ", "--user "),
+        r" (?:-u|--user) +['\"]?[^\s:]{1,128}:([^\s'\"]++)",
         looks_random,
     ),
+    Shape("API key", ("cpk_",), r"(?<![A-Za-z0-9])cpk_[\w.]{20,}"),
     # What HTTP clients say about a key with a stray newline, or a password with a slash.
     Shape(
         "header value",

@@ -152,6 +152,11 @@ def test_a_providers_error_keeps_its_message_and_has_no_code():
         "'top_k' is not supported by the deployment 'acmeprod' (Sweden Central).",
         "The acme-prod deployment in us-east-1 does not support 'top_k'.",
         "'top_k' is not supported for model group=acme_prod in region europe-west4.",
+        "'top_k' does not work with the specified model, acme-prod-eastus2-embed.",
+        "'top_k' is invalid at /openai/deployments/acme-prod/chat/completions",
+        "The deployment acmeprod does not support 'top_k'.",
+        "'top_k' is not supported by ft:small:acme:legal:9xYz12.",
+        "'top_k' is not supported by gpt-4o. Deployment name: acme-prod-7.",
         "Model `acme-prod-7` does not support 'top_k'.",
     ],
 )
