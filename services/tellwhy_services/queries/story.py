@@ -137,12 +137,25 @@ def story_of_trace(db: Connection, trace_id: str) -> Story | None:
 def add_context(db: Connection, story: Story, settings: Settings | None) -> None:
     """Adds what comes from the config, the account and the incidents."""
     settings = settings or Settings()
+    story.trace_url = settings.inspector.trace_link(story.trace_id)
+    _link_incidents(db, story.calls)
+    _add_key_and_advice(db, story, settings)
+
+
+def advice_for_request(db: Connection, request_id: str | None, settings: Settings) -> str | None:
+    """The `what_to_check` of its story, for an event: it names the account only by its id."""
+    if not (row := db.execute(_RECORD, {"id": request_id}).first()):
+        return None
+    story = _as_recorded(db, record_of(row), account_name=None)
+    _add_key_and_advice(db, story, settings)
+    return story.what_to_check
+
+
+def _add_key_and_advice(db: Connection, story: Story, settings: Settings) -> None:
     row = db.execute(_ACCOUNT, {"id": story.account_id}).first()
     account = from_row(row) if row else None
     keys = account.keys if account else ()
     story.key_name = next((key.name for key in keys if key.id == story.key_id), None)
-    story.trace_url = settings.inspector.trace_link(story.trace_id)
-    _link_incidents(db, story.calls)
     if story.verdict_from == "gateway" and story.own_key:
         forwarding = [one.name for one in settings.connections if one.forward_keys]
         stored_for = account and account.sealed_upstream_key and account.connection

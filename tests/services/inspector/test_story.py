@@ -9,6 +9,7 @@ from tellwhy._internal import REASONS, Call, Evidence, RequestRecord, judge
 from tellwhy_services.advice import what_to_check
 from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.queries.search import explain
+from tellwhy_services.queries.story import advice_for_request
 from tellwhy_services.settings import Settings
 from tests.support import otlp
 from tests.support.gateway import add_account
@@ -144,6 +145,8 @@ def test_in_front_of_a_gateway_advice_tells_its_keys_from_the_providers(
     story = explain(store, request_id, settings)
 
     assert story.forwarded_key
+    with store.read() as db:
+        assert advice_for_request(db, request_id, settings) == story.what_to_check
     assert (summary in story.summary, advice in story.what_to_check) == (True, True)
     (connection,) = list_connections(settings, store)
     assert connection.what_to_check == (
