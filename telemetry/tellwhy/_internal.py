@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from tellwhy._errors.failure import wait_seconds as wait_seconds
     from tellwhy._errors.reasons import REASONS as REASONS
     from tellwhy._errors.reasons import GatewayReason as GatewayReason
-    from tellwhy._verdict.wording import dollars as dollars
     from tellwhy._protocols import PROTOCOLS as PROTOCOLS
     from tellwhy._protocols import find_route as find_route
     from tellwhy._protocols.protocol import Completion as Completion
@@ -55,6 +54,7 @@ if TYPE_CHECKING:
     from tellwhy._verdict.judge import Evidence as Evidence
     from tellwhy._verdict.judge import judge as judge
     from tellwhy._verdict.wording import Plan as Plan
+    from tellwhy._verdict.wording import dollars as dollars
     from tellwhy._verdict.wording import failure_from_evidence as failure_from_evidence
     from tellwhy._verdict.wording import refusal as refusal
     from tellwhy._work.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S

@@ -1,6 +1,6 @@
 """From a verdict to the `Failure` that the customer reads, and from a raised one to its verdict."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tellwhy._errors.catalogue import Catalogue
 from tellwhy._errors.codes import Cause, Code, Scope, Verdict
@@ -66,13 +66,11 @@ def failure_from_evidence(
 
 
 def refusal(
-    reason: Reason | GatewayReason, detail: str, retry_after: float | None = None, **facts: object
+    reason: Reason | GatewayReason, detail: str, retry_after: float | None = None, **facts: Any
 ) -> Failure:
     """A failure that our gateway decides without calling an upstream."""
     evidence = Evidence("admission", reason=reason)
-    return failure_from_evidence(
-        evidence, detail=detail, retry_after=retry_after, quote=False, catalogue=None, **facts
-    )
+    return failure_from_evidence(evidence, detail=detail, retry_after=retry_after, **facts)
 
 
 def verdict_of(failure: Failure) -> Verdict:
