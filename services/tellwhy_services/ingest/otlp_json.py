@@ -157,12 +157,20 @@ def _parse_piecemeal(data: bytes, first_error: msgspec.DecodeError) -> Parsed:
         raise first_error from None
     parsed = Parsed()
     for signal, key, record_type in _RECORDS:
-        for source in _objects(document, f"resource{signal}"):
+        name = f"resource{signal}"
+        # Anything but a list there is no request at all, and is refused whole.
+        if not (isinstance(document, dict) and isinstance(document.get(name), list)):
+            continue
+        for source in _keep_objects(document, name, parsed):
             _drop_bad_values(source.get("resource"), parsed)
-            for scope in _objects(source, f"scope{signal}"):
-                if isinstance(records := scope.get(key), list):
-                    read = (_record(record, record_type, parsed) for record in records)
-                    scope[key] = [record for record in read if record is not None]
+            if not _is_valid(source.get("resource"), _Attributed | None):
+                source["resource"] = None
+                parsed.dropped_values += 1
+            for scope in _keep_objects(source, f"scope{signal}", parsed):
+                read = (
+                    _record(one, record_type, parsed) for one in _keep_objects(scope, key, parsed)
+                )
+                scope[key] = [record for record in read if record is not None]
     parsed.request = _convert(document, ExportRequest)
     return parsed
 
@@ -196,9 +204,14 @@ def _drop_bad_values(holder: Any, parsed: Parsed) -> None:
             parsed.dropped_values += len(listed) - len(holder[key])
 
 
-def _objects(holder: Any, key: str) -> list[dict[str, Any]]:
-    items = holder.get(key) if isinstance(holder, dict) else None
-    return [one for one in items if isinstance(one, dict)] if isinstance(items, list) else []
+def _keep_objects(holder: dict[str, Any], key: str, parsed: Parsed) -> list[dict[str, Any]]:
+    """Leaves a list of objects under `key`, and counts whatever else was there as rejected."""
+    items = holder.get(key)
+    listed = items if isinstance(items, list) else [] if items is None else [None]
+    kept = holder[key] = [one for one in listed if isinstance(one, dict)]
+    if len(kept) < len(listed):
+        parsed.rejected[f"{key} has the wrong type"] += len(listed) - len(kept)
+    return kept
 
 
 def _is_valid(value: Any, expected: Any) -> bool:

@@ -132,6 +132,18 @@ def test_a_wrongly_typed_field_costs_only_its_span(inspector, wrong):
     assert loaded.problems() == [f"Rejected 1, because {next(iter(wrong))} has the wrong type."]
 
 
+@pytest.mark.parametrize(
+    ("wrong", "stored"),
+    [({"resource": 5}, 2), ({"scopeSpans": 5}, 1), ({"scopeSpans": [{"spans": "x"}, 5]}, 1)],
+)
+def test_a_wrongly_typed_group_costs_no_other(inspector, wrong, stored):
+    request = export_request(Trace().server(), Trace().server())
+    request["resourceSpans"][0] |= wrong
+    loaded = inspector.load(request)
+    assert loaded.problems()
+    assert len(inspector.records()) == stored
+
+
 def test_a_request_of_the_wrong_shape_is_refused_whole(inspector):
     with pytest.raises(Undecodable, match="resourceSpans"):
         inspector.load({"resourceSpans": {"spans": []}})
