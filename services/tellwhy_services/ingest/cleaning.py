@@ -3,7 +3,9 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 from tellwhy import scrub
@@ -13,7 +15,8 @@ from tellwhy_services.ingest.values import Attributes
 from tellwhy_services.store.content import ContentFilter
 
 _MAX_NAME_LENGTH = 500
-_MAX_NAMES = 2000
+_UNHASHABLE = (list, dict)
+_WORD = re.compile(r"[A-Za-z0-9_./-]{1,64}")
 # Harmless by its shape, and removed under any name that stands for a credential or for content.
 _PROBE = "x7Kq2mVz9Lp4Rw8Ts5Yb3Nd6"
 # Control sequences, such as colours, and operating system commands, such as links.
@@ -30,48 +33,69 @@ _ERROR_TEXTS = (
 
 
 class Cleaner:
-    """For one batch. Its spans repeat most attributes, so those found clean are remembered."""
+    """For the attributes of some records. They repeat, so each distinct pair is checked once."""
 
-    def __init__(self, content: ContentFilter) -> None:
+    def __init__(self, content: ContentFilter, expected: Iterable[Attributes] = ()) -> None:
         self._content = content
-        # The clean texts under each name for which the scrubber has no rule of its own.
-        self._clean: dict[str, set[str]] = {}
+        self._clean = _clean_pairs(content, expected)
 
     def attributes(self, found: Attributes, event_name: str | None = None) -> Attributes:
         """It may return `found` itself."""
         if event_name:
             return _scrubbed(self._content(found), event_name)
-        clean, unclean = self._clean, {}
+        try:
+            if self._clean.issuperset(found.items()):
+                return found
+        except TypeError:
+            pass
+        kept, unclean = {}, {}
         for name, value in found.items():
-            texts = clean.get(name)
-            if texts is not None:
-                kind = type(value)
-                if (value in texts) if kind is str else (kind is int or kind is bool):
-                    continue
-            if not self._is_clean(name, value, texts):
-                unclean[name] = value
-        if not unclean:
-            return found
-        kept = {name: value for name, value in found.items() if name not in unclean}
+            is_clean = type(value) not in _UNHASHABLE and (name, value) in self._clean
+            (kept if is_clean else unclean)[name] = value
         return kept | _scrubbed(self._content(unclean))
 
     def body(self, body: Any, event_name: str) -> Any:
         """A log record's."""
         return _scrubbed({"data": self._content.body(body, event_name)}, event_name).get("data")
 
-    def _is_clean(self, name: str, value: Any, texts: set[str] | None) -> bool:
-        if texts is None:
-            if len(self._clean) < _MAX_NAMES and _scrubbed({name: _PROBE}) == {name: _PROBE}:
-                self._clean[name] = set()
-            return False
-        if type(value) is not str:
-            return type(value) is float and math.isfinite(value)
-        if self._content.value(name, value) != value or "\x1b" in value:
-            return False
-        if scrub_emails(scrub(value)) != value:
-            return False
-        texts.add(value)
-        return True
+
+def _clean_pairs(content: ContentFilter, many: Iterable[Attributes]) -> set[tuple[str, Any]]:
+    """Names and values that neither the filter nor the scrubber would change."""
+    pairs: set[tuple[str, Any]] = set()
+    for found in many:
+        try:
+            pairs.update(found.items())
+        except TypeError:
+            pairs.update(pair for pair in found.items() if type(pair[1]) not in _UNHASHABLE)
+    by_name = defaultdict(list)
+    for name, value in pairs:
+        by_name[name].append(value)
+    for name, values in by_name.items():
+        unclean = _unclean(content, name, values) if _is_plain_name(name) else values
+        pairs.difference_update(zip(repeat(name), unclean))
+    return pairs
+
+
+def _unclean(content: ContentFilter, name: str, values: list[Any]) -> list[Any]:
+    texts = [value for value in values if type(value) is str]
+    # Most are ids that never repeat. One scan of them all costs a fraction of a scan of each.
+    if all(map(_WORD.fullmatch, texts)) and _is_clean("\n".join(texts)):
+        unclean = [] if content.keeps_identifiers(name) else texts
+    else:
+        unclean = [one for one in texts if content.value(name, one) != one or not _is_clean(one)]
+    return unclean + [
+        value
+        for value in values
+        if type(value) is bytes or (type(value) is float and not math.isfinite(value))
+    ]
+
+
+def _is_plain_name(name: str) -> bool:
+    return len(name) <= _MAX_NAME_LENGTH and _scrubbed({name: _PROBE}) == {name: _PROBE}
+
+
+def _is_clean(text: str) -> bool:
+    return "\x1b" not in text and scrub_emails(scrub(text)) == text
 
 
 def clean_text(text: str) -> str:

@@ -5,13 +5,15 @@ trace, and the records follow: one is added, revised, or withdrawn because it tu
 of other work.
 """
 
+import math
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -25,7 +27,7 @@ from tellwhy_services.ingest.records import RecordMaker
 from tellwhy_services.ingest.rows import Invalid, RowMaker, is_event
 from tellwhy_services.ingest.work import Work, work_in
 from tellwhy_services.settings import Settings
-from tellwhy_services.store import Store, received
+from tellwhy_services.store import Store, received, recorder
 from tellwhy_services.store.content import ContentFilter
 from tellwhy_services.store.requests import (
     add_requests,
@@ -39,6 +41,8 @@ from tellwhy_services.store.rows import SERVICE, Row
 _ROWS_PER_TRANSACTION = 512
 _LOCKED_TRACE_WAITS_S = (0.02, 0.05, 0.1, 0.3, 0.5)
 _CLOCK_SKEW_S = 5
+# By then our gateway has stored its record of a request that has ended.
+_GATEWAY_WRITES_WITHIN_S = 3 * recorder.INTERVAL_S
 
 # A trace's spans by their ids.
 _Trace = dict[str, Row]
@@ -74,19 +78,20 @@ class Loader:
         # SQLite has one writer, and a thread that found it busy would sleep and poll.
         self._writing = threading.Lock() if store.path else nullcontext()
         self._imported = imported
+        self._has_gateway = bool(settings.connections) and not imported
         self._content = ContentFilter(settings.ingest)
         self._maker = RecordMaker(settings.ingest, settings.diagnosis.as_rules(), imported=imported)
 
     def load(self, batch: Batch) -> Loaded:
         """Raises `StoreUnavailable`. Loading the batch again then adds only what is missing."""
         loaded, now = Loaded(0, 0, Counter(batch.rejected), batch.dropped_values), time.time()
-        cleaner = Cleaner(self._content)
-        row_maker = RowMaker({}, now, cleaner)
         locked: dict[str, _Trace] = {}
         while some := list(islice(batch.records, _ROWS_PER_TRANSACTION)):
             traces: dict[str, _Trace] = defaultdict(dict)
             logs, events = [], []
             remove_quoted_prompts(one for one in some if isinstance(one, Span))
+            cleaner = Cleaner(self._content, map(attrgetter("attributes"), some))
+            row_maker = RowMaker({}, now, cleaner)
             for one in some:
                 if one.resource is not row_maker.resource:
                     row_maker = RowMaker(one.resource, now, cleaner)
@@ -127,9 +132,10 @@ class Loader:
     ) -> dict[str, _Trace]:
         """One transaction. Returns the traces that another replica has locked, unwritten."""
         # Most traces arrive whole, so their records are made before any lock is taken.
-        whole = {
-            trace_id: self._records(self._work_in(spans)) for trace_id, spans in traces.items()
-        }
+        found = list(map(self._work_in, traces.values()))
+        whole = dict(zip(traces, map(self._records, found), strict=True))
+        if self._has_gateway:
+            _wait_for_gateway(record for made in whole.values() for record, _ in made)
         with self._writing, self._store.write() as db:
             locked = {one: traces.pop(one) for one in received.try_lock_traces(db, traces)}
             if traces:
@@ -232,6 +238,19 @@ class _Changes:
                 outer[record.id] = holders[record.id] = record
         revise_requests(db, list(outer.values()))
         add_requests(db, renamed)
+
+
+def _wait_for_gateway(records: Iterable[RequestRecord]) -> None:
+    """A caller's spans must not overtake the gateway's record, or the gateway counts as a provider.
+
+    A sender with a backlog is not slowed, because its spans are older than this wait.
+    """
+    now = time.time()
+    ages = (now - call.time - call.duration_s for record in records for call in record.calls)
+    # A clock that is far ahead says nothing of a call's age.
+    youngest = min((age for age in ages if age > -_GATEWAY_WRITES_WITHIN_S), default=math.inf)
+    if youngest < _GATEWAY_WRITES_WITHIN_S:
+        time.sleep(_GATEWAY_WRITES_WITHIN_S - max(youngest, 0))
 
 
 def _is_same_work(record: RequestRecord, stored: RequestRecord) -> bool:

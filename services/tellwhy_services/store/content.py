@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import translate
 from functools import lru_cache
 from typing import Any, Literal
-from urllib.parse import unquote
+from urllib.parse import unquote_plus
 
 from tellwhy_services.settings.inspector import IngestSection
 
@@ -18,15 +18,18 @@ Attributes = dict[str, Any]
 _Rule = Literal["text", "url", "statement", "fields", "label", "identifiers", "no text"]
 
 # Those whose values can be more than a short identifier, mostly from the semantic conventions.
+# No glob takes a whole namespace that an app might use too, such as `thread.*`.
 _TEXT_NAMES = """
     tellwhy.* detail sentence
     exception exception.type exception.message exception.stacktrace error error.message error.stack
     error.stack_trace otel.status_description langfuse.observation.status_message
-    feature_flag.*error.message rpc.jsonrpc.error_message http.error_message celery.retry.reason
+    feature_flag.*error.message rpc.jsonrpc.error_message http.error_message grpc.error_message
+    celery.retry.reason
 
     http.route http.host http.server_name http.status_text http.user_agent url.path url.template
     url.domain user_agent.* browser.brands browser.platform client.address server.address
-    source.address destination.address net.* network.* dns.answers dns.question.name tls.*
+    source.address destination.address net.host.* net.peer.* net.sock.* network.*.address
+    network.*.name dns.answers dns.question.name tls.client.* tls.server.*
     peer.service peer.address response_flags upstream_cluster* node_id istio.* operation.name
     http.*.header.accept* http.*.header.cache?control http.*.header.content?type
     http.*.header.content?encoding http.*.header.content?language http.*.header.user?agent
@@ -47,9 +50,15 @@ _TEXT_NAMES = """
     llm.model_name embedding.model_name litellm.model_group litellm.provider.model
     langfuse.observation.model.name langfuse.observation.completion_start_time
 
-    service.* deployment.* telemetry.* otel.scope.* otel.library.* otel.component.* webengine.*
-    cloud.* faas.* k8s.* openshift.* host.* os.* device.* heroku.* cloudfoundry.* oci.* cicd.*
-    vcs.repository.* vcs.ref.* artifact.filename artifact.hash artifact.purl geo.* thread.*
+    service.name service.namespace service.version service.instance.* service.peer.* webengine.*
+    deployment.environment* deployment.id deployment.name telemetry.sdk.* telemetry.distro.*
+    otel.scope.* otel.library.* otel.component.* cloud.account.id cloud.availability_zone
+    cloud.region cloud.resource_id faas.cron faas.document.* faas.id faas.instance faas.invoked_*
+    faas.name k8s.*name k8s.*label* k8s.*annotation* k8s.*reason host.cpu.* host.id host.image.*
+    host.ip host.mac host.name host.type os.build_id os.description os.name os.version thread.name
+    device.manufacturer device.model.* cloudfoundry.* cicd.pipeline.* vcs.repository.* vcs.ref.*
+    artifact.filename artifact.purl geo.locality.name enduser.role enduser.scope user.roles
+    feature_flag.key feature_flag.provider.name feature_flag.*variant
     container.id container.name container.image.* container.label* container.runtime*
     cloudevents.event_id cloudevents.event_source cloudevents.event_subject cloudevents.event_type
     aws.*arn aws.*arns aws.ecs.* aws.log.* aws.s3.* aws.*request_id aws.queue_url aws.sqs.queue.url
@@ -87,7 +96,8 @@ _LABEL_NAME = re.compile(
 _LABEL = re.compile(r"[\w.:/()&+,'-]{1,24}(?: [\w.:/()&+,'-]{1,24}){0,2}", re.ASCII)
 _MARK = r"\[redacted\]|\[\d{1,12} (?:characters?|items) left out\]"
 _IDENTIFIER = re.compile(
-    r"[A-Za-z0-9_.:/@=#-]{0,64}|\[\]|\{\}|(?:sha\d+:)?[0-9a-f]{64,128}"
+    r"[A-Za-z0-9_.:/@=#$-]{0,64}(?:\+[a-z0-9.]{1,12})?|\[\]|\{\}|(?:sha\d+:)?[0-9a-f]{64,128}"
+    r"|(?:https?://|arn:)[A-Za-z0-9_.:/-]{1,300}"
     rf'|"?\d{{4}}-\d\d-\d\d[ T][0-9:.+Z-]{{5,24}}"?|{_MARK}'
 )
 # SQL, GraphQL or JSON. Its keyword is not capitalised, as the first word of a prompt would be.
@@ -177,6 +187,9 @@ class ContentFilter:
             return _left_out(value)
         return [self.value(name, item, depth + 1) for item in value]
 
+    def keeps_identifiers(self, name: str) -> bool:
+        return self._rule(name[:200]) != "no text"
+
     def body(self, body: Any, event_name: str) -> Any:
         """A log record's. A map holds more attributes, beside the message of a structured line."""
         if isinstance(body, dict):
@@ -236,7 +249,7 @@ def _without_query_text(url: str, *, is_query: bool) -> str:
 
 
 def _identifier_or_mark(found: re.Match[str]) -> str:
-    is_kept = _IDENTIFIER.fullmatch(unquote(found[0]).replace(",", "."))
+    is_kept = _IDENTIFIER.fullmatch(unquote_plus(found[0]).replace(",", "."))
     return found[0] if is_kept else _left_out(found[0])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from tellwhy_services.alerts import watch
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.ingest import loading
+from tellwhy_services.queries.connections import list_connections
 from tellwhy_services.store import received
 from tellwhy_services.store.database import try_lock_aggregates
 from tests.services.ingest.conftest import Inspector
@@ -194,6 +196,22 @@ def test_the_gateways_record_is_the_only_one(on_each_database, gateway_first):
     assert [(one.id, one.service) for one in inspector.records()] == [(request_id, None)]
     assert (inspector.dark(), inspector.events()) == ({"ann": ("key_invalid", 1)}, [])
     assert inspector.counted() == (1, 1)
+
+
+def test_a_callers_spans_do_not_make_our_gateway_a_connection(configured, monkeypatch):
+    main = {"name": "main", "base_url": "http://127.0.0.1:9/v1", "api_key_env": "UPSTREAM_KEY"}
+    inspector, trace = configured(connections=[main]), Trace(ago=1)
+    called = {"gen_ai.operation.name": "chat", "server.address": "127.0.0.1"}
+
+    def gateway_writes(_):
+        record_request(inspector.store, trace.start, trace_id=trace.id, connection="main")
+
+    clock = SimpleNamespace(time=lambda: trace.start + 1, sleep=gateway_writes)
+    monkeypatch.setattr(loading, "time", clock)
+    inspector.send(trace.call(None, 200, called))
+    assert [one.connection for one in inspector.records()] == ["main"]
+    listed = list_connections(inspector.settings, inspector.store)
+    assert ([one.name for one in listed], inspector.counted()) == (["main"], (1, 1))
 
 
 def test_probes_scanners_and_work_without_a_model_make_no_record(inspector):
