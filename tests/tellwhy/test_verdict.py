@@ -54,6 +54,7 @@ def said(status, message, origin="provider", **known):
         (said(404, "", route_works=True), "bad_request", REQUEST),
         (said(404, "", names_stored=True), "unknown_response", REQUEST),
         (said(400, "Ei käy", met_by_others=True), "refuses_everyone", OURS),
+        (said(400, "Invalid image", met_by_others=True), "invalid_parameter", REQUEST),
         (said(404, "The model is retired", met_by_others=True), "unknown_model", REQUEST),
         (
             Evidence("provider", diagnose_text("getaddrinfo ENOTFOUND a")),

@@ -58,7 +58,7 @@ _CODES_OF_ANY_FAULT = (Code.RATE_LIMITED, Code.UPSTREAM_UNAVAILABLE)
 _LOCAL_TRANSPORT_CODES = ("ENOTFOUND", "EAI_AGAIN", "EPROXY", "WRONG_VERSION_NUMBER")
 _OUT_OF_FILES = ("EMFILE", "ENFILE")
 # Complaints that could be said of any request. The others show that this one was read.
-_UNSPECIFIC = (Reason.BAD_REQUEST, Reason.INVALID_PARAMETER, Reason.UNPARSEABLE)
+_UNSPECIFIC = (Reason.BAD_REQUEST, Reason.UNPARSEABLE)
 # What a code means when a service states nothing else.
 _MEANING_OF_CODE: dict[Code, Cause | GatewayReason | None] = {
     Code.ALLOWANCE_EXHAUSTED: Cause.QUOTA,
