@@ -23,20 +23,13 @@ def parse_duration(text: str) -> timedelta:
     return min(timedelta(seconds=total), _MAX_SPAN)
 
 
-def parse_time(text: str, now: float) -> float:
-    """Read `2h`, `10:00`, `yesterday`, `2026-12-26 10:00:00 UTC` or RFC 3339.
-
-    A time without a zone is in UTC, one without a date is the latest such time before `now`, and a
-    day stands for its start. Raises `ValueError`.
-    """
-    return _parse(text, now).timestamp
-
-
 def parse_range(
     since: str | None, until: str | None, now: float
 ) -> tuple[float | None, float | None]:
-    """A day as `until` is included whole, and a time of day is the first such time after a
-    `since` on the calendar: `23:30` to `00:30` is an hour. Raises `ValueError`.
+    """Each end is `2h`, `10:00`, `yesterday`, a date or RFC 3339, in UTC unless it has a zone.
+
+    A time of day is the latest such time before `now`. As `until`, it is the first one after a
+    `since` on the calendar, and a day is included whole. Raises `ValueError`.
     """
     start, end = (_parse(text, now) if text else None for text in (since, until))
     if end is None:

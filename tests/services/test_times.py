@@ -1,7 +1,7 @@
 import pytest
 
 from tellwhy_services.queries.formatting import date_and_time
-from tellwhy_services.times import from_iso, iso, parse_range, parse_time
+from tellwhy_services.times import from_iso, iso, parse_range
 
 NOW = from_iso("2026-12-26T10:15:00Z")
 
@@ -26,13 +26,13 @@ NOW = from_iso("2026-12-26T10:15:00Z")
     ],
 )
 def test_a_time_is_read_as_we_print_it_and_as_people_type_it(typed, meant):
-    assert parse_time(typed, NOW) == from_iso(f"2026-12-{meant}")
+    assert parse_range(typed, None, NOW) == (from_iso(f"2026-12-{meant}"), None)
 
 
-@pytest.mark.parametrize("typed", ["10", "25:00", "12/11/2026", "0001-01-01", "10:00 PST", ""])
+@pytest.mark.parametrize("typed", ["10", "25:00", "12/11/2026", "0001-01-01", "10:00 PST", " "])
 def test_what_is_no_time_or_could_be_two_is_refused_with_examples(typed):
     with pytest.raises(ValueError, match="10:00 or"):
-        parse_time(typed, NOW)
+        parse_range(typed, None, NOW)
 
 
 @pytest.mark.parametrize(

@@ -330,7 +330,7 @@ def _by_sentence(db: Connection, pasted: str) -> _SearchResult:
     texts = {id_: shared((sentence or "").partition(" (req ")[0]) for id_, sentence in rows}
     best = max(texts.values(), key=len, default="")
     ids = [id_ for id_, text in texts.items() if best and text == best]
-    matched = f"The customer was told: “{best}”"
+    matched = f"The error's sentence says: “{best}”"
     return _SearchResult(ids, matched, best, Certainty.LIKELY)
 
 
