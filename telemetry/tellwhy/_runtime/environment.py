@@ -120,8 +120,11 @@ def exporters(signal: str) -> set[str]:
     return chosen
 
 
-def otlp_transport(signal: str) -> Transport | None:
-    """How a signal is sent over OTLP, if it is. Also registers the credentials in its settings."""
+def otlp_transport(signal: str, hosts: Transport | None = None) -> Transport | None:
+    """How a signal is sent over OTLP, if it is. Also registers the credentials in its settings.
+
+    `hosts` is how the host's own exporter reaches the shared endpoint.
+    """
     chosen = exporters(signal)
     endpoint_variable, endpoint = _setting(signal, "ENDPOINT")
     if not ("otlp" in chosen or (endpoint and not chosen)):
@@ -131,6 +134,8 @@ def otlp_transport(signal: str) -> Transport | None:
         if len(value) >= 20 or names_secret(name.strip()):
             register_secret(unquote(value).strip().rpartition(" ")[2])
     variable, protocol = _setting(signal, "PROTOCOL")
+    if hosts == "grpc" and not protocol and signal not in endpoint_variable:
+        return hosts
     if protocol.lower() == "grpc":
         if find_spec("opentelemetry.exporter.otlp.proto.grpc"):
             return "grpc"

@@ -1,5 +1,6 @@
 """The one processor that sees a raw span, and its place in the process's tracer provider."""
 
+import gc
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
@@ -15,11 +16,13 @@ from opentelemetry.sdk.trace import (
     TracerProvider,
     sampling,
 )
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status
 
 from tellwhy._attributes import REQUEST_ID
 from tellwhy._context import telemetry_context
+from tellwhy._runtime.environment import Transport
 from tellwhy._runtime.export import drain, flush
 from tellwhy._runtime.state import RUNTIME, report_drop
 from tellwhy._scrubbing import revision, scrub, scrub_attributes
@@ -168,14 +171,23 @@ def hosts_provider() -> Any:
     return None if isinstance(provider, trace.ProxyTracerProvider | ScrubbingProvider) else provider
 
 
-def exports_by_environment(provider: Any) -> bool:
-    """Whether it sends spans to the OTLP endpoint of the environment, so that we need not.
+def hosts_transport() -> Transport | None:
+    """How the host's provider sends spans over OTLP, if it does, so that we need not.
 
-    logfire's does, and so does the one that `opentelemetry-instrument` makes.
+    A provider does not list its processors, so they are found among the process's objects.
     """
-    resource = getattr(provider, "resource", None) or Resource.get_empty()
-    is_automatic = "telemetry.auto.version" in resource.attributes
-    return is_automatic or type(provider).__module__.startswith("logfire.")
+    if not (provider := hosts_provider()):
+        return None
+    # logfire follows the environment with exporters of its own.
+    if type(provider).__module__.startswith("logfire."):
+        return "http"
+    processors = (BatchSpanProcessor, SimpleSpanProcessor)
+    # `isinstance` would evaluate lazy proxies, such as Django's settings.
+    for processor in (one for one in gc.get_objects() if issubclass(type(one), processors)):
+        for kind in type(getattr(processor, "span_exporter", None)).__mro__:
+            if kind.__name__ == "OTLPSpanExporter":
+                return "grpc" if ".grpc." in kind.__module__ else "http"
+    return None
 
 
 @cache

@@ -39,8 +39,9 @@ def configure(
         raise ValueError('configure needs a name for this service: configure("billing").')
     hosts = clients.parse_hosts(forward_request_id_to)
     environment.discard_invalid()
-    span_queues = list(map(SpanQueue, _span_exporters(span_exporters)))
-    log_queues = _log_queues()
+    hosts_transport = spans.hosts_transport()
+    span_queues = list(map(SpanQueue, _span_exporters(span_exporters, hosts_transport)))
+    log_queues = _log_queues(hosts_transport)
     apply(
         Configuration(
             service=spans.service_resource(service_name),
@@ -57,10 +58,14 @@ def configure(
     )
     if provider := spans.hosts_provider():
         kind = type(provider)
-        warn(
-            f"A {kind.__module__}.{kind.__name__} was set up before tellwhy, so its exporters get "
-            "spans that are not scrubbed. Pass them to tellwhy.configure(span_exporters=...)."
+        warning = (
+            f"The tracer provider {kind.__module__}.{kind.__name__} was set up before tellwhy, so "
+            "its exporters get spans that are not scrubbed. Pass them to "
+            "tellwhy.configure(span_exporters=...)."
         )
+        if hosts_transport:
+            warning += " While it exports over OTLP, tellwhy sends no spans to the OTLP endpoint."
+        warn(warning)
     for problem in environment.problems:
         warn(problem)
     environment.problems.clear()
@@ -95,22 +100,22 @@ def apply(configuration: Configuration) -> None:
     from_logging.install(configuration.log_level)
 
 
-def _span_exporters(given: Iterable[SpanExporter]) -> list[Callable[[], SpanExporter]]:
+def _span_exporters(
+    given: Iterable[SpanExporter], hosts_transport: environment.Transport | None
+) -> list[Callable[[], SpanExporter]]:
     makers: list[Callable[[], Any]] = [partial(lambda one: one, exporter) for exporter in given]
-    if spans.exports_by_environment(spans.hosts_provider()):
-        return makers
     if "console" in environment.exporters("TRACES"):
         makers.append(ConsoleSpanExporter)
-    if transport := environment.otlp_transport("TRACES"):
+    if (transport := environment.otlp_transport("TRACES")) and not hosts_transport:
         from tellwhy._runtime import otlp
 
         makers.append(otlp.span_exporter(transport))
     return makers
 
 
-def _log_queues() -> list[ExportQueue]:
+def _log_queues(hosts_transport: environment.Transport | None) -> list[ExportQueue]:
     """Two, so that no flood of logs pushes out an event."""
-    if not (transport := environment.otlp_transport("LOGS")):
+    if not (transport := environment.otlp_transport("LOGS", hosts_transport)):
         return []
     from tellwhy._runtime import otlp
 
