@@ -237,3 +237,56 @@ def test_the_hosts_log_arguments_are_its_own(recorded, caplog, value):
 def test_an_argument_that_holds_a_key_loses_only_that(recorded, caplog):
     logging.getLogger("host").warning("%s %s", Point(1, "sk-a1B2c3D4e5F6"), {"sk-a1B2c3D4e5F6"})
     assert caplog.messages == ["Point(x=1, y='[redacted]') {'[redacted]'}"]
+
+
+CAUGHT_EARLY = """
+import sys
+from loguru import logger
+import tellwhy
+
+logger.configure(patcher=lambda record: record["extra"].update(region="north"))
+logger.add(sys.stdout, format="{extra[region]} {message}")
+
+@logger.catch
+def main(key):
+    tellwhy.configure("shop")
+    raise RuntimeError(key)
+
+main("sk-" + "Zq8vLm3Tx7Rb" * 3)
+tellwhy.unconfigure()
+logger.info("Undone")
+"""
+
+
+def test_a_catch_applied_before_configure_is_scrubbed_and_the_apps_patcher_stays(host):
+    said = host(CAUGHT_EARLY)
+    assert "north An error has been caught" in said
+    assert "north Undone" in said
+    assert "RuntimeError: [redacted]" in said
+    assert "Zq8vLm3Tx7Rb" * 2 not in said
+
+
+OWN_PROVIDER = """
+import sys
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider, export
+import tellwhy
+
+provider = TracerProvider()
+exporter = OTLPSpanExporter() if sys.argv[1] == "otlp" else export.ConsoleSpanExporter()
+provider.add_span_processor(export.BatchSpanProcessor(exporter))
+trace.set_tracer_provider(provider)
+for name in ("first-job", "second-job"):
+    tellwhy.configure("shop")
+    with tellwhy.job(name):
+        pass
+"""
+
+
+@pytest.mark.parametrize("theirs", ["otlp", "console"])
+def test_each_span_arrives_once_beside_a_provider_of_the_hosts(host, upstream, theirs):
+    upstream.script(Reply(200))
+    host(OWN_PROVIDER, theirs, OTEL_EXPORTER_OTLP_ENDPOINT=upstream.url)
+    sent = b"".join(one.body for one in upstream.requests if one.path.endswith("/traces"))
+    assert (sent.count(b"first-job"), sent.count(b"second-job")) == (1, 1)

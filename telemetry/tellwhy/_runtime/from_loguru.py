@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loguru import logger
 
@@ -31,13 +31,41 @@ def install() -> None:
     _add_ours()
     RUNTIME.undo.callback(_remove, "ours")
     RUNTIME.patch(type(logger), "remove", _keeping_ours)
-    # `logger.configure(patcher=...)` would replace the app's own patcher, which cannot be read.
+    _chain_patcher()
     for name in (*_LEVEL_METHODS, "exception", "log", "catch"):
         RUNTIME.patch(type(logger), name, _OnPatchedLogger)
 
 
+def _chain_patcher() -> None:
+    """A `@logger.catch` that was applied before now logs through none of the patched methods."""
+    if isinstance(theirs := _global_patcher(), _ScrubbingExceptions):
+        return
+    logger.configure(patcher=_ScrubbingExceptions(theirs))
+    RUNTIME.undo.callback(_unchain_patcher)
+
+
+def _unchain_patcher() -> None:
+    if isinstance(ours := _global_patcher(), _ScrubbingExceptions) and ours.theirs:
+        logger.configure(patcher=ours.theirs)
+
+
+def _global_patcher() -> Any:
+    # loguru has no getter for it, and setting ours without calling the app's would delete that.
+    return getattr(getattr(logger, "_core", None), "patcher", None)
+
+
+class _ScrubbingExceptions(NamedTuple):
+    theirs: Callable[["Record"], object] | None
+
+    def __call__(self, record: "Record") -> None:
+        if self.theirs:
+            self.theirs(record)
+        if record["exception"]:
+            _scrub(record)
+
+
 class _OnPatchedLogger:
-    """Binds a logging method to `logger.patch(_scrub)`.
+    """Binds a logging method to `logger.patch(_scrub)`, which runs after every other patcher.
 
     A wrapper function would add a frame, and loguru would name that as the record's origin.
     """
