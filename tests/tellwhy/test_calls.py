@@ -234,6 +234,44 @@ def test_an_error_that_the_app_closes_unread_is_read_if_it_is_there(
     assert [call["tellwhy.error.cause"] for call in calls_in(recorded)] == [cause]
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_error_keeps_its_cause_when_a_response_hook_raises(recorded, upstream, is_async):
+    url = f"{upstream.url}/chat/completions"
+
+    async def check(response):
+        response.raise_for_status()
+
+    async def post_async():
+        async with httpx2.AsyncClient(event_hooks={"response": [check]}) as client:
+            await client.post(url, json=CHAT)
+
+    def post():
+        with httpx.Client(event_hooks={"response": [httpx.Response.raise_for_status]}) as client:
+            client.post(url, json=CHAT)
+
+    upstream.script(NO_QUOTA)
+    with pytest.raises((httpx.HTTPStatusError, httpx2.HTTPStatusError)), tellwhy.job("digest"):
+        asyncio.run(post_async()) if is_async else post()
+    assert [call["tellwhy.error.cause"] for call in calls_in(recorded)] == ["quota"]
+    assert work_in(recorded)["tellwhy.error.cause"] == "quota"
+
+
+def test_an_auth_flows_second_attempt_makes_up_for_its_first(recorded, upstream):
+    class Refreshing(httpx.Auth):
+        def auth_flow(self, request):
+            if (yield request).status_code == 401:
+                yield request
+
+    upstream.script(Reply.dead_key(), Reply.completion())
+    with (
+        httpx.Client(auth=Refreshing(), event_hooks={"response": [id]}) as client,
+        tellwhy.job("a"),
+    ):
+        assert client.post(f"{upstream.url}/chat/completions", json=CHAT).json()["choices"]
+    assert [call["tellwhy.call.outcome"] for call in calls_in(recorded)] == ["failed", "served"]
+    assert "tellwhy.error.code" not in work_in(recorded)
+
+
 @pytest.mark.parametrize("reply", [Reply.silent(), Reply.stream(TEXT, ending="stall")])
 def test_a_call_that_the_app_gives_up_on_is_abandoned_after_its_silence(recorded, upstream, reply):
     async def give_up():
@@ -254,6 +292,15 @@ def test_a_call_that_the_app_gives_up_on_is_abandoned_after_its_silence(recorded
     (call,) = calls_in(recorded)
     assert (call["tellwhy.call.outcome"], call["tellwhy.cancelled"]) == ("abandoned", True)
     assert call["tellwhy.silent_s"] > 0
+
+
+def test_a_stream_of_json_lines_that_the_app_leaves_was_not_silent(recorded, upstream):
+    lines = ['{"message": {"content": "Hi"}}\n']
+    upstream.script(Reply(200, lines, {"content-type": "application/x-ndjson"}, ending="stall"))
+    with httpx2.stream("POST", f"{upstream.url}/api/chat", json=CHAT) as answer:
+        next(answer.iter_lines())
+    (call,) = calls_in(recorded)
+    assert (call["tellwhy.call.outcome"], call["tellwhy.silent_s"]) == ("abandoned", 0)
 
 
 def test_anthropics_calls_and_refused_connections_are_seen(recorded, upstream):

@@ -89,7 +89,9 @@ class ModelCall:
         except Exception as error:
             report_drop("spans", "invalid", error)
             self._is_opaque = True
-        if has_output := reader.events != events or (self._is_opaque and bool(chunk)):
+        # JSON lines, as Ollama streams them, are no events. Blank lines are only padding.
+        has_no_events = self._is_opaque or reader.is_stream is False
+        if has_output := reader.events != events or (has_no_events and bool(chunk.strip())):
             self._silent_s = 0
         return has_output
 

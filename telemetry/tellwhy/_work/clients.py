@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cache, wraps
-from typing import Any
+from typing import Any, Self
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode
@@ -58,9 +58,9 @@ def _watching(send: Any) -> object:
     def watched_send(self: object, request: Any, **options: Any) -> Any:
         if not (call := _begin_call(self, request)):
             return send.__get__(self)(request, **options)
-        with _sending(call, request):
+        with _Sending(call, self, request, is_async=False) as sending:
             response = send.__get__(self)(request, **options)
-        watch_body(call, response, is_async=False)
+        sending.returned(response)
         return response
 
     return watched_send
@@ -71,9 +71,9 @@ def _watching_async(send: Any) -> object:
     async def watched_send(self: object, request: Any, **options: Any) -> Any:
         if not (call := _begin_call(self, request)):
             return await send.__get__(self)(request, **options)
-        with _sending(call, request):
+        with _Sending(call, self, request, is_async=True) as sending:
             response = await send.__get__(self)(request, **options)
-        watch_body(call, response, is_async=True)
+        sending.returned(response)
         return response
 
     return watched_send
@@ -92,27 +92,50 @@ def _begin_call(client: object, request: Any) -> ModelCall | None:
     return None
 
 
-@contextmanager
-def _sending(call: ModelCall, request: Any) -> Iterator[None]:
-    inside = context.set_value(_IN_MODEL_CALL, True)
-    if call.span.get_span_context().is_valid:
-        inside = trace.set_span_in_context(call.span, inside)
-        propagate.inject(request.headers, inside)
-    token = context.attach(inside)
-    try:
-        yield
-    except BaseException as error:
-        call.end(error)
-        raise
-    finally:
-        context.detach(token)
+class _Sending:
+    """A model call while it is inside the client's `send`."""
+
+    def __init__(self, call: ModelCall, client: Any, request: Any, *, is_async: bool) -> None:
+        self._call, self._client, self._request, self._is_async = call, client, request, is_async
+        self._watched: object = None
+
+    def __enter__(self) -> Self:
+        inside, span = context.set_value(_IN_MODEL_CALL, self), self._call.span
+        if span.get_span_context().is_valid:
+            inside = trace.set_span_in_context(span, inside)
+            propagate.inject(self._request.headers, inside)
+        self._token = context.attach(inside)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self._call.end(error)
+        context.detach(self._token)
+
+    def arrived(self, request: Any, response: Any) -> None:
+        """If a response hook raises, as `raise_for_status` does, `send` drops the error's body."""
+        is_first_error = response.status_code >= 400 and self._watched is None
+        if is_first_error and request is self._request and self._client.event_hooks["response"]:
+            self._watched = response
+            watch_body(self._call, response, is_async=self._is_async, request=request)
+
+    def returned(self, response: Any) -> None:
+        call: ModelCall | None = self._call
+        if response is self._watched:
+            return
+        if self._watched is not None:
+            # An auth flow or a retrying transport has made another attempt.
+            self._call.end()
+            call = _begin_call(self._client, self._request)
+        if call:
+            watch_body(call, response, is_async=self._is_async)
 
 
 def _tracing(handle: Any) -> object:
     @wraps(handle)
     def handle_request(self: object, request: Any) -> Any:
         with _forwarding_id(request), _plain_span(request) as span:
-            return _noted(span, handle.__get__(self)(request))
+            return _noted(span, request, handle.__get__(self)(request))
 
     return handle_request
 
@@ -121,7 +144,7 @@ def _tracing_async(handle: Any) -> object:
     @wraps(handle)
     async def handle_async_request(self: object, request: Any) -> Any:
         with _forwarding_id(request), _plain_span(request) as span:
-            return _noted(span, await handle.__get__(self)(request))
+            return _noted(span, request, await handle.__get__(self)(request))
 
     return handle_async_request
 
@@ -149,7 +172,9 @@ def _plain_span(request: Any) -> Iterator[trace.Span]:
             raise
 
 
-def _noted(span: trace.Span, response: Any) -> Any:
+def _noted(span: trace.Span, request: Any, response: Any) -> Any:
+    if isinstance(sending := context.get_value(_IN_MODEL_CALL), _Sending):
+        sending.arrived(request, response)
     if span.is_recording():
         span.set_attribute("http.response.status_code", response.status_code)
         if response.status_code >= 400:

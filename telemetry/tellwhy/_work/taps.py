@@ -15,7 +15,8 @@ _UNREAD_ERROR_WAIT_S = 0.25
 _MAX_COMPRESSED_BYTES = 16 << 20
 
 
-def watch_body(call: ModelCall, response: Any, *, is_async: bool) -> None:
+def watch_body(call: ModelCall, response: Any, *, is_async: bool, request: Any = None) -> None:
+    """`request` is for a response that comes straight from a transport, and so has none yet."""
     try:
         call.responded(response.status_code, response.headers)
         if response.is_closed:
@@ -24,7 +25,7 @@ def watch_body(call: ModelCall, response: Any, *, is_async: bool) -> None:
             return
         call.feed(b"")
         kind: type = type(response)
-        response.stream = _tap_class(kind, is_async)(call, response)
+        response.stream = _tap_class(kind, is_async)(call, request or response.request, response)
     except Exception as error:
         report_drop("spans", "invalid", error)
         call.end()
@@ -39,11 +40,11 @@ def _tap_class(response_class: type, is_async: bool) -> Any:
 
 
 class _Watcher:
-    def __init__(self, call: ModelCall, response: Any) -> None:
+    def __init__(self, call: ModelCall, request: Any, response: Any) -> None:
         self._call = call
         self._stream = response.stream
         self._is_begun = False
-        self._extensions = response.request.extensions
+        self._extensions = request.extensions
         self._response_class = type(response)
         self._encoding = response.headers.get("content-encoding", "identity")
         # httpx decodes above the stream, so a compressed body is read once it has ended.
