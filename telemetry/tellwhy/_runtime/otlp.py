@@ -24,11 +24,11 @@ from tellwhy._text import printable
 _PREFIX = "" if find_spec("opentelemetry.logs") else "_"
 if TYPE_CHECKING or not _PREFIX:
     from opentelemetry.logs import LogRecord, SeverityNumber
-    from opentelemetry.sdk.logs import ReadWriteLogRecord
+    from opentelemetry.sdk.logs import LogRecordLimits, ReadWriteLogRecord
     from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 else:
     from opentelemetry._logs import LogRecord, SeverityNumber
-    from opentelemetry.sdk._logs import ReadWriteLogRecord
+    from opentelemetry.sdk._logs import LogRecordLimits, ReadWriteLogRecord
     from opentelemetry.sdk._logs.export import BatchLogRecordProcessor
 
 _EXPORTERS = "opentelemetry.exporter.otlp.proto"
@@ -60,10 +60,12 @@ class LogQueue(ExportQueue):
         make_exporter = partial(module.OTLPLogExporter, timeout=otlp_timeout_s("LOGS"))
         super().__init__(signal, make_exporter, BatchLogRecordProcessor, "LOGS")
         self._to_record = event_record if signal == "events" else log_record
+        # Otherwise each record reads them from the environment again.
+        self._limits = LogRecordLimits()
 
     def _hand_over(self, processor: Any, item: Any) -> None:
         resource = clean_resource(getattr(trace.get_tracer_provider(), "resource", _NO_RESOURCE))
-        processor.on_emit(ReadWriteLogRecord(self._to_record(item), resource, _SCOPE))
+        processor.on_emit(ReadWriteLogRecord(self._to_record(item), resource, _SCOPE, self._limits))
 
 
 def log_record(entry: dict[str, Any]) -> LogRecord:
