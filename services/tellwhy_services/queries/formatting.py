@@ -111,7 +111,7 @@ def statuses(story: Story) -> str | None:
 
 def was_sentence_sent(story: Story) -> bool:
     """A job answers nobody, and a service that catches the error answers in its own words."""
-    is_envelope = (story.code, story.status) in ((code, code.status) for code in Code)
+    is_envelope = any(story.code == code and story.status == code.status for code in Code)
     return story.verdict_from == "gateway" or is_envelope
 
 
