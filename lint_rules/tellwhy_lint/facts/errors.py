@@ -54,7 +54,7 @@ def is_exception(source: Source, value: ir.Value) -> bool:
         case ir.Parameter(name, position, annotation, function):
             if annotation not in _UNTYPED and name != "exc":
                 return bool(_ERROR_TYPE.search(annotation))
-            if (function.id, position) in source.facts(_error_parameters):
+            if (function.id, position) in source.fact_set(_error_parameters):
                 return True
             # A parameter named `error` is as often a message, unless it is used as an exception.
             if last_word(name) in ("err", "exc", "ex", "exception"):

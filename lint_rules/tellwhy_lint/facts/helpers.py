@@ -22,13 +22,13 @@ _MAX_HELPER_BYTES = 3000
 
 
 def http_error_classes(source: Source) -> dict[Scope, Helper]:
-    found: dict[Scope, Helper] = {}
+    found: dict[str, Scope] = {}
     for scope in (each for each in source.scopes.all if each.is_class):
-        for base in source.reader.bases(scope.node):
-            is_ours = name_of(base) in {each.name for each in found}
-            if is_ours or is_http_error(source, base):
-                found[scope] = Helper(is_http_error=True)
-    return found
+        if any(
+            name_of(b) in found or is_http_error(source, b) for b in source.reader.bases(scope.node)
+        ):
+            found[scope.name] = scope
+    return dict.fromkeys(found.values(), Helper(is_http_error=True))
 
 
 def find_helpers(

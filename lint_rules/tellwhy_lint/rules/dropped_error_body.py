@@ -5,6 +5,7 @@ that carries the response, or it calls aiohttp's `raise_for_status`, whose error
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
 
@@ -36,14 +37,15 @@ _ONLY_LOOKED_AT = vocabulary("""
 _RESPONSE_TYPE = re.compile(r"(httpx2?|requests)\.Response|ClientResponse|AxiosResponse")
 # A branch for one of these statuses knows what went wrong.
 _UNDERSTOOD = re.compile(r"(?:==|in) ?[(\[]?(?:40[13459]|41[0236]|429)\b")
-_MAX_USES = 300
+_MAX_USES, _MAX_CALLS_BACK = 300, 40
 _MESSAGE = "This reports that `{}` failed, and its body, which says why, is never read."
 
 
 def check(source: Source) -> Iterator[Violation]:
     for node, name in (*_after_a_test(source), *_in_a_handler(source), *_raised_by_aiohttp(source)):
         own = source.scopes.around(node).own("call")
-        calls = (source.reader.value(each) for each in own if each.end_byte <= node.end_byte)
+        end = bisect_left(own, node.end_byte, key=start_of)
+        calls = map(source.reader.value, own[max(end - _MAX_CALLS_BACK, 0) : end])
         requests = [each for each in calls if isinstance(each, Call) and is_request(source, each)]
         if not requests or is_api_request(source, requests[-1]):
             yield Violation(node, _MESSAGE.format(name))

@@ -44,7 +44,7 @@ _SOMETHING_ELSE = vocabulary("""
     user account username i idx n text body code detail config state
 """)
 _USED_AS_A_KEY = re.compile(
-    r"""(?i)(?:Bearer \$?\{|api[_-]?key["']?\s*[=:]\s*|(?:mask|redact)\w*\()(\w+)\s*[,)}\n]"""
+    rb"""(?i)(?:Bearer \$?\{|api[_-]?key["']?\s*[=:]\s*|(?:mask|redact)\w*\()(\w+)\s*[,)}\n]"""
 )
 _FOR_API_KEYS = re.compile("api_key|key_(?:manager|pool|rotat)")
 _SETS_A_PROFILE = re.compile(r"identify|people_set|set(?:_once|_\w+_properties)?")
@@ -100,7 +100,9 @@ def _is_used_as_a_key(source: Source, value: ir.Value) -> bool:
     if not isinstance(value, ir.Name) or not mentions(value.name, vocabulary("key")):
         return False
     scope = source.scopes.around(value.node)
-    if value.name in _USED_AS_A_KEY.findall(source.reader.text(scope.node)):
+    at, (start, end) = value.node.start_byte, scope.node.byte_range
+    near = _USED_AS_A_KEY.findall(source.reader.source, max(start, at - 3000), min(end, at + 3000))
+    if value.name.encode() in near:
         return True
     for found in source.flow.step(value):
         if isinstance(found, ir.Member) and found.name == ir.ANY:

@@ -49,7 +49,7 @@ def _is_silent(source: Source, handler: Catch) -> bool:
     if any(re.search(rf"\b{name}\b", text) for name in re.findall(r"\w+", handler.name)):
         return False
     # A bare 500 tells the caller that something failed, but nobody can ever learn what.
-    for response in source.facts(responses):
+    for response in source.facts(responses) if within(source.nodes["call"], body) else ():
         if contains(body, response.node) and (codes := status_codes(source, response)):
             is_refusal = any(400 <= code < 500 for code in codes)
             others = any(not contains(response.node, c) for c in within(source.nodes["call"], body))
