@@ -31,8 +31,12 @@ def upstream():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """The gate installs every server and the browser, so there a skip hides a fault."""
+    """The gate installs every server and the browser, so there a skip hides a fault.
+
+    Only git history, which a shallow clone lacks, is beyond what it can install.
+    """
     report = yield
-    if report.skipped and os.environ.get("TELLWHY_TEST_NO_SKIPS"):
+    lacks_history = "has no commit" in str(report.longrepr)
+    if report.skipped and os.environ.get("TELLWHY_TEST_NO_SKIPS") and not lacks_history:
         report.outcome, report.longrepr = "failed", f"This test may not skip: {report.longrepr}"
     return report
