@@ -17,6 +17,8 @@ _MAX_DEPTH = 32
 _MAX_NAME_LENGTH = 200
 _MAX_CACHED_NAMES = 4096
 _OUR_NAME = re.compile(r"tellwhy\.[a-z_.]{1,24}")
+# An upstream's own text, which may quote an e-mail address.
+_DETAIL = "tellwhy.error.detail"
 _TOO_DEEP = "[nested too deeply]"
 _NUMBERS = (int, float, bool, type(None))
 
@@ -27,15 +29,12 @@ class _Role(Enum):
     PLAIN = auto()
     CONTENT = auto()
     CREDENTIAL = auto()
-    UPSTREAM_TEXT = auto()
 
 
 @lru_cache(maxsize=_MAX_CACHED_NAMES)
 def _role(name: str) -> _Role:
     if is_content_attribute(name):
         return _Role.CONTENT
-    if name == "tellwhy.error.detail":
-        return _Role.UPSTREAM_TEXT
     return _Role.CREDENTIAL if names_secret(name) else _Role.PLAIN
 
 
@@ -59,6 +58,8 @@ def scrub_attributes(
         return {}
     copy = dict(attributes or ())
     if _needs_no_change(copy):
+        if _DETAIL in copy:
+            copy[_DETAIL] = scrub_value(copy[_DETAIL], emails=True)
         return copy
     cleaned: dict[str, Any] = {}
     for name, value in copy.items():
@@ -68,7 +69,7 @@ def scrub_attributes(
         if role is _Role.CREDENTIAL and is_secret_field(name, value):
             value = MARK
         elif not isinstance(value, _NUMBERS):
-            value = scrub_value(value, emails=role is _Role.UPSTREAM_TEXT)
+            value = scrub_value(value, emails=name == _DETAIL)
         # A caller must not be able to erase one of our attributes by sending its name as a key.
         cleaned[name if _OUR_NAME.fullmatch(name) else scrub(name)] = value
     return cleaned
