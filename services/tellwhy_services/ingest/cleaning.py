@@ -48,7 +48,8 @@ class Cleaner:
                 return found
         except TypeError:
             pass
-        kept, unclean = {}, {}
+        kept: Attributes = {}
+        unclean: Attributes = {}
         for name, value in found.items():
             is_clean = type(value) not in _UNHASHABLE and (name, value) in self._clean
             (kept if is_clean else unclean)[name] = value
