@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tellwhy import Cause, Code, Scope
 from tellwhy._internal import Call, RequestRecord
-from tellwhy_services.alerts.counts import HANG, blame, is_hang
+from tellwhy_services.alerts.counts import HANG, connection_fault, is_hang
 from tellwhy_services.alerts.streaks import Streak, StreakFailure
 
 Subject = tuple[Literal["account", "connection"], str]
@@ -36,9 +36,10 @@ class Served(Struct, array_like=True, gc=False):
 
 
 class Failing(Struct, omit_defaults=True):
-    """The cause of the failures before `ended_at` is over. `side` marks a side call's.
+    """One work's failures: those that may pass, those that cannot, and those from a file.
 
-    `count` includes the failures that have been cleared.
+    The cause of those before `ended_at` is over. `side` is set if all were side calls, and `count`
+    includes those that have been cleared.
     """
 
     passing: Streak = Streak()
@@ -131,8 +132,8 @@ class Activity(Struct, omit_defaults=True):
         if self.failing or len(self.served) > _MAX_WORKS:
             self._trim()
 
-    def heal(self, now: float) -> None:
-        """Undoes what a clock that ran ahead has stored, which would hide all that came after."""
+    def clamp_future_times(self, now: float) -> None:
+        """After the clock ran ahead. A success dated tomorrow would clear today's failures."""
         limit, past = now + MAX_CLOCK_LEAD_S, now - MAX_CLOCK_LEAD_S
         if self.mended_at > limit:
             self.mended_at = past
@@ -154,7 +155,7 @@ class Activity(Struct, omit_defaults=True):
                 failing.clear_until(final[-1])
             if not (failing.passing or failing.lasting or failing.imported or self.alert):
                 del self.failing[work]
-        # Callers choose routes, so the oldest go, and side calls first.
+        # Callers can invent routes, so evict the oldest, and side calls first.
         while len(self.served) > _MAX_WORKS:
             rank = {id_: (not id_.endswith(_SIDE), one.ended) for id_, one in self.served.items()}
             del self.served[min(rank, key=rank.__getitem__)]
@@ -166,7 +167,7 @@ class Activity(Struct, omit_defaults=True):
             del self.failing[min(rank, key=rank.__getitem__)]
 
 
-# Whose it is, the work's id, and a success or a failure.
+# The account or connection, the work's id, and a success or a failure.
 _Fact = tuple[Subject, str, Served | Failing]
 
 
@@ -266,14 +267,14 @@ def _of_account(record: RequestRecord) -> StreakFailure | None:
     else:
         return None
     connection, model = (last.connection, last.model) if last else (record.connection, record.model)
-    if not (blame(last) if last else fault != "customer"):
+    if not (connection_fault(last) if last else fault != "customer"):
         connection = model = None
     at = record.time + record.duration_s
     return StreakFailure(at, *verdict, record.id, fault, connection, model)
 
 
 def _of_connection(record: RequestRecord, call: Call) -> StreakFailure | None:
-    if (why := blame(call)) is None or why.cause == Cause.REQUEST:
+    if (why := connection_fault(call)) is None or why.cause == Cause.REQUEST:
         return None
     at, words = call.time + call.duration_s, (why.cause, why.reason, why.transport_code)
     return StreakFailure(at, False, None, *words, record.id, why.fault, call.connection, call.model)

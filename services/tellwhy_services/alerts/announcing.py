@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from tellwhy import Cause, Code, Event
 from tellwhy_services.alerts.activity import ANY_WORK, Activity, Alert
-from tellwhy_services.alerts.dark import Spell, connection_spell, explanation, joined
+from tellwhy_services.alerts.dark import Spell, connection_spell, incident_behind, joined
 from tellwhy_services.alerts.events import (
     AccountDark,
     AccountRecovered,
@@ -36,7 +36,7 @@ def announce_account(
         alert.works, alert.well_since = sorted({*alert.works, *(one.work for one in dark)}), None
     elif dark and holder is activity:
         streak = joined(dark)
-        worst, incident = streak.worst, explanation(streak.worst, incidents)
+        worst, incident = streak.worst, incident_behind(streak.worst, incidents)
         incident_id = incident.id if incident else None
         holder.alert = Alert(
             streak.since, sorted({one.work for one in dark}), worst.fault, incident_id

@@ -15,10 +15,12 @@ from tellwhy._internal import Call, GatewayReason, RequestRecord
 
 # A caller who gives up sooner is impatient, and says nothing of the provider.
 UNANSWERED_S = 5
+# Failures are timed to a slot of this length within their minute.
 SLOT_S = 10
-# These stand in place of an account's id.
+# Placeholder account ids: for calls with no account, and for healthy accounts that were merged.
 NO_ACCOUNT, POOL = "", "\0"
 
+# Latencies are kept as the index of a logarithmic bucket.
 BUCKETS_PER_DOUBLING = 3
 _QUICKEST_S = 0.01
 # Reading a prompt is about this many times as quick, for each token, as writing an answer.
@@ -27,16 +29,15 @@ _BYTES_PER_TOKEN = 4
 _MAX_NAME = 200
 
 
-class Served(NamedTuple):
-    """Calls are compared only within one `size`. It is negative where the whole answer is timed."""
-
-    account: str
-    own_key: bool
-    size: int
-    latency: int
+# The account, whether it used its own key, the size class, and the latency bucket. Latencies are
+# compared only within a size class, which is negative where the whole answer is timed.
+# It is a plain tuple, which is several times as quick to make as a named one.
+ServedKey = tuple[str, bool, int, int]
 
 
 class Why(Struct, frozen=True, array_like=True, gc=False):
+    """The parts of a verdict by which failures are grouped."""
+
     cause: str
     reason: str | None = None
     fault: str = "upstream"
@@ -44,9 +45,9 @@ class Why(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Failed(NamedTuple):
-    """`slot` is the part of the minute. A `covered` call was made up for by a retry or a backup.
+    """The key by which failed calls are counted. A retry or a backup made up for a `covered` one.
 
-    `requests` is 1 for the one call that stands for its failed request.
+    `requests` is 1 for the first failed call of a failed request, so that it is counted once.
     """
 
     account: str
@@ -71,7 +72,7 @@ class Totals(NamedTuple):
 class Packed(Struct, array_like=True, gc=False):
     """`Counts` in the form that JSON can hold."""
 
-    served: list[tuple[tuple[str, bool, int, int], int]]
+    served: list[tuple[ServedKey, int]]
     failed: list[tuple[Failed, int]]
     pooled: int = 0
 
@@ -82,8 +83,7 @@ class Counts:
     __slots__ = ("failed", "pooled", "served")
 
     def __init__(self) -> None:
-        # Keys are `Served`, as plain tuples, which are several times as quick to make.
-        self.served: defaultdict[tuple[str, bool, int, int], int] = defaultdict(int)
+        self.served: defaultdict[ServedKey, int] = defaultdict(int)
         self.failed: defaultdict[Failed, int] = defaultdict(int)
         self.pooled = 0
 
@@ -116,7 +116,7 @@ class Counts:
 
     def pool_all_but(self, named: Container[str]) -> None:
         """Forget who the other accounts were, so that the size does not grow with the traffic."""
-        served: defaultdict[tuple[str, bool, int, int], int] = defaultdict(int)
+        served: defaultdict[ServedKey, int] = defaultdict(int)
         pooled = set()
         for key, count in self.served.items():
             if key[0] in named:
@@ -146,9 +146,9 @@ def count_calls(record: RequestRecord, minutes: defaultdict[int, Minute], times:
         minute, second = divmod(call.time + call.duration_s, 60)
         place = call.connection[:_MAX_NAME], (call.model or "")[:_MAX_NAME]
         if call.outcome == "served":
-            size, latency = _timing(call, record.body_bytes)
+            size, latency = _size_and_latency(call, record.body_bytes)
             minutes[int(minute) * 60][place].served[account, call.own_key, size, latency] += times
-        elif why := blame(call):
+        elif why := connection_fault(call):
             again = place in failed_on
             failed_on.add(place)
             covered = not (record.code or record.cancelled) or any(
@@ -181,7 +181,7 @@ def is_hang(call: Call) -> bool:
     return call.outcome == "abandoned" and (call.silent_s or 0) >= UNANSWERED_S
 
 
-def blame(call: Call) -> Why | None:
+def connection_fault(call: Call) -> Why | None:
     """None unless the failure may be the connection's."""
     if call.outcome == "abandoned" or (verdict := call.verdict) is None:
         return HANG if is_hang(call) else None
@@ -196,7 +196,8 @@ def blame(call: Call) -> Why | None:
     return Why(cause, verdict.reason and str(verdict.reason), verdict.fault, call.transport_code)
 
 
-def _timing(call: Call, body_bytes: int | None) -> tuple[int, int]:
+def _size_and_latency(call: Call, body_bytes: int | None) -> tuple[int, int]:
+    """Each size class holds three times as many tokens as the one before."""
     tokens = call.input_tokens or (body_bytes or 0) // _BYTES_PER_TOKEN
     if call.stream and call.first_output_s is not None:
         return _threefold_steps(tokens / 1000), bucket_of(call.first_output_s)

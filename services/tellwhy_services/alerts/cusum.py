@@ -27,21 +27,22 @@ _MAX_PER_ACCOUNT = 0.55 * THRESHOLD
 _BURST, _REFILL_PER_S = 0.4 * THRESHOLD, 0.1
 # Slow calls are known only by the minute, so they need two.
 _MAX_PER_MINUTE = 0.5 * THRESHOLD
-# Few calls prove little, so trouble also ends after this long without a hit: the first where
-# calls have been served since, and the second where nobody has called.
+# With few calls the score falls slowly, so trouble also ends after this long without a hit:
+# `_QUIET_S` if calls have been served since, and `IDLE_S` if nobody has called.
 _QUIET_S, IDLE_S = 1800, 7200
-_LEAST_IF_ALONE = 0.01
+_FLOOR_IF_ALONE = 0.01
+# The prior weighs as much as this many calls.
 _PRIOR_CALLS = 100
 _MAX_CONTRIBUTORS = 64
 
 
 class Evidence(Struct):
-    """Log-likelihood ratios of one minute, by account and by slot. `unwell` accounts had a hit."""
+    """Log-likelihood ratios of one minute, by account and by slot. Positive ones mean trouble."""
 
     accounts: dict[str, float]
     slots: dict[int, float] | None
     from_misses: float
-    unwell: set[str]
+    accounts_hit: set[str]
 
     @classmethod
     def of(cls, sample: Sample, usual: float, trouble: float, weight: float) -> Self:
@@ -65,7 +66,7 @@ class Evidence(Struct):
                 for slot, ratio in part.slots.items():
                     whole.slots[slot] = whole.slots.get(slot, 0) + ratio
             whole.from_misses += part.from_misses
-            whole.unwell |= part.unwell
+            whole.accounts_hit |= part.accounts_hit
         return whole
 
     def bad_slots(self) -> list[int]:
@@ -77,7 +78,7 @@ class Evidence(Struct):
 class Cusum(Struct, omit_defaults=True):
     """`contributed` is what each account has added since its last minute without a hit.
 
-    So an account that always fails, or is always slow, soon adds nothing.
+    It is capped, so an account that always fails, or is always slow, soon adds nothing.
     """
 
     score: float = 0
@@ -86,35 +87,37 @@ class Cusum(Struct, omit_defaults=True):
     refilled_at: float = 0
 
     def rise(self, evidence: Evidence, minute: int, *, alone: bool) -> None:
-        """A step towards the threshold."""
-        most = _MAX_PER_MINUTE if evidence.slots is None else 0
+        """One minute's step while there is no trouble. The token bucket limits the rise."""
+        max_step = _MAX_PER_MINUTE if evidence.slots is None else 0
         for slot in evidence.bad_slots():
             at = minute + slot * SLOT_S
-            # Late calls may be older than those that drained it, and still get one slot's refill.
-            owed = min(
+            # Late calls may be older than those that emptied it, and still get one slot's refill.
+            drained = min(
                 max(self.refilled_at - at, 0) * _REFILL_PER_S, _BURST - _REFILL_PER_S * SLOT_S
             )
-            taken = min((evidence.slots or {})[slot], _BURST - owed)
-            self.refilled_at = at + (owed + taken) / _REFILL_PER_S
-            most += taken
-        self.move(evidence, -math.inf, most, limit_accounts=not alone)
+            taken = min((evidence.slots or {})[slot], _BURST - drained)
+            self.refilled_at = at + (drained + taken) / _REFILL_PER_S
+            max_step += taken
+        self.step(evidence, -math.inf, max_step, cap_accounts=not alone)
 
-    def move(self, evidence: Evidence, least: float, most: float, *, limit_accounts: bool) -> None:
-        """The score moves by at least `least`, which is negative, and at most by `most`."""
+    def step(
+        self, evidence: Evidence, min_step: float, max_step: float, *, cap_accounts: bool
+    ) -> None:
+        """Adds the evidence to the score, clamped between `min_step` and `max_step`."""
         contributed, gains, loss = self.contributed, {}, 0.0
         for account, ratio in evidence.accounts.items():
             if ratio <= 0:
                 loss += ratio
                 if account in contributed:
                     left = contributed.pop(account) + ratio
-                    if left > 0 and account in evidence.unwell:
+                    if left > 0 and account in evidence.accounts_hit:
                         contributed[account] = left
-            elif limit_accounts and account not in (NO_ACCOUNT, POOL):
+            elif cap_accounts and account not in (NO_ACCOUNT, POOL):
                 gains[account] = min(ratio, _MAX_PER_ACCOUNT - contributed.get(account, 0))
             else:
                 gains[POOL] = gains.get(POOL, 0) + ratio
         gain = sum(gains.values())
-        step = max(min(gain + loss, most), least)
+        step = max(min(gain + loss, max_step), min_step)
         self.score = max(round(self.score + step, 6), 0)
         gains.pop(POOL, None)
         if gain > 0:
@@ -127,7 +130,7 @@ class Cusum(Struct, omit_defaults=True):
             self.contributed = dict(largest)
 
 
-class Gauge(Cusum, omit_defaults=True):
+class Monitor(Cusum, omit_defaults=True):
     """One symptom of one model: its baseline, its score, and the harm that no incident has yet.
 
     `trouble` is set from when the threshold is reached until the score is back at zero. It is the
@@ -142,29 +145,30 @@ class Gauge(Cusum, omit_defaults=True):
     harm: Harm | None = None
 
     @property
-    def observed(self) -> float:
-        """The baseline's own share, without the prior."""
-        return round(self.hits / max(self.calls, 1), 4)
+    def observed(self) -> float | None:
+        """The usual share to show to people. None while the prior outweighs what was seen."""
+        return round(self.hits / self.calls, 4) if self.calls >= _PRIOR_CALLS else None
 
     def usual(self, symptom: Symptom) -> float:
         share = (self.hits + symptom.prior * _PRIOR_CALLS) / (self.calls + _PRIOR_CALLS)
-        return min(max(share, symptom.least), symptom.most)
+        return min(max(share, symptom.floor), symptom.ceiling)
 
     def observe(
         self, symptom: Symptom, sample: Sample, reading: Reading, hold_s: float, weight: float
     ) -> Evidence:
         minute, alone = reading.minute, reading.alone
         # One caller's failures come in runs, from a bad prompt or a loop, so they prove less.
-        usual = max(self.usual(symptom), _LEAST_IF_ALONE if alone else 0)
+        usual = max(self.usual(symptom), _FLOOR_IF_ALONE if alone else 0)
         trouble = max(symptom.trouble, 4 * usual, self.trouble or 0)
         evidence = Evidence.of(sample, usual, trouble, weight if self.trouble is None else 1)
         if self.trouble is None:
             self.rise(evidence, minute, alone=alone)
         else:
-            # Accounts that fail together keep it open, however long that goes on.
+            # The cap applies only to a lone failing account, so several keep it open for as long
+            # as they fail. The score needs at least `hold_s` to fall from `RECOVERY` to zero.
             is_one = not alone and len(sample.hits) < 2
-            least, most = -RECOVERY * 60 / max(hold_s, 60), RECOVERY - self.score
-            self.move(evidence, least, most, limit_accounts=is_one)
+            min_step, max_step = -RECOVERY * 60 / max(hold_s, 60), RECOVERY - self.score
+            self.step(evidence, min_step, max_step, cap_accounts=is_one)
         self._keep_harm(sample.harm, evidence.bad_slots(), minute)
         self._learn(sample)
         return evidence
@@ -182,11 +186,12 @@ class Gauge(Cusum, omit_defaults=True):
         self.score, self.trouble, self.harm = 0, None, None
 
     def _keep_harm(self, harm: Harm, bad_slots: list[int], minute: int) -> None:
+        """Sums the harm since the score left zero, for the incident that may follow."""
         if bad_slots or (self.score and harm.hit):
             harm.since = minute + (bad_slots[0] * SLOT_S if bad_slots else 0)
         if self.trouble is None and not self.score:
             self.harm = None
-            # Trouble that begins late in a minute is outweighed by that minute's successes.
+            # Keep a minute with bad slots: trouble may have begun after most of its successes.
             if not bad_slots:
                 return
         self.harm = self.harm or Harm()
@@ -195,8 +200,8 @@ class Gauge(Cusum, omit_defaults=True):
     def _learn(self, sample: Sample) -> None:
         hits = sum(sample.hits.values())
         if calls := hits + sum(sample.misses.values()):
-            is_well = self.trouble is None and self.score < THRESHOLD / 2
-            weight = learning_weight(self.calls, calls, is_well=is_well)
+            is_healthy = self.trouble is None and self.score < THRESHOLD / 2
+            weight = learning_weight(self.calls, calls, is_healthy=is_healthy)
             kept = kept_share(self.calls)
             self.calls = self.calls * kept + weight
             self.hits = self.hits * kept + weight * hits / calls

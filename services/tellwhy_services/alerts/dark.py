@@ -25,7 +25,8 @@ _PAUSE_RATIO = 4
 class Spell(NamedTuple):
     """The uncleared failures of one work. With `ended_at`, their cause is over.
 
-    Lasting failures that a success elsewhere has `disproved` count only while they go on.
+    `disproved` marks lasting failures after which the same connection, or the account's other key,
+    was served. They are then treated as passing ones.
     """
 
     work: str
@@ -79,7 +80,7 @@ def _is_disproved(
 
 
 def _without_strays(streak: Streak, dark_after_s: float) -> Streak:
-    """Failures that a long pause parts from the rest do not date it, unless they were dark."""
+    """Drops the failures before a long pause, unless they were dark by themselves."""
     while len(streak.bursts) > 1 and not streak.latest_lasting:
         before, after = max(pairwise(streak.bursts), key=lambda two: two[1].first - two[0].last)
         pause, rest = after.first - before.last, streak.after(after.first)
@@ -98,14 +99,18 @@ def joined(some: Iterable[Spell]) -> Streak:
     return sum((spell.streak for spell in some), Streak())
 
 
-def explanation(failure: StreakFailure, incidents: Iterable[Incident]) -> Incident | None:
-    """The incident that an account's failure is part of."""
+def incident_behind(failure: StreakFailure, incidents: Iterable[Incident]) -> Incident | None:
+    """The incident that an account's failure is part of.
+
+    One that has widened, or in which nothing was served, also covers the models with too few calls
+    to have joined it.
+    """
     is_gone = failure.reason == Reason.UNKNOWN_MODEL
     for incident in incidents:
         if failure.connection == incident.connection and is_gone == (incident.kind == "model_gone"):
-            if incident.reaches(failure.connection, failure.model) or not (
-                is_gone or incident.model
-            ):
+            was_total = any(change == "dark" for _, change in incident.timeline)
+            covers_all = not is_gone and (was_total or incident.model is None)
+            if covers_all or incident.reaches(failure.connection, failure.model):
                 return incident
     return None
 
@@ -127,7 +132,7 @@ def end_spells(
         if has_stopped and streak.worst.code == Code.KEY_INVALID:
             # Its other key is served, so it has called since.
             failing.lasting, any_ended = Streak(), True
-        elif has_stopped or has_moved_on or explanation(streak.worst, resolved):
+        elif has_stopped or has_moved_on or incident_behind(streak.worst, resolved):
             failing.ended_at, any_ended = now, True
     for work, failing in list(activity.failing.items()):
         is_old = now - _last_change(failing, activity) > FORGET_AFTER_S

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct, field
 
 from tellwhy_services.alerts.counts import NO_ACCOUNT, Counts
-from tellwhy_services.alerts.cusum import RECOVERY, THRESHOLD, Cusum, Evidence, Gauge
+from tellwhy_services.alerts.cusum import RECOVERY, THRESHOLD, Cusum, Evidence, Monitor
 from tellwhy_services.alerts.incident import Change, Harm, Incident, Milestone
 from tellwhy_services.alerts.model import IN_USE_S, Model, Users
 from tellwhy_services.alerts.symptoms import SYMPTOMS, SymptomName
@@ -23,7 +23,7 @@ GRACE_S = 6
 HOLD_PER_WAIT = 5
 # With more accounts in a minute, those that were served as usual are pooled.
 _MAX_NAMED = 8
-# Callers choose the names of models.
+# Callers choose the names of models, so their number needs a bound.
 _MAX_MODELS = 1000
 # A model that is this near the threshold when another reaches it is in the same trouble.
 _THRESHOLD_TO_JOIN = 0.7 * THRESHOLD
@@ -37,8 +37,8 @@ _MUCH_WORSE = 0.3
 _SETTLES_IN_S = 300
 _CALLS_TO_COMPARE = 20
 _RECENT_DECAY = 0.7
-# A hit that leaves the score below this is one of the usual few, during the recovery.
-_GOES_ON_ABOVE = 0.95 * RECOVERY
+# A hit extends the incident only at about the full score. Below it, it is one of the usual few.
+_ONGOING_ABOVE = 0.95 * RECOVERY
 
 Changes = list[tuple[Change, Incident]]
 
@@ -56,17 +56,20 @@ class Detector(Struct, omit_defaults=True):
     connection: str
     models: dict[str, Model] = {}
     pools: dict[SymptomName, Pool] = {}
+    users: Users = field(default_factory=Users)
 
-    def thin(self, name: str, counts: Counts) -> None:
-        """Pools the accounts that were served as usual. Counts are then judged as they are kept."""
+    def pool_healthy_accounts(self, name: str, counts: Counts) -> None:
+        """Merges the accounts that were served as usual, before the counts are judged."""
         if len(counts.accounts()) > _MAX_NAMED:
             model = self.models.get(name) or Model()
             limits = model.slow_from(counts)
             named = {failure.account for failure in counts.failed} | {NO_ACCOUNT}
             named.update(key[0] for key in counts.served if key[3] >= limits[key[2]])
-            counts.pool_all_but(named.union(*(one.contributed for one in model.gauges.values())))
+            counts.pool_all_but(named.union(*(one.contributed for one in model.monitors.values())))
 
-    def join_late(self, minutes: Mapping[int, dict[str, Counts]]) -> dict[int, dict[str, Counts]]:
+    def merge_late_minutes(
+        self, minutes: Mapping[int, dict[str, Counts]]
+    ) -> dict[int, dict[str, Counts]]:
         """Calls of a minute that has been judged join their model's next minute.
 
         Alone, a few late failures would lack the successes that came on time.
@@ -101,47 +104,55 @@ class Detector(Struct, omit_defaults=True):
         in_use = sum(minute - model.users.latest_at <= IN_USE_S for model in self.models.values())
         # Bonferroni's correction, which comes to a threshold that is higher by the logarithm.
         weight = THRESHOLD / (THRESHOLD + math.log(max(in_use / _FEW_MODELS, 1)))
+        if counts:
+            self.users.add(set().union(*(one.accounts() for one in counts.values())), minute)
+        is_shared = not self.users.is_only_one(minute)
         for name, one in sorted(counts.items()):
             if model := self._model(name, one):
-                reading = model.read(minute, one)
+                reading = model.read(minute, one, connection_is_shared=is_shared)
                 all_alone = all_alone and reading.alone
                 for symptom, evidence in model.measure(reading, now, hold_s, weight).items():
                     pooled[symptom][name] = evidence
         for symptom, by_model in pooled.items():
-            self._pool(symptom, by_model, minute, alone=all_alone)
+            self._test_together(symptom, by_model, minute, alone=all_alone)
         changes = []
         for gone in (False, True):
-            changes += self._advance(incidents, minute, now, gone=gone)
+            changes += self._open_or_update(incidents, minute, now, gone=gone)
         return changes + self.expire(incidents, now)
 
     def expire(self, incidents: list[Incident], now: float) -> Changes:
         """Resolves those that have no model left in trouble."""
         changes: Changes = []
         for incident in list(incidents):
-            gauges = [g for *_, g in self._gauges(gone=incident.kind == "model_gone")]
-            for gauge in gauges:
-                if gauge.trouble is not None and (not gauge.score or gauge.is_stale(now)):
-                    gauge.reset()
-            if all(gauge.trouble is None for gauge in gauges):
+            monitors = [g for *_, g in self._monitors(gone=incident.kind == "model_gone")]
+            for monitor in monitors:
+                if monitor.trouble is not None and (not monitor.score or monitor.is_stale(now)):
+                    monitor.reset()
+            if all(monitor.trouble is None for monitor in monitors):
                 incidents.remove(incident)
                 incident.resolved_at = max(now, incident.opened_at)
-                changes.append(_noted("resolved", incident, now))
+                changes.append(_add_milestone("resolved", incident, now))
         return changes
 
-    def heal(self, now: float) -> None:
-        """Undoes the times that a clock which ran ahead has left, so that no minute seems late."""
+    def clamp_future_times(self, now: float) -> None:
+        """After the clock ran ahead. Otherwise every new minute would be taken for a late one."""
+        if self.users.latest_at > now:
+            self.users = Users()
         for model in self.models.values():
             if model.users.latest_at > now:
                 model.users = Users()
-            for gauge in model.gauges.values():
-                gauge.hit_at, gauge.missed_at = min(gauge.hit_at, now), min(gauge.missed_at, now)
+            for monitor in model.monitors.values():
+                monitor.hit_at, monitor.missed_at = (
+                    min(monitor.hit_at, now),
+                    min(monitor.missed_at, now),
+                )
 
     def reset(self) -> None:
         """Forgets all trouble, and keeps what is usual."""
         self.pools = {}
         for model in self.models.values():
-            for gauge in model.gauges.values():
-                gauge.reset()
+            for monitor in model.monitors.values():
+                monitor.reset()
 
     def _model(self, name: str, counts: Counts) -> Model | None:
         """None for a name that the provider has only ever called unknown, which is a typo."""
@@ -149,21 +160,21 @@ class Detector(Struct, omit_defaults=True):
             if counts.is_unknown_model():
                 return None
             if len(self.models) >= _MAX_MODELS:
-                del self.models[min(self.models, key=self._importance)]
+                del self.models[min(self.models, key=self._eviction_rank)]
             self.models[name] = Model()
         return self.models[name]
 
-    def _importance(self, name: str) -> tuple[bool, float]:
+    def _eviction_rank(self, name: str) -> tuple[bool, float]:
         model = self.models[name]
-        return bool(model.latencies.sizes), model.users.latest_at
+        return model.has_served, model.users.latest_at
 
-    def _gauges(self, *, gone: bool) -> Iterator[tuple[str, SymptomName, Gauge]]:
+    def _monitors(self, *, gone: bool) -> Iterator[tuple[str, SymptomName, Monitor]]:
         for name, model in self.models.items():
-            for symptom, gauge in model.gauges.items():
+            for symptom, monitor in model.monitors.items():
                 if (symptom == "gone") == gone:
-                    yield name, symptom, gauge
+                    yield name, symptom, monitor
 
-    def _pool(
+    def _test_together(
         self, symptom: SymptomName, by_model: dict[str, Evidence], minute: int, *, alone: bool
     ) -> None:
         pool, evidence = self.pools.setdefault(symptom, Pool()), Evidence.of_all(by_model.values())
@@ -173,28 +184,29 @@ class Detector(Struct, omit_defaults=True):
         if not pool.score:
             pool.by_model = {}
             return
-        gauges = {name: self.models[name].gauges[symptom] for name in by_model}
+        monitors = {name: self.models[name].monitors[symptom] for name in by_model}
         for name, one in by_model.items():
             ratio = sum(one.accounts.values())
-            pool.by_model[name] = min(pool.by_model.get(name, 0) + ratio, gauges[name].score)
+            pool.by_model[name] = min(pool.by_model.get(name, 0) + ratio, monitors[name].score)
         # If one model accounts for it, that model's own test decides.
         if pool.score >= THRESHOLD and sum(sorted(pool.by_model.values())[:-1]) >= THRESHOLD / 2:
-            for _, name, gauge in self._gauges(gone=False):
-                if name == symptom and gauge.trouble is None and gauge.score:
-                    gauge.enter_trouble(min(gauge.score, RECOVERY))
+            for _, name, monitor in self._monitors(gone=False):
+                if name == symptom and monitor.trouble is None and monitor.score:
+                    monitor.enter_trouble(min(monitor.score, RECOVERY))
             del self.pools[symptom]
 
-    def _advance(
+    def _open_or_update(
         self, incidents: list[Incident], minute: int, now: float, *, gone: bool
     ) -> Changes:
+        """Opens or updates the incident of gone models, or else that of errors and slowness."""
         incident = next((one for one in incidents if (one.kind == "model_gone") == gone), None)
-        gauges = [one for one in self._gauges(gone=gone) if one[2].score or one[2].harm]
-        if any(gauge.score >= THRESHOLD for *_, gauge in gauges):
-            for _, symptom, gauge in gauges:
-                if gauge.trouble is None and gauge.score >= _THRESHOLD_TO_JOIN:
-                    gauge.enter_trouble()
+        monitors = [one for one in self._monitors(gone=gone) if one[2].score or one[2].harm]
+        if any(monitor.score >= THRESHOLD for *_, monitor in monitors):
+            for _, symptom, monitor in monitors:
+                if monitor.trouble is None and monitor.score >= _THRESHOLD_TO_JOIN:
+                    monitor.enter_trouble()
                     self.pools.pop(symptom, None)
-        troubled = [one for one in gauges if one[2].trouble is not None]
+        troubled = [one for one in monitors if one[2].trouble is not None]
         if not troubled:
             return []
         change: Change | None = None
@@ -209,10 +221,10 @@ class Detector(Struct, omit_defaults=True):
             change = change or "worse"
         if change == "opened":
             incident.fault = incident.why.fault
-        return [_noted(change, incident, now)] if change else []
+        return [_add_milestone(change, incident, now)] if change else []
 
     def _new_incident(
-        self, troubled: list[tuple[str, SymptomName, Gauge]], minute: int, now: float
+        self, troubled: list[tuple[str, SymptomName, Monitor]], minute: int, now: float
     ) -> Incident:
         name, symptom, worst = max(troubled, key=lambda one: one[2].harm.hit if one[2].harm else 0)
         model, kind = self.models[name], SYMPTOMS[symptom].kind
@@ -226,30 +238,30 @@ class Detector(Struct, omit_defaults=True):
             started_at=min((g.harm and g.harm.since) or minute for *_, g in troubled),
             opened_at=now,
             usual_share=worst.observed,
-            usual_failure_share=model.usual_failure_share or 0,
+            usual_failure_share=model.usual_failure_share,
             usual_first_output_s=model.usual_first_output_s,
         )
 
 
 def _take_harm(
-    incident: Incident, troubled: list[tuple[str, SymptomName, Gauge]], minute: int, now: float
+    incident: Incident, troubled: list[tuple[str, SymptomName, Monitor]], minute: int, now: float
 ) -> bool:
-    """Moves the gauges' harm to the incident. True if it has become much worse."""
+    """Moves the monitors' harm to the incident. True if it has become much worse."""
     is_worse = incident.kind == "slow" and any(name != "slow" for _, name, _ in troubled)
     if is_worse:
         incident.kind, incident.usual_share = "errors", incident.usual_failure_share
         incident.harm.calls = incident.harm.hit = 0
         incident.share, incident.recent = 0, (0, 0)
-    harm, goes_on = Harm(), False
-    for _, name, gauge in troubled:
-        if part := gauge.harm:
-            goes_on = goes_on or (part.hit > 0 and gauge.score > _GOES_ON_ABOVE)
+    harm, is_ongoing = Harm(), False
+    for _, name, monitor in troubled:
+        if part := monitor.harm:
+            is_ongoing = is_ongoing or (part.hit > 0 and monitor.score > _ONGOING_ABOVE)
             if SYMPTOMS[name].kind != incident.kind:
                 part.calls = part.hit = 0
             harm.add(part)
-            gauge.harm = None
+            monitor.harm = None
     incident.add_harm(harm)
-    if goes_on or not incident.overall_share:
+    if is_ongoing or not incident.overall_share:
         incident.last_harm_at = max(incident.last_harm_at, minute + 60)
         incident.overall_share = _share(incident.harm.hit, incident.harm.calls)
     calls, hits = (number * _RECENT_DECAY for number in incident.recent)
@@ -266,6 +278,6 @@ def _share(hits: float, calls: float) -> float:
     return round(min(max(hits, 0) / calls, 1), 3) if calls > 0 else 0
 
 
-def _noted(change: Change, incident: Incident, now: float) -> tuple[Change, Incident]:
+def _add_milestone(change: Change, incident: Incident, now: float) -> tuple[Change, Incident]:
     incident.timeline.append(Milestone(now, change))
     return change, incident

@@ -60,7 +60,7 @@ class IncidentOpened(Event, name="incident_opened"):
     accounts: int
     covered: int
     share: float
-    usual_share: float
+    usual_share: float | None
     first_output_s: float | None
     usual_first_output_s: float | None
     summary: str

@@ -68,7 +68,7 @@ class Incident(Struct, kw_only=True):
     models: list[str]
     started_at: float
     opened_at: float
-    # That at its opening, so that a sink which is limited by fault gets all its events or none.
+    # Fixed at the opening, so that a sink which is limited by fault gets all its events or none.
     fault: str = "upstream"
     resolved_at: float | None = None
     last_harm_at: float = 0
@@ -76,12 +76,12 @@ class Incident(Struct, kw_only=True):
     accounts: int = 0
     share: float = 0
     overall_share: float = 0
-    usual_share: float = 0
-    usual_failure_share: float = 0
+    usual_share: float | None = None
+    usual_failure_share: float | None = None
     usual_first_output_s: float | None = None
     timeline: list[Milestone] = []
     harm: Harm = field(default_factory=Harm)
-    # The calls and the hits of the last few minutes, each minute weighing less than the next.
+    # Exponentially decayed sums of the calls and the hits.
     recent: tuple[float, float] = (0, 0)
 
     @property
@@ -90,7 +90,7 @@ class Incident(Struct, kw_only=True):
 
     @property
     def why(self) -> Why:
-        """That of its commonest failure."""
+        """The cause and reason of its commonest failure."""
         return self.harm.whys[0][0] if self.harm.whys else _SLOW
 
     @property

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from tellwhy_services.alerts.counts import POOL, Counts, seconds_of
-from tellwhy_services.alerts.cusum import IDLE_S, THRESHOLD, Evidence, Gauge
+from tellwhy_services.alerts.cusum import IDLE_S, THRESHOLD, Evidence, Monitor
 from tellwhy_services.alerts.symptoms import SYMPTOMS, Latencies, Reading, SymptomName
 
 # A model is in use, and an account uses it, for this long after a call.
@@ -17,27 +17,30 @@ class Users(Struct, omit_defaults=True):
     latest_at: float = 0
     other_at: float = 0
 
-    def is_alone(self, accounts: set[str], minute: int) -> bool:
-        """Takes note of a minute's accounts, and says whether only one has called lately."""
+    def add(self, accounts: set[str], minute: int) -> None:
         if len(accounts) > 1 or POOL in accounts:
             self.other_at = minute
         elif self.latest not in accounts:
             self.other_at = max(self.other_at, self.latest_at)
-        self.latest, self.latest_at = (
-            min(accounts, default=self.latest),
-            max(minute, self.latest_at),
-        )
+        self.latest = min(accounts, default=self.latest)
+        self.latest_at = max(minute, self.latest_at)
+
+    def is_only_one(self, minute: int) -> bool:
         return not self.other_at or minute - self.other_at > IN_USE_S
 
 
 class Model(Struct, omit_defaults=True):
-    gauges: dict[SymptomName, Gauge] = {}
+    monitors: dict[SymptomName, Monitor] = {}
     latencies: Latencies = field(default_factory=Latencies)
     users: Users = field(default_factory=Users)
 
     @property
+    def has_served(self) -> bool:
+        return bool(self.latencies.sizes)
+
+    @property
     def usual_failure_share(self) -> float | None:
-        return self.gauges["errors"].observed if self.gauges else None
+        return self.monitors["errors"].observed if self.monitors else None
 
     @property
     def usual_first_output_s(self) -> float | None:
@@ -47,29 +50,34 @@ class Model(Struct, omit_defaults=True):
     def slow_from(self, counts: Counts) -> dict[int, int]:
         return {size: self.latencies.slow_from(size) for size in {key[2] for key in counts.served}}
 
-    def read(self, minute: int, counts: Counts) -> Reading:
-        alone = self.users.is_alone(counts.accounts(), minute)
+    def read(self, minute: int, counts: Counts, *, connection_is_shared: bool) -> Reading:
+        self.users.add(counts.accounts(), minute)
+        # Some providers answer a mistyped model with a 5xx.
+        may_be_typo = connection_is_shared and not self.has_served
+        alone = self.users.is_only_one(minute) and not may_be_typo
         return Reading(minute, counts, self.slow_from(counts), alone=alone)
 
     def measure(
         self, reading: Reading, now: float, hold_s: float, weight: float
     ) -> dict[SymptomName, Evidence]:
-        """Gives the evidence that is to be pooled with the other models', times `weight`."""
+        """Updates each symptom's score, and returns the evidence of those not yet in trouble."""
         found: dict[SymptomName, Evidence] = {}
         for name, symptom in SYMPTOMS.items():
-            if name == "gone" and not self.latencies.sizes:
+            if name == "gone" and not self.has_served:
                 continue
-            gauge = self.gauges.get(name) or self.gauges.setdefault(name, Gauge())
-            if gauge.trouble is None and gauge.score and now - gauge.hit_at > IDLE_S:
-                gauge.reset()
+            monitor = self.monitors.get(name) or self.monitors.setdefault(name, Monitor())
+            if monitor.trouble is None and monitor.score and now - monitor.hit_at > IDLE_S:
+                monitor.reset()
             sample = reading.sample(name)
             if sample.harm.hit > 0:
-                gauge.hit_at = now
+                monitor.hit_at = now
             elif sample.misses:
-                gauge.missed_at = now
-            evidence = gauge.observe(symptom, sample, reading, hold_s, weight)
-            if gauge.trouble is None and name != "gone":
+                monitor.missed_at = now
+            evidence = monitor.observe(symptom, sample, reading, hold_s, weight)
+            if monitor.trouble is None and name != "gone":
                 found[name] = evidence
-        slow = self.gauges["slow"]
-        self.latencies.learn(reading, is_well=slow.trouble is None and slow.score < THRESHOLD / 4)
+        slow = self.monitors["slow"]
+        self.latencies.learn(
+            reading, is_healthy=slow.trouble is None and slow.score < THRESHOLD / 4
+        )
         return found

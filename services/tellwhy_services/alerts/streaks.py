@@ -30,14 +30,16 @@ class StreakFailure(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Burst(NamedTuple):
+    """`size` failures between two times. `last` comes first, so that bursts sort by it."""
+
     last: float
     first: float
     size: int
 
 
 class Streak(Struct, frozen=True, omit_defaults=True):
-    """Whether it is over, and whether it counts, are always exact. So are `since` and `failures`,
-    unless a success began in the middle of a long streak: then they are close estimates.
+    """Failure times are kept as a bounded list of bursts. So `since` and `failures` are estimates
+    if a success began in the middle of a long streak. Everything else is exact.
     """
 
     bursts: tuple[Burst, ...] = ()
@@ -67,7 +69,7 @@ class Streak(Struct, frozen=True, omit_defaults=True):
 
     @property
     def counts(self) -> bool:
-        """Whether it is more than stray."""
+        """Whether it has enough failures to become dark: three, or one that is lasting."""
         return self.latest_lasting is not None or self.failures >= FAILURES_TO_COUNT
 
     @property
@@ -80,7 +82,7 @@ class Streak(Struct, frozen=True, omit_defaults=True):
             return self or other
         bursts = sorted(self.bursts + other.bursts)
         while len(bursts) > _MAX_BURSTS:
-            # The last few stay apart, as they decide whether what a success leaves still counts.
+            # The last three are never merged, so that `after(...).counts` stays exact.
             older = range(len(bursts) - FAILURES_TO_COUNT - 1)
             index = min(older, key=lambda i: bursts[i + 1].last - bursts[i].first)
             one, two = bursts[index : index + 2]
@@ -91,7 +93,7 @@ class Streak(Struct, frozen=True, omit_defaults=True):
         return Streak(tuple(bursts), latest, _later(self.latest_lasting, other.latest_lasting))
 
     def after(self, moment: float) -> "Streak":
-        """What a success that began at `moment` leaves."""
+        """The failures that a success which began at `moment` does not clear."""
         if moment <= self.since:
             return self
         if moment > self.until:
@@ -101,7 +103,7 @@ class Streak(Struct, frozen=True, omit_defaults=True):
         return Streak(bursts, self.latest, lasting if lasting and lasting.at >= moment else None)
 
     def without(self, at: float) -> "Streak":
-        """Takes back the failure at that time. If it was the latest, the others keep its words."""
+        """Removes the failure at that time. If it was `latest`, the rest keep its details."""
         found = [i for i, one in enumerate(self.bursts) if one.first <= at <= one.last]
         if not found:
             return self

@@ -15,23 +15,24 @@ SymptomName = Literal["errors", "refused", "gone", "slow"]
 
 
 class Symptom(NamedTuple):
-    """Shares of calls. The usual one starts at `prior`, and is learnt within `least` and `most`.
+    """The two hypotheses of a CUSUM, as shares of calls that show the symptom.
 
-    The test asks whether the calls look more like that, or like `trouble`.
+    The usual share starts at `prior`, and is learnt between `floor` and `ceiling`.
+    `trouble` is the alternative.
     """
 
     kind: Kind
     prior: float
-    least: float
-    most: float
+    floor: float
+    ceiling: float
     trouble: float
 
 
 SYMPTOMS: dict[SymptomName, Symptom] = {
-    "errors": Symptom("errors", prior=0.02, least=0.002, most=0.1, trouble=0.25),
-    "refused": Symptom("errors", prior=0.005, least=0.005, most=0.1, trouble=0.7),
-    "gone": Symptom("model_gone", prior=0.005, least=0.002, most=0.1, trouble=0.9),
-    "slow": Symptom("slow", prior=0.08, least=0.02, most=0.2, trouble=0.6),
+    "errors": Symptom("errors", prior=0.02, floor=0.002, ceiling=0.1, trouble=0.25),
+    "refused": Symptom("errors", prior=0.005, floor=0.005, ceiling=0.1, trouble=0.7),
+    "gone": Symptom("model_gone", prior=0.005, floor=0.002, ceiling=0.1, trouble=0.9),
+    "slow": Symptom("slow", prior=0.08, floor=0.02, ceiling=0.2, trouble=0.6),
 }
 
 # One account's calls in one minute are not independent, so they count as at most this many,
@@ -41,8 +42,8 @@ _TRIALS_IF_ALONE = 60
 # The stock SDKs try twice more within seconds, and spans do not say which calls those were.
 _UNMARKED_RETRIES = 2
 
-# A slow call takes three times the median of its size, and longer than 80% of them.
-_SLOW_AFTER_MEDIAN = 5
+# A slow call takes three times the median of its size (five buckets), and longer than 80% of them.
+_SLOW_BUCKETS = 5
 _SLOW_QUANTILE = 0.8
 _NEVER_SLOW_BELOW = bucket_of(0.5)
 # Until a size has this many calls, only the stream of a short prompt can be slow.
@@ -50,17 +51,17 @@ _CALLS_TO_COMPARE = 8
 _PRIOR_SLOW = dict.fromkeys((0, 1), bucket_of(30))
 _NO_LIMIT = 1000
 
-# A baseline holds at most this many calls, of which a minute gives a few: a day of busy traffic.
+# A baseline holds this many calls, and a minute adds at most ten, so it spans about a day or more.
 _MEMORY = 12_000
 _CALLS_PER_MINUTE = 10
-# While it looks unwell, a baseline moves by this part a minute, so a lasting change becomes usual.
+# In trouble, it learns this fraction a minute, so that a permanent change becomes usual in days.
 _DRIFT = 1 / 7200
 _LEAST_DRIFT = _CALLS_TO_COMPARE / 60
 
 
-def learning_weight(known: float, calls: float, *, is_well: bool) -> float:
+def learning_weight(known: float, calls: float, *, is_healthy: bool) -> float:
     """How many calls a minute adds to a baseline that holds `known`."""
-    return min(calls, _CALLS_PER_MINUTE if is_well else max(known * _DRIFT, _LEAST_DRIFT))
+    return min(calls, _CALLS_PER_MINUTE if is_healthy else max(known * _DRIFT, _LEAST_DRIFT))
 
 
 def kept_share(known: float) -> float:
@@ -69,9 +70,9 @@ def kept_share(known: float) -> float:
 
 
 class Sample(Struct):
-    """For each account, its independent calls that did and did not show a symptom.
+    """For each account, the weight of its calls that showed a symptom (hits) and that did not.
 
-    `slots` has all accounts' hits by the part of the minute, where that is known.
+    `slots` has all accounts' hits by slot. It is None for slow calls, which have no slot.
     """
 
     hits: dict[str, float]
@@ -86,18 +87,19 @@ class Latencies(Struct):
     sizes: dict[int, dict[int, float]] = {}
 
     def slow_from(self, size: int) -> int:
+        """The first latency bucket that is slow."""
         histogram = self.sizes.get(size, {})
         if sum(histogram.values()) < _CALLS_TO_COMPARE:
             return _PRIOR_SLOW.get(size, _NO_LIMIT)
         median, tail = _quantiles(histogram, 0.5, _SLOW_QUANTILE)
-        return max(median + _SLOW_AFTER_MEDIAN, tail + 1, _NEVER_SLOW_BELOW)
+        return max(median + _SLOW_BUCKETS, tail + 1, _NEVER_SLOW_BELOW)
 
     def mean(self) -> float | None:
         weights = [item for histogram in self.sizes.values() for item in histogram.items()]
         total = sum(weight for _, weight in weights)
         return sum(bucket * weight for bucket, weight in weights) / total if total else None
 
-    def learn(self, reading: "Reading", *, is_well: bool) -> None:
+    def learn(self, reading: "Reading", *, is_healthy: bool) -> None:
         by_size: defaultdict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for (account, _, size, bucket), count in reading.counts.served.items():
             if count > 0:
@@ -108,7 +110,7 @@ class Latencies(Struct):
             if (kept := kept_share(known)) < 1:
                 histogram = {bucket: n * kept for bucket, n in histogram.items() if n > 0.1}
                 self.sizes[size] = histogram
-            share = learning_weight(known, calls, is_well=is_well) / calls
+            share = learning_weight(known, calls, is_healthy=is_healthy) / calls
             for bucket, weight in seen.items():
                 histogram[bucket] = round(histogram.get(bucket, 0) + weight * share, 3)
 
@@ -124,7 +126,10 @@ def _quantiles(histogram: dict[int, float], *shares: float) -> list[int]:
 
 
 class Reading:
-    """One minute of one model. With `alone`, no second account has used the model lately."""
+    """One minute of one model, from which each symptom's `Sample` is drawn.
+
+    `limits` has the first slow bucket of each size. With `alone`, one account can open an incident.
+    """
 
     def __init__(self, minute: int, counts: Counts, limits: dict[int, int], *, alone: bool) -> None:
         self.counts = counts
@@ -159,11 +164,11 @@ class Reading:
             self._failed[name].append((failure, count))
 
     def scale(self, account: str, calls: float) -> float:
-        """What each of an account's calls weighs."""
-        most = _TRIALS_IF_ALONE if account == NO_ACCOUNT else self._trials
+        """The weight of each of an account's calls, so that together they stay within its cap."""
+        cap = _TRIALS_IF_ALONE if account == NO_ACCOUNT else self._trials
         if account == POOL:
-            most *= max(self.counts.pooled, 1)
-        return most / calls if calls > most else 1
+            cap *= max(self.counts.pooled, 1)
+        return cap / calls if calls > cap else 1
 
     def sample(self, name: SymptomName) -> Sample:
         if name == "slow":
@@ -172,7 +177,7 @@ class Reading:
             return self._scaled(dict(self._slow), quick, self._slow_harm, {})
         served = self._on_shared_key if name == "refused" else self.served
         if name == "errors" and "gone" in self._failed:
-            # Else the usual few errors would be all that is seen of a model that is gone.
+            # Count "unknown model" as misses, or a gone model's few other errors would be 100%.
             served = served.copy()
             for failure, count in self._failed["gone"]:
                 served[failure.account] += max(count, 0)
@@ -193,7 +198,7 @@ class Reading:
         for (account, slot), count in bursts.items():
             hits[account] += count
             independent[account] += firsts.get((account, slot), 0)
-        # Possible retries shrink an account's whole sample, and so leave its share as it is.
+        # Discount suspected retries from hits and misses alike, which keeps the account's share.
         weights = {account: independent[account] / hit for account, hit in hits.items()}
         sample = self._scaled(hits, served, harm, weights)
         sample.slots = defaultdict(float)
@@ -220,9 +225,9 @@ class Reading:
 def _first_attempts(failures: dict[tuple[str, int], int]) -> dict[tuple[str, int], int]:
     """By account and slot, without the failures that may be retries of the one before them."""
     firsts = {}
-    spare: dict[tuple[str, int], int] = {}
+    retries_due: dict[tuple[str, int], int] = {}
     for (account, slot), count in sorted(failures.items()):
-        if (left := count - spare.get((account, slot), 0)) > 0:
+        if (left := count - retries_due.get((account, slot), 0)) > 0:
             firsts[account, slot] = max(left - _UNMARKED_RETRIES, 1)
-            spare[account, slot + 1] = max(1 + _UNMARKED_RETRIES - count, 0)
+            retries_due[account, slot + 1] = max(1 + _UNMARKED_RETRIES - count, 0)
     return firsts

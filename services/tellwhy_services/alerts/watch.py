@@ -43,7 +43,7 @@ _REST_PER_CPU_S = 100
 _MAX_REST_S = 30
 # How long a clock that has jumped must stay there before it is believed.
 _CLOCK_SETTLES_S = 30
-# An import's batches wait their turn behind the alerts.
+# Bounds the work on imported batches, so that a large import delays no alert.
 _IMPORT_STEPS_PER_CHECK = 5
 _EVENT_OF: dict[Change, type[Event]] = {"opened": IncidentOpened, "resolved": IncidentResolved}
 
@@ -55,7 +55,7 @@ def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
         def step() -> None:
             nonlocal offset
             if abs(time.time() - time.monotonic() - offset) > MAX_CLOCK_LEAD_S:
-                # A day that passed in a moment would resolve every incident.
+                # The wall clock has jumped. Acting on that could resolve every incident.
                 if stop.wait(_CLOCK_SETTLES_S):
                     return
             offset, started = time.time() - time.monotonic(), time.thread_time()
@@ -105,7 +105,7 @@ def reset_connection(settings: Settings, store: Store, name: str, now: float) ->
         resolved = [incident for _, incident in changes]
         call_counts.write_detectors(db, [detector])
         write_incidents(db, resolved)
-        _raise(db, [_incident_event(db, settings, *change) for change in changes], now)
+        _emit(db, [_incident_event(db, settings, *change) for change in changes], now)
         _announce_dark(db, settings, resolved, now)
 
 
@@ -126,11 +126,11 @@ def _judge_calls(
     hold_s = HOLD_PER_WAIT * settings.alerts.recovered_after.total_seconds()
     for name, detector in sorted(detectors.items()):
         ongoing = [one for one in incidents if one.connection == name]
-        detector.heal(now)
+        detector.clamp_future_times(now)
         for models in news[name].values():
             for model, one in models.items():
-                detector.thin(model, one)
-        for minute, models in detector.join_late(news[name]).items():
+                detector.pool_healthy_accounts(model, one)
+        for minute, models in detector.merge_late_minutes(news[name]).items():
             changes += detector.observe(minute, models, ongoing, now, hold_s)
         changes += detector.expire(ongoing, now)
     for counts in minutes.values():
@@ -141,7 +141,7 @@ def _judge_calls(
     call_counts.add_counts(db, minutes)
     call_counts.write_detectors(db, detectors.values())
     write_incidents(db, incidents + [one for change, one in changes if change == "opened"])
-    _raise(db, [_incident_event(db, settings, *change) for change in changes], now)
+    _emit(db, [_incident_event(db, settings, *change) for change in changes], now)
     if not (more := call_counts.has_live_batches(db, current)):
         call_counts.write_judged_minute(db, current)
     return changes, more
@@ -177,14 +177,13 @@ def _announce_dark(
     events, changed = [], []
     for one in (*connections.values(), *accounts.values()):
         before, (kind, name) = msgspec.json.encode(one), one.subject
-        one.heal(now)
+        one.clamp_future_times(now)
         if kind == "connection":
             of_errors = (i for i in incidents if i.connection == name and i.kind == "errors")
             incident = next(of_errors, None)
             if (news := announce_connection(one, incident, limits, now)) and incident:
-                _note_on_timeline(
-                    db, incident.id, Milestone(now, "dark" if one.alert else "serving")
-                )
+                incident.timeline.append(Milestone(now, "dark" if one.alert else "serving"))
+                _store_milestone(db, incident.id, incident.timeline[-1])
         else:
             calls = successors["account", one.merged_into] if one.merged_into else one
             dark_after_s = limits.dark_after.total_seconds()
@@ -198,14 +197,15 @@ def _announce_dark(
         if msgspec.json.encode(one) != before:
             changed.append(one)
     activity.write_activities(db, changed)
-    _raise(db, events, now)
+    _emit(db, events, now)
 
 
-def _raise(db: Connection, events: list[dict[str, Any]], now: float) -> None:
+def _emit(db: Connection, events: list[dict[str, Any]], now: float) -> None:
     append_events(db, [event | {"time": iso(now)} for event in events])
 
 
-def _note_on_timeline(db: Connection, incident_id: str, milestone: Milestone) -> None:
+def _store_milestone(db: Connection, incident_id: str, milestone: Milestone) -> None:
+    """Reads the incident whole, because a listed one lacks its harmed accounts."""
     if incident := read_incident(db, incident_id):
         incident.timeline.append(milestone)
         write_incidents(db, [incident])

@@ -165,7 +165,8 @@ def _print_incident(one: IncidentSummary, now: float) -> None:
 
 def _extent(one: IncidentSummary) -> str:
     if one.first_output_s is None:
-        return f"{one.overall_share:.0%} failed, against {one.usual_share:.1%} usually"
+        usual = "" if one.usual_share is None else f", against {one.usual_share:.1%} usually"
+        return f"{one.overall_share:.0%} failed{usual}"
     usual = (
         f", against {one.usual_first_output_s:.2g} s usually" if one.usual_first_output_s else ""
     )

@@ -37,7 +37,7 @@ def list_connections(
     listed = []
     for name in [*models, *sorted(one.subject[1] for one in others[:_MAX_NOT_CONFIGURED])]:
         was_called, activity = ("connection", name) in activities, activities["connection", name]
-        activity.heal(now)
+        activity.clamp_future_times(now)
         served_at = activity.last_success_at
         shown = Connection(
             name=name,

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 
 from tellwhy import Code
 from tellwhy_services.alerts.activity import ANY_WORK, FORGET_AFTER_S, Activity, Subject
-from tellwhy_services.alerts.dark import Spell, explanation, joined, spells
+from tellwhy_services.alerts.dark import Spell, incident_behind, joined, spells
 from tellwhy_services.alerts.incident import Incident
 from tellwhy_services.alerts.streaks import Streak
 from tellwhy_services.errors import NotFound
@@ -44,7 +44,7 @@ def dark_accounts(
     with store.read() as db:
         connections, incidents = read_connections(db), read_incidents(db, only_open=True)
         for activity in read_watched_accounts(db).values():
-            activity.heal(now)
+            activity.clamp_future_times(now)
             found = [
                 one for one in spells(activity, connections, dark_after_s) if one.streak.counts
             ]
@@ -136,7 +136,7 @@ def _view(
 ) -> DarkAccount:
     activity, streak, ended_at = listed
     worst = streak.worst
-    incident = explanation(worst, incidents)
+    incident = incident_behind(worst, incidents)
     return DarkAccount(
         account_id=account_id,
         account_name=names.get(account_id) or account_id,

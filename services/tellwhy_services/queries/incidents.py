@@ -40,7 +40,7 @@ class IncidentSummary(Struct, kw_only=True):
 
     `requests` failed or were slow, for `accounts` accounts. `covered` more calls failed, and a
     retry or a backup made up for them. `share` of the calls were hit when it was last announced,
-    and `overall_share` since it began, against `usual_share`.
+    and `overall_share` since it began, against `usual_share`, which is null for a new model.
     `first_output_s` is what the slow calls typically took, and null unless `kind` is `slow`.
     """
 
@@ -63,8 +63,8 @@ class IncidentSummary(Struct, kw_only=True):
     covered: int
     share: float
     overall_share: float
-    usual_share: float
-    usual_failure_share: float
+    usual_share: float | None
+    usual_failure_share: float | None
     first_output_s: float | None
     usual_first_output_s: float | None
     acknowledged: Acknowledgement | None

@@ -36,7 +36,7 @@ class Observations:
         news, now = self._activities, time.time()
         stored = read_for_update(db, set(news).union(*map(subjects_of, self._taken_back)))
         for activity in stored.values():
-            activity.heal(now)
+            activity.clamp_future_times(now)
         # Taken back first, because a corrected failure has the time of the one that it replaces.
         unmatched = [fact for record in self._taken_back for fact in stored.take_back(record)]
         for subject, activity in news.items():

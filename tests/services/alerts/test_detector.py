@@ -67,6 +67,7 @@ NOT_TROUBLE = {
     "one account's errors": by_one("server_error"),
     "one account's burst": by_one("throttled"),
     "one account's slow calls": by_one(took=20),
+    "a mistyped model that draws a 500": by_one("server_error", model="bgi"),
     "a model that everybody mistypes": traffic(
         T, T + 600, 60, share=1, reason="unknown_model", model="bgi"
     ),
@@ -90,8 +91,20 @@ def test_three_timeouts_of_the_only_account_open_none():
     assert raised([called(T + n * 31, "a", "hang") for n in range(3)]) == []
 
 
+def test_a_model_that_has_served_its_only_user_opens_one():
+    rare = traffic(T - 600, T, 2, accounts=1, model="rare")
+    rare += traffic(T, T + 600, 2, accounts=1, model="rare", share=1)
+    assert [one.model for one in raised(around({}) + rare)] == ["rare"]
+
+
 def test_a_model_that_usually_fails_a_little_is_judged_against_that():
     assert raised(around({}, share=0.06, before=3 * HOUR)) == []
+
+
+@pytest.mark.parametrize(("before", "usual"), [(0, None), (HOUR, pytest.approx(0, abs=0.03))])
+def test_the_trouble_itself_is_not_shown_as_usual(before, usual):
+    (incident,) = raised(around({"share": 1}, before=before))
+    assert (incident.usual_share, incident.usual_failure_share) == (usual, usual)
 
 
 def test_the_harm_is_counted_for_each_account():

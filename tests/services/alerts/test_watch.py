@@ -178,7 +178,9 @@ def test_a_total_outage_is_one_incident_and_its_accounts_are_over_when_it_is(
     settings, sqlite_store
 ):
     store, status = sqlite_store, StatusCache(sqlite_store)
-    outage = traffic(T, T + 25 * MINUTE, 30, accounts=5, share=1)
+    outage = traffic(T, T + 25 * MINUTE, 30, accounts=4, share=1)
+    # Too few calls for their model to join the incident.
+    outage += [called(T + n * 9 * MINUTE, "rare", DOWN, model="rare") for n in range(3)]
     raised = play(settings, store, outage, T + 25 * MINUTE)
 
     assert [name for _, name in raised if name != DARK] == [OPENED, "connection_dark"]
@@ -207,7 +209,7 @@ def test_a_total_outage_is_one_incident_and_its_accounts_are_over_when_it_is(
     page = dark_accounts(settings, store, T + 45 * MINUTE)
     assert (page.total, page.total_not_yet, page.total_ended) == (0, 0, 3)
     report = incidents.incident_report(settings, store, incident_id)
-    assert [one.served_since for one in report.harmed] == [False, False, False, True, True]
+    assert [one.served_since for one in report.harmed] == [False, False, True, True]
     write(store, called(T + HOUR, "account-0", "context_too_long"))
     assert incidents.incident_report(settings, store, incident_id).harmed == report.harmed
     assert [one.change for one in report.timeline] == ["opened", "dark", "serving", "resolved"]
