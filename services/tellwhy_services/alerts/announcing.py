@@ -1,10 +1,18 @@
 """When a dark account's or connection's alert opens and closes. No I/O."""
 
+from collections import Counter
+from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 
 from tellwhy import Cause, Code, Event
 from tellwhy_services.alerts.activity import ANY_WORK, Activity, Alert
-from tellwhy_services.alerts.dark import Spell, connection_spell, incident_behind, joined
+from tellwhy_services.alerts.dark import (
+    Spell,
+    connection_spell,
+    dark_streak,
+    incident_behind,
+    joined,
+)
 from tellwhy_services.alerts.events import (
     AccountDark,
     AccountRecovered,
@@ -17,8 +25,23 @@ from tellwhy_services.settings.inspector import AlertsSection
 # A busy account always has a few failures. With this many successes for each, it is well.
 _SUCCESSES_PER_FAILURE = 10
 
+# When this many accounts fail on one connection, their alerts wait for the incident that is likely
+# to explain them, until they have failed for this long.
+_ACCOUNTS_TO_WAIT, _WAIT_FOR_INCIDENT_S = 3, 180
+
 # An event, and the request that explains it.
 Announcement = tuple[Event, str | None]
+
+
+def suspect_connections(accounts: Iterable[list[Spell]], now: float) -> set[str]:
+    """Those on which several accounts have lately failed, given each account's spells."""
+    since = now - _WAIT_FOR_INCIDENT_S
+    failing = Counter(
+        name
+        for spells in accounts
+        for name in {one.streak.worst.connection for one in spells if one.streak.until > since}
+    )
+    return {name for name, count in failing.items() if name and count >= _ACCOUNTS_TO_WAIT}
 
 
 def announce_account(
@@ -26,17 +49,22 @@ def announce_account(
     activity: Activity,
     spells: list[Spell],
     incidents: list[Incident],
+    suspects: Container[str | None],
     limits: AlertsSection,
     now: float,
 ) -> Announcement | None:
     """Changes the alert of `holder`, which is `activity` unless it was merged into that one."""
     alert, dark_after_s = holder.alert, limits.dark_after.total_seconds()
-    dark = [one for one in spells if not one.imported and one.is_dark(now, dark_after_s)]
+    live = [one for one in spells if not one.imported]
+    dark = [one for one in live if one.is_dark(now, dark_after_s)]
     if dark and alert:
         alert.works, alert.well_since = sorted({*alert.works, *(one.work for one in dark)}), None
     elif dark and holder is activity:
-        streak = joined(dark)
+        streak = dark_streak(live, now, dark_after_s)
         worst, incident = streak.worst, incident_behind(streak.worst, incidents)
+        if not incident and worst.connection in suspects:
+            if now - streak.since < _WAIT_FOR_INCIDENT_S:
+                return None
         incident_id = incident.id if incident else None
         holder.alert = Alert(
             streak.since, sorted({one.work for one in dark}), worst.fault, incident_id

@@ -99,6 +99,16 @@ def joined(some: Iterable[Spell]) -> Streak:
     return sum((spell.streak for spell in some), Streak())
 
 
+def dark_streak(found: list[Spell], now: float, dark_after_s: float) -> Streak:
+    """The dark spells' failures, and all others of the same work since. Empty if none is dark."""
+    dark = [one for one in found if one.is_dark(now, dark_after_s)]
+    streak, works = joined(dark), {without_key(one.work) for one in dark}
+    for one in found:
+        if one not in dark and one.ended_at is None and without_key(one.work) in works:
+            streak += one.streak.after(streak.since)
+    return streak
+
+
 def incident_behind(failure: StreakFailure, incidents: Iterable[Incident]) -> Incident | None:
     """The incident that an account's failure is part of.
 

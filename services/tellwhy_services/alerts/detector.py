@@ -37,6 +37,8 @@ _MUCH_WORSE = 0.3
 _SETTLES_IN_S = 300
 _CALLS_TO_COMPARE = 20
 _RECENT_DECAY = 0.7
+# The cause has changed after this many failures in a row with another one.
+_FAILURES_FOR_NEW_CAUSE = 20
 # A hit extends the incident only at about the full score. Below it, it is one of the usual few.
 _ONGOING_ABOVE = 0.95 * RECOVERY
 
@@ -217,8 +219,8 @@ class Detector(Struct, omit_defaults=True):
             if len(incident.models) == 1 or now - incident.timeline[-1].at >= _WIDER_AGAIN_S:
                 change = "wider"
         incident.models = sorted({*incident.models, *(name for name, *_ in troubled)})
-        if _take_harm(incident, troubled, minute, now):
-            change = change or "worse"
+        update = _take_harm(incident, troubled, minute, now)
+        change = change or update
         if change == "opened":
             incident.fault = incident.why.fault
         return [_add_milestone(change, incident, now)] if change else []
@@ -245,8 +247,8 @@ class Detector(Struct, omit_defaults=True):
 
 def _take_harm(
     incident: Incident, troubled: list[tuple[str, SymptomName, Monitor]], minute: int, now: float
-) -> bool:
-    """Moves the monitors' harm to the incident. True if it has become much worse."""
+) -> Change | None:
+    """Moves the monitors' harm to the incident, and says what to announce of that."""
     is_worse = incident.kind == "slow" and any(name != "slow" for _, name, _ in troubled)
     if is_worse:
         incident.kind, incident.usual_share = "errors", incident.usual_failure_share
@@ -260,6 +262,7 @@ def _take_harm(
                 part.calls = part.hit = 0
             harm.add(part)
             monitor.harm = None
+    has_new_cause = is_ongoing and _follow_cause(incident, harm)
     incident.add_harm(harm)
     if is_ongoing or not incident.overall_share:
         incident.last_harm_at = max(incident.last_harm_at, minute + 60)
@@ -271,7 +274,19 @@ def _take_harm(
         incident.share = max(incident.share, share)
     elif calls >= _CALLS_TO_COMPARE and share >= much_worse:
         incident.share, is_worse = share, True
-    return is_worse
+    return "worse" if is_worse else "cause" if has_new_cause else None
+
+
+def _follow_cause(incident: Incident, harm: Harm) -> bool:
+    """Forgets a cause that has stopped while calls still fail, so that the advice stays true."""
+    if not incident.harm.whys or any(why.cause == incident.why.cause for why, _ in harm.whys):
+        incident.other_failures = 0
+        return False
+    incident.other_failures += sum(count for _, count in harm.whys)
+    if incident.other_failures < _FAILURES_FOR_NEW_CAUSE:
+        return False
+    incident.harm.whys, incident.other_failures = [], 0
+    return True
 
 
 def _share(hits: float, calls: float) -> float:

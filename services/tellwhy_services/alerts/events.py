@@ -15,6 +15,7 @@ class AccountDark(Event, name="account_dark"):
     incident_id: str | None = None
     reason: str | None = None
     fault: str | None = None
+    what_to_check: str | None = None
 
 
 class AccountRecovered(Event, name="account_recovered"):
@@ -68,9 +69,9 @@ class IncidentOpened(Event, name="incident_opened"):
 
 
 class IncidentUpdated(IncidentOpened, name="incident_updated"):
-    """An incident has reached another model, or has become much worse."""
+    """An incident has reached another model, has become much worse, or has another cause now."""
 
-    change: Literal["wider", "worse"]
+    change: Literal["wider", "worse", "cause"]
 
 
 class IncidentResolved(IncidentOpened, name="incident_resolved"):

@@ -9,7 +9,7 @@ from tellwhy import Cause
 from tellwhy_services.alerts.counts import NO_ACCOUNT, Why, seconds_of
 
 Kind = Literal["errors", "slow", "model_gone"]
-Change = Literal["opened", "wider", "worse", "dark", "serving", "resolved"]
+Change = Literal["opened", "wider", "worse", "cause", "dark", "serving", "resolved"]
 
 _SLOW = Why(Cause.OUTAGE.value)
 _MAX_WHYS = 8
@@ -83,6 +83,8 @@ class Incident(Struct, kw_only=True):
     harm: Harm = field(default_factory=Harm)
     # Exponentially decayed sums of the calls and the hits.
     recent: tuple[float, float] = (0, 0)
+    # Failures since the last minute that had one with the incident's cause.
+    other_failures: int = 0
 
     @property
     def model(self) -> str | None:
@@ -90,7 +92,7 @@ class Incident(Struct, kw_only=True):
 
     @property
     def why(self) -> Why:
-        """The cause and reason of its commonest failure."""
+        """The cause and reason of its commonest failure, since its cause last changed."""
         return self.harm.whys[0][0] if self.harm.whys else _SLOW
 
     @property

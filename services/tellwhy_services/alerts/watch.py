@@ -8,6 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,14 +18,24 @@ from sqlalchemy import Connection
 from tellwhy import Event
 from tellwhy._internal import to_wire
 from tellwhy_services.alerts.activity import MAX_CLOCK_LEAD_S
-from tellwhy_services.alerts.announcing import announce_account, announce_connection
+from tellwhy_services.alerts.announcing import (
+    announce_account,
+    announce_connection,
+    suspect_connections,
+)
 from tellwhy_services.alerts.counts import Counts, by_connection
 from tellwhy_services.alerts.dark import end_spells, spells
 from tellwhy_services.alerts.detector import GRACE_S, HOLD_PER_WAIT, Changes
-from tellwhy_services.alerts.events import IncidentOpened, IncidentResolved, IncidentUpdated
+from tellwhy_services.alerts.events import (
+    AccountDark,
+    IncidentOpened,
+    IncidentResolved,
+    IncidentUpdated,
+)
 from tellwhy_services.alerts.incident import Change, Incident, Milestone
 from tellwhy_services.background import repeat
 from tellwhy_services.queries.incidents import sample_request_id, summary_of
+from tellwhy_services.queries.story import advice_for_request
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, activity, call_counts
 from tellwhy_services.store.database import lock_aggregates, try_lock_aggregates
@@ -174,29 +185,35 @@ def _announce_dark(
     successors = activity.read_for_update(
         db, {("account", one.merged_into) for one in accounts.values() if one.merged_into}
     )
-    events, changed = [], []
-    for one in (*connections.values(), *accounts.values()):
-        before, (kind, name) = msgspec.json.encode(one), one.subject
+    everyone = [*connections.values(), *accounts.values()]
+    stored = [msgspec.json.encode(one) for one in everyone]
+    events = []
+    for (_, name), one in connections.items():
         one.clamp_future_times(now)
-        if kind == "connection":
-            of_errors = (i for i in incidents if i.connection == name and i.kind == "errors")
-            incident = next(of_errors, None)
-            if (news := announce_connection(one, incident, limits, now)) and incident:
+        of_errors = (i for i in incidents if i.connection == name and i.kind == "errors")
+        incident = next(of_errors, None)
+        if news := announce_connection(one, incident, limits, now):
+            events.append(to_wire(news[0], request_id=news[1]))
+            if incident:
                 incident.timeline.append(Milestone(now, "dark" if one.alert else "serving"))
                 _store_milestone(db, incident.id, incident.timeline[-1])
-        else:
-            calls = successors["account", one.merged_into] if one.merged_into else one
-            dark_after_s = limits.dark_after.total_seconds()
+    dark_after_s, judged = limits.dark_after.total_seconds(), []
+    for one in accounts.values():
+        one.clamp_future_times(now)
+        calls = successors["account", one.merged_into] if one.merged_into else one
+        found = spells(calls, connections, dark_after_s)
+        if end_spells(calls, found, resolved, now, dark_after_s):
             found = spells(calls, connections, dark_after_s)
-            if end_spells(calls, found, resolved, now, dark_after_s):
-                found = spells(calls, connections, dark_after_s)
-            news = announce_account(one, calls, found, incidents, limits, now)
-        if news:
-            account_id = name if kind == "account" else None
-            events.append(to_wire(news[0], account_id=account_id, request_id=news[1]))
-        if msgspec.json.encode(one) != before:
-            changed.append(one)
-    activity.write_activities(db, changed)
+        judged.append((one, calls, found))
+    suspects = suspect_connections((found for *_, found in judged), now)
+    for one, calls, found in judged:
+        if news := announce_account(one, calls, found, incidents, suspects, limits, now):
+            event, request_id = news
+            if isinstance(event, AccountDark):
+                event = replace(event, what_to_check=advice_for_request(db, request_id, settings))
+            events.append(to_wire(event, account_id=one.subject[1], request_id=request_id))
+    pairs = zip(everyone, stored, strict=True)
+    activity.write_activities(db, [one for one, old in pairs if msgspec.json.encode(one) != old])
     _emit(db, events, now)
 
 

@@ -16,6 +16,7 @@ _MAX_PRINTED_ACCOUNTS = 30
 _MILESTONES = {
     "opened": "opened",
     "wider": "reached another model",
+    "cause": "its cause changed",
     "worse": "became much worse",
     "dark": "the connection went dark",
     "serving": "the connection served again",

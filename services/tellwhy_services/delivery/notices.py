@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from tellwhy._internal import one_line
-from tellwhy_services.advice import summarise, what_to_check
+from tellwhy_services.advice import summarise
 from tellwhy_services.settings.analytics import CLOSING_EVENTS
 from tellwhy_services.settings.inspector import InspectorSection
 from tellwhy_services.store.events import WireEvent
@@ -19,6 +19,7 @@ _MAX_TEXT_LENGTH = 400
 _MAX_PAUSE_S = 30
 _REMEMBERED_S = 3600
 _TROUBLES = {"errors": "Errors", "slow": "Slow answers", "model_gone": "An unknown model"}
+_CHANGES = {"wider": " (now wider)", "worse": " (now worse)", "cause": " (new cause)"}
 _WHOSE = {"customer": "the customer's", "operator": "ours", "upstream": "the provider's"}
 
 
@@ -151,9 +152,8 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
     """A title, and the sentences that follow it."""
     match name:
         case "incident_opened" | "incident_updated":
-            change = {"wider": " (now wider)", "worse": " (now worse)"}.get(facts["change"], "")
             return (
-                f"{_incident(facts)}{change}",
+                f"{_incident(facts)}{_CHANGES.get(facts['change'], '')}",
                 f"Since {facts.since()}, {_measure(facts)}.",
                 _harm(facts, "So far it has"),
                 *_cause(facts, facts.text("summary"), facts.text("what_to_check")),
@@ -163,13 +163,11 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
             return f"Resolved{facts.after('duration_s')}: {_incident(facts)}", _harm(facts, "It")
         case "account_dark":
             reason, request_id = facts.text("reason"), facts.text("request_id")
-            is_theirs = facts["fault"] == "customer"
-            advice = what_to_check(reason, own_key=is_theirs, account=facts["account"])
             return (
                 f"Account {facts['account']} is dark",
                 f"It has had {facts.count('failures', 'failed request')} since {facts.since()}, "
                 f"and is told {facts['code']}.",
-                *_cause(facts, reason and summarise(reason, None), advice),
+                *_cause(facts, reason and summarise(reason, None), facts.text("what_to_check")),
                 f"To see why: tellwhy {f'explain {request_id}' if request_id else 'dark'}",
             )
         case "account_recovered":

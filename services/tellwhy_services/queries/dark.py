@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 
 from tellwhy import Code
 from tellwhy_services.alerts.activity import ANY_WORK, FORGET_AFTER_S, Activity, Subject
-from tellwhy_services.alerts.dark import Spell, incident_behind, joined, spells
+from tellwhy_services.alerts.dark import Spell, dark_streak, incident_behind, joined, spells
 from tellwhy_services.alerts.incident import Incident
 from tellwhy_services.alerts.streaks import Streak
 from tellwhy_services.errors import NotFound
@@ -45,10 +45,9 @@ def dark_accounts(
         connections, incidents = read_connections(db), read_incidents(db, only_open=True)
         for activity in read_watched_accounts(db).values():
             activity.clamp_future_times(now)
-            found = [
-                one for one in spells(activity, connections, dark_after_s) if one.streak.counts
-            ]
-            if streak := joined(one for one in found if one.is_dark(now, for_s)):
+            every = spells(activity, connections, dark_after_s)
+            found = [one for one in every if one.streak.counts]
+            if streak := dark_streak(every, now, for_s):
                 dark.append(_Listed(activity, streak))
             elif streak := joined(one for one in found if _may_go_dark(one, now, for_s)):
                 soon.append(_Listed(activity, streak))

@@ -153,6 +153,15 @@ def test_one_trouble_widens_worsens_pauses_and_resolves_once():
     assert (incident.model, incident.models) == (None, ["big", "small"])
 
 
+def test_an_incident_follows_a_cause_that_changes_but_not_a_mix_of_causes():
+    unpaid = traffic(T, T + 600, 30, share=1, reason="no_balance")
+    (changed,) = raised(unpaid + traffic(T + 600, T + 780, 30, share=1, reason="overloaded"))
+    (mixed,) = raised(unpaid + traffic(T + 120, T + 600, 15, share=1, reason="overloaded"))
+    assert [change for _, change in changed.timeline] == ["opened", "cause", "resolved"]
+    assert (changed.why.reason, mixed.why.reason) == ("overloaded", "no_balance")
+    assert [change for _, change in mixed.timeline] == ["opened", "resolved"]
+
+
 def test_models_that_each_have_few_calls_are_judged_together():
     records = traffic(T - HOUR, T, 20) + traffic(T, T + 600, 20, share=0.4)
     spread = [

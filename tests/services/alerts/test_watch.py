@@ -216,6 +216,24 @@ def test_a_total_outage_is_one_incident_and_its_accounts_are_over_when_it_is(
     assert list_connections(settings, store)[0].state == "ok"
 
 
+def test_accounts_that_go_dark_together_wait_for_their_incident(tmp_path, sqlite_store):
+    (path := tmp_path / "quick.toml").write_text('[alerts]\ndark_after = "20s"')
+    outage = traffic(T, T + 3 * MINUTE, 120, accounts=5, share=1)
+    play(load_settings(path), sqlite_store, outage, T + 3 * MINUTE, step=10)
+    (opened,) = events(sqlite_store, OPENED)
+    explained = [one["properties"]["incident_id"] for one in events(sqlite_store, DARK)]
+    assert explained == [opened["properties"]["incident_id"]] * 5
+
+
+def test_a_dark_accounts_event_counts_its_failures_and_has_its_own_advice(settings, sqlite_store):
+    later = [called(T + n, "a", DOWN, own_key=True) for n in (10, 20)]
+    write(sqlite_store, called(T, "a", "bad_key", own_key=True), *later)
+    watch.check(settings, sqlite_store, T + 1000)
+    (told,) = (one["properties"] for one in events(sqlite_store, DARK))
+    assert (told["failures"], dark(settings, sqlite_store, T + 1000)) == (3, [("a", 3)])
+    assert "api_key_env" not in told["what_to_check"]
+
+
 def test_three_timeouts_by_one_account_darken_only_that_account(settings, sqlite_store):
     hangs = [called(T + n * 8 * MINUTE, "a", "hang") for n in range(3)]
     raised = play(settings, sqlite_store, hangs, T + HOUR, step=300)
