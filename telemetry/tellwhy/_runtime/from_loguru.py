@@ -4,8 +4,9 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
@@ -54,8 +55,9 @@ def _global_patcher() -> Any:
     return getattr(getattr(logger, "_core", None), "patcher", None)
 
 
-class _ScrubbingExceptions(NamedTuple):
-    theirs: Callable[["Record"], object] | None
+@dataclass
+class _ScrubbingExceptions:
+    theirs: Callable[["Record"], None] | None
 
     def __call__(self, record: "Record") -> None:
         if self.theirs:
