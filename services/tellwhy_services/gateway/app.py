@@ -200,7 +200,7 @@ class Gateway:
                     listing = await generation.proxy.models_for(admitted, identity, named_id)
                     return await downstream.send_json(listing)
                 if request.route is STATUS:
-                    status = await self._status(generation, admitted, identity)
+                    status = await self._statuses.of(admitted, identity, generation.proxy)
                     return await downstream.send_json(status)
                 if request.stream:
                     # The headers are held until the first event, or the first keep-alive.
@@ -284,15 +284,6 @@ class Gateway:
         if wait_s:
             detail = f"the account is over {limit}"
             raise refusal(GatewayReason.ACCOUNT_RATE_LIMIT, detail, retry_after=wait_s)
-
-    async def _status(
-        self, generation: _Generation, admitted: AdmittedRequest, identity: Identity
-    ) -> dict[str, object]:
-        if not identity.account:
-            # Only the upstream knows whether this is a key at all.
-            await generation.proxy.models_for(admitted, identity)
-        context = admitted.context
-        return self._statuses.of(identity, generation.proxy, context.catalogue, context.plan)
 
     def _may_store_refusal(self, account_id: str | None) -> bool:
         return self._side_limits.wait_for(f"refused {account_id}", _STORED_REFUSALS) is None

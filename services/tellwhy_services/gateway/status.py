@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from tellwhy import Catalogue, Code, Failure
@@ -12,6 +14,7 @@ from tellwhy_services.background import Outage
 from tellwhy_services.gateway.callers import Identity, check_subscription
 from tellwhy_services.gateway.candidates import Access
 from tellwhy_services.gateway.proxy import Proxy, time_of_day
+from tellwhy_services.gateway.relay import AdmittedRequest
 from tellwhy_services.queries.status import StatusCache
 from tellwhy_services.store import Store
 from tellwhy_services.times import iso
@@ -48,21 +51,30 @@ class Statuses:
         incident = self._cache.incident_on(connection, model)
         return incident.started_at if incident else None
 
-    def of(
-        self, identity: Identity, proxy: Proxy, catalogue: Catalogue, plan: Plan | None
+    async def of(
+        self, admitted: AdmittedRequest, identity: Identity, proxy: Proxy
     ) -> dict[str, Any]:
-        access, blocked = Access(()), self._lasting_failure(identity, plan)
+        context = admitted.context
+        access, blocked = Access(()), self._lasting_failure(identity, context.plan)
         try:
             access = proxy.access_of(identity)
             if identity.account:
                 check_subscription(identity.account)
         except Failure as failure:
             blocked = failure
-        incidents = [
-            self._shown(incident, models, catalogue)
+        touched = [
+            (incident, models)
             for incident in self._cache.incidents
             if (models := [one for one in incident.models if _may_use(access, incident, one)])
         ]
+        if identity.is_forwarded and (touched or not identity.account):
+            listed = await _listed_upstream(admitted, identity, proxy)
+            touched = [
+                (incident, known)
+                for incident, models in touched
+                if (known := [one for one in models if _is_listed(one, listed)]) or not listed
+            ]
+        incidents = [self._shown(one, models, context.catalogue) for one, models in touched]
         return {
             "status": "blocked" if blocked else "degraded" if incidents else "ok",
             "incidents": incidents,
@@ -87,6 +99,27 @@ class Statuses:
             "since": iso(incident.started_at),
             **{name: getattr(words, name) for name in _WORDS},
         }
+
+
+async def _listed_upstream(
+    admitted: AdmittedRequest, identity: Identity, proxy: Proxy
+) -> list[str]:
+    """Only its upstream knows which models a forwarded key may use, or that it is a key at all."""
+    # Without this, LiteLLM lists only the models that it knows to match a glob.
+    request = admitted.request._replace(query=b"return_wildcard_routes=true")
+    try:
+        listing = await proxy.models_for(replace(admitted, request=request), identity)
+    except Failure:
+        if not identity.account:
+            raise
+        return []
+    return [model["id"] for model in listing["data"]]
+
+
+def _is_listed(model: str, listed: list[str]) -> bool:
+    return (
+        not model or model in listed or any(fnmatchcase(model, one) for one in listed if "*" in one)
+    )
 
 
 def _may_use(access: Access, incident: Incident, model: str) -> bool:

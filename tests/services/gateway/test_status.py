@@ -31,6 +31,15 @@ def becomes(gateway, key, wanted):
     return eventually(lambda: (found := status_of(gateway, key))["status"] == wanted and found)
 
 
+def open_incident(gateway, name, *models):
+    began = time.time() - 60
+    times = {"started_at": began, "opened_at": began + 30}
+    incident = Incident(id="inc_1", kind="errors", connection=name, models=list(models), **times)
+    with gateway.store.write() as db:
+        write_incidents(db, [incident])
+    return began
+
+
 def test_an_incident_shows_to_those_whose_models_it_touches_and_names_no_connection(
     start, upstream, spare
 ):
@@ -41,11 +50,7 @@ def test_an_incident_shows_to_those_whose_models_it_touches_and_names_no_connect
     _, elsewhere = gateway.add_account(upstream_key=OWN_KEY, connection="b")
     assert status_of(gateway, gateway.key) == {"status": "ok", "incidents": [], "blocked": None}
 
-    began = time.time() - 60
-    times = {"started_at": began, "opened_at": began + 30}
-    incident = Incident(id="inc_1", kind="errors", connection="provider-a", models=["big"], **times)
-    with gateway.store.write() as db:
-        write_incidents(db, [incident])
+    began = open_incident(gateway, "provider-a", "big")
 
     found = becomes(gateway, gateway.key, "degraded")
     (shown,) = found["incidents"]
@@ -89,3 +94,19 @@ def test_a_forwarded_key_that_we_have_never_seen_is_checked_upstream(start, upst
 
     assert status_of(gateway, "sk-of-a-customer")["status"] == "ok"
     assert gateway.ask("GET", "/v1/status", "sk-made-up").status_code == 401
+
+
+def test_a_forwarded_key_learns_only_of_the_models_that_its_upstream_lists_for_it(start, upstream):
+    gateway = start(connection("main", upstream.url, "forward_keys = true"))
+    gateway.add_account(key=(key := "sk-of-a-customer-0123456789"))
+    open_incident(gateway, "main", "open/big", "tuned-for-bob")
+
+    def lists(*names):
+        upstream.script(Reply.json(200, {"data": [{"id": name} for name in names]}))
+
+    lists("open/*", "small")
+    assert becomes(gateway, key, "degraded")["incidents"][0]["models"] == ["open/big"]
+    lists("small")
+    assert status_of(gateway, key)["status"] == "ok"
+    upstream.script(Reply(500))
+    assert becomes(gateway, key, "degraded")["incidents"][0]["models"] == []
