@@ -90,7 +90,7 @@ async def _decompress(body: bytes, encoding: bytes, reservation: Reservation) ->
         except (zlib.error, zstd.ZstdError):
             raise unparseable("it is not compressed as its Content-Encoding says") from None
     reservation.raise_if_evicted()
-    reservation.let_go(len(body))
+    reservation.free(len(body))
     return b"".join(pieces)
 
 

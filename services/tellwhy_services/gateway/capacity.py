@@ -77,7 +77,7 @@ class Reservation:
         self._take(self._capacity.bytes, size)
         self.held += size
 
-    def let_go(self, size: int) -> None:
+    def free(self, size: int) -> None:
         self._capacity.bytes.give_back(self._account_id, size)
         self.held -= size
 
@@ -85,7 +85,7 @@ class Reservation:
         if not self._is_released:
             self._is_released = True
             self.end_upload()
-            self.let_go(self.held)
+            self.free(self.held)
             self._capacity.requests.give_back(self._account_id, 1)
 
     def begin_upload(self, interrupt: Callable[[], None]) -> None:

@@ -271,11 +271,11 @@ class CircuitBreaker:
         if len(parts) >= _MAX_MODEL_ROWS:
             opened = Counter(map(self._opened_by.get, parts))
 
-            def worth(one: _Key) -> tuple[bool, int, float]:
+            def eviction_order(one: _Key) -> tuple[bool, int, float]:
                 row = self._shared[one]
                 return bool(row.cooldown_until), -opened[self._opened_by.get(one)], row.updated_at
 
-            self._set(Health(*min(parts, key=worth), updated_at=self._clock()))
+            self._set(Health(*min(parts, key=eviction_order), updated_at=self._clock()))
         self._opened_by[key] = routing.account_id
         return Health(*key)
 

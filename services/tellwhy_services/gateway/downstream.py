@@ -31,7 +31,7 @@ class Downstream:
         self.send = send
         self._receive = receive
         self._reservation = reservation
-        self.hold, self.let_go = reservation.hold, reservation.let_go
+        self.hold, self.free = reservation.hold, reservation.free
         self.write_chunk: Callable[[bytes], bool] | None = scope.get(WRITE_CHUNK)
         self._hang_up: asyncio.Future[None] | None = scope.get(HANG_UP)
         self._watched: asyncio.Task[object] | None = None

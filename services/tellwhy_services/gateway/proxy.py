@@ -188,7 +188,7 @@ class _Attempts:
                 if not failure:
                     context.connection, context.source = upstream.name, "cooldown"
                     evidence = Evidence("provider", standing_diagnosis(block, proxy.clock()))
-                    failure = self._word(evidence, upstream)
+                    failure = self._failure(evidence, upstream)
                 break
             call, started_at = ProxyCall(self._admitted, upstream, self), proxy.clock()
             try:
@@ -279,7 +279,7 @@ class _Attempts:
         )
         breaker.failed(upstream, routing, failed)
         has_alternative = breaker.has_alternative(upstream, self._upstreams, routing)
-        failure = self._word(evidence._replace(has_alternative=has_alternative), upstream)
+        failure = self._failure(evidence._replace(has_alternative=has_alternative), upstream)
         if "{id}" in routing.route.path and (call.status, call.relay.source) == (200, "response"):
             # The stored response has failed, and will have failed however often it is read.
             failure.should_retry = False
@@ -304,7 +304,7 @@ class _Attempts:
             evidence = history.compared(evidence, diagnosis, account_id, routing.model)
         return evidence._replace(route_works=works)
 
-    def _word(self, evidence: Evidence, upstream: Upstream) -> Failure:
+    def _failure(self, evidence: Evidence, upstream: Upstream) -> Failure:
         began = self._proxy.incident_since(upstream.name, self._routing.model)
         return failure_from_evidence(
             evidence,

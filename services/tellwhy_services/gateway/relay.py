@@ -251,7 +251,7 @@ class Relay:
         context.is_inside_event = True
         await downstream.send_in_pieces(events)
         context.is_inside_event = False
-        downstream.let_go(len(events))
+        downstream.free(len(events))
 
     def _headers(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
         admitted = self._admitted
