@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from tellwhy._protocols import find_route as find_route
     from tellwhy._protocols.protocol import Completion as Completion
     from tellwhy._protocols.protocol import Protocol as Protocol
-    from tellwhy._protocols.protocol import References as References
     from tellwhy._protocols.protocol import Route as Route
     from tellwhy._protocols.protocol import is_id as is_id
+    from tellwhy._protocols.state import References as References
     from tellwhy._record import Call as Call
     from tellwhy._record import RequestRecord as RequestRecord
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
