@@ -23,7 +23,6 @@ from tests.support.processes import eventually
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED_MIGRATIONS = "c840acc4122328a637bcc207578bb31304673468ab888c40d5bc6724d2a045a8"
-CUSTOMERS_LASTING_CODES = ("allowance_exhausted", "subscription_inactive")
 # Stored facts. Advice and summaries are worded when they are read, and may improve.
 FACTS = {
     "accounts": "id name status limit_usd connection has_upstream_key created_at",
@@ -34,6 +33,8 @@ FACTS = {
     "spans": "trace_id span_id parent_id name service attributes",
     "logs": "time level message attributes",
     "dark": "account_id since failures code request_id",
+    "connections": """name failing_since last_error last_error_at last_error_type last_error_source
+        last_status last_request_id reason backoff_level""",
     "events": "id event time account_id request_id properties",
 }
 
@@ -73,14 +74,12 @@ def test_the_store_says_what_it_said_and_a_server_carries_on_from_it(site, said)
     now = {
         "accounts": site.json("accounts", "list"),
         "failures": site.json("failures", "--since", FOR_EVER),
+        "dark": site.json("dark", "--for", "0"),
+        "connections": site.json("connections"),
         "events": site.events(),
     }
     for kind, documents in now.items():
         assert facts(kind, documents) == facts(kind, said[kind]) != []
-    # Whether other failures make an account dark is for the present rule to say.
-    stuck = [one for one in said["dark"] if one["code"] in CUSTOMERS_LASTING_CODES]
-    dark = facts("dark", site.json("dark", "--for", "0"))
-    assert [one for one in facts("dark", stuck) if one not in dark] == [] != stuck
     for then in said["stories"].values():
         story = site.json("explain", then["request_id"])
         assert facts("stories", [story]) == facts("stories", [then])

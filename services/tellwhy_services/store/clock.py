@@ -1,5 +1,6 @@
 """Keeps a system clock that jumps for a moment from doing lasting harm to the store."""
 
+import math
 import time
 from collections import deque
 
@@ -11,11 +12,15 @@ from tellwhy_services.store.database import Store, lock_aggregates
 from tellwhy_services.store.schema import request_counts, requests
 from tellwhy_services.store.writes import add_to_counts
 
-_READINGS = 12
-# Rows are taken as misdated if they are this far ahead, and were all written within a short time.
-# Otherwise it may be our own clock that is behind.
+READING_INTERVAL_S = 5
+# A machine may boot with a wrong clock, which NTP corrects within about this long.
+_SYNC_S = 60
+# Rows count as misdated if all that are in the future are this far ahead, and were written within
+# a short time. Otherwise it may be our own clock that is behind.
 _MIN_LEAD_S = 900
 _MAX_JUMP_LENGTH_S = 600
+# What senders' and other replicas' clocks may differ by in ordinary running.
+_MAX_SKEW_S = 300
 _MAX_BEFORE_OLDEST_S = 2 * 86_400
 _DATED = (
     *(
@@ -29,25 +34,29 @@ _DATED = (
 
 
 class ClockReadings:
-    """The time by each of the last few readings, carried on by the monotonic clock."""
+    """The system clock's recent offsets from the monotonic clock, which never jumps."""
 
     def __init__(self) -> None:
-        self._offsets: deque[float] = deque(maxlen=_READINGS)
+        self._offsets: deque[float] = deque(maxlen=_MAX_JUMP_LENGTH_S // READING_INTERVAL_S)
+        # The highest offset that has lasted too long to be a brief jump.
+        self._sustained = -math.inf
 
     def read(self) -> None:
         self._offsets.append(time.time() - time.monotonic())
+        if len(self._offsets) == self._offsets.maxlen:
+            self._sustained = max(self._sustained, min(self._offsets))
 
     @property
     def is_confirmed(self) -> bool:
-        return len(self._offsets) > 1
+        return len(self._offsets) > _SYNC_S // READING_INTERVAL_S
 
     def earliest(self) -> float:
-        """For deciding what has expired."""
+        """The time now, for deciding what has expired."""
         return time.monotonic() + min(self._offsets)
 
     def latest(self) -> float:
-        """For deciding what is in the future. Only the last two readings count."""
-        return time.monotonic() + max(list(self._offsets)[-2:])
+        """The time now, for deciding what is in the future."""
+        return time.monotonic() + max(self._sustained, *list(self._offsets)[-2:])
 
 
 def redate_future_rows(store: Store, now: float) -> None:
@@ -56,12 +65,14 @@ def redate_future_rows(store: Store, now: float) -> None:
         first, last, oldest = (
             db.scalar(query)
             for query in (
-                select(func.min(requests.c.time)).where(requests.c.time > now + _MIN_LEAD_S),
+                select(func.min(requests.c.time)).where(requests.c.time > now + _MAX_SKEW_S),
                 select(func.max(requests.c.time)),
                 select(func.min(requests.c.time)),
             )
         )
-    if first is None or last - first > _MAX_JUMP_LENGTH_S or now < oldest - _MAX_BEFORE_OLDEST_S:
+    if first is None or first < now + _MIN_LEAD_S or last - first > _MAX_JUMP_LENGTH_S:
+        return
+    if now < oldest - _MAX_BEFORE_OLDEST_S:
         return
     lead_s = last - now
     window = first - _MAX_JUMP_LENGTH_S, last + _MAX_JUMP_LENGTH_S

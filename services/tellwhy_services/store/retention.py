@@ -22,13 +22,12 @@ from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import RetentionSection
 from tellwhy_services.store import schema
 from tellwhy_services.store.call_metrics import idle_pairs
-from tellwhy_services.store.clock import ClockReadings, redate_future_rows
+from tellwhy_services.store.clock import READING_INTERVAL_S, ClockReadings, redate_future_rows
 from tellwhy_services.store.database import Store
 from tellwhy_services.store.schema import events, failed_calls, requests, sequences
 from tellwhy_services.store.usage import RowSet, Tier, bytes_on_disk, measure, row_sets, row_size
 from tellwhy_services.store.writes import replace_rows
 
-_INTERVAL_S = 5
 # A store that stays near its limit is sampled again and again, so the job rests in between.
 _REST_PER_SAMPLING_S = 30
 # Looking for old successes passes over every failure that is kept, so it is done less often.
@@ -69,7 +68,7 @@ def read_pressure(db: Connection) -> Pressure:
 def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
     def run(stop: threading.Event) -> None:
         sweeper = Sweeper(store, settings.retention, settings.analytics.sink_names(), stop)
-        repeat("Removing old records", sweeper.step, _INTERVAL_S, stop)
+        repeat("Removing old records", sweeper.step, READING_INTERVAL_S, stop)
 
     return run
 

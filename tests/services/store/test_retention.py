@@ -10,6 +10,7 @@ from tellwhy._internal import Call, CapExhausted, RequestRecord, to_wire
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import RetentionSection
 from tellwhy_services.store import schema, usage
+from tellwhy_services.store.clock import READING_INTERVAL_S
 from tellwhy_services.store.events import read_page
 from tellwhy_services.store.recorder import Recorder
 from tellwhy_services.store.requests import add_requests
@@ -25,6 +26,11 @@ MB = 1_000_000
 
 def sweeper(store, *sinks, **limits):
     return Sweeper(store, RetentionSection(**limits), list(sinks), threading.Event())
+
+
+def run(job, seconds):
+    for _ in range(seconds // READING_INTERVAL_S):
+        job.step()
 
 
 def column(store, wanted):
@@ -204,11 +210,10 @@ def test_a_clock_that_is_ahead_for_a_moment_expires_nothing_and_its_records_are_
     record_request(store, real() - 6.5 * DAY, id="nearly expired")
     with monkeypatch.context() as ahead:
         ahead.setattr(time, "time", lambda: real() + DAY)
-        job.step()
+        run(job, seconds=30)
         call = Call(time.time(), connection="main", operation="chat")
         record_request(store, time.time(), "rate_limited", id="misdated", calls=(call,))
-    job.step()
-    job.step()
+    run(job, seconds=40)
 
     assert kept(store) == ["misdated", "nearly expired"]
     for latest in (
@@ -220,12 +225,22 @@ def test_a_clock_that_is_ahead_for_a_moment_expires_nothing_and_its_records_are_
     assert sum(column(store, schema.request_counts.c["count"])) == 2
 
 
-@pytest.mark.parametrize(("behind_s", "ages_s"), [(DAY, [0, 3600]), (400 * DAY, [0])])
-def test_a_clock_that_is_behind_re_dates_nothing(sqlite_store, monkeypatch, behind_s, ages_s):
+@pytest.mark.parametrize(
+    ("right_for_s", "behind_s", "ages_s"),
+    [
+        (0, DAY, [0, 3600]),
+        (0, 400 * DAY, [0]),
+        pytest.param(0, 1200, range(0, 1800, 200), id="steady traffic"),
+        pytest.param(600, 3600, [0], id="set back while running"),
+    ],
+)
+def test_a_clock_that_is_behind_re_dates_nothing(
+    sqlite_store, monkeypatch, right_for_s, behind_s, ages_s
+):
     now, job = time.time(), sweeper(sqlite_store)
     for age_s in ages_s:
         record_request(sqlite_store, now - age_s)
+    run(job, right_for_s)
     monkeypatch.setattr(time, "time", lambda: now - behind_s)
-    job.step()
-    job.step()
+    run(job, seconds=70)
     assert column(sqlite_store, schema.requests.c.time) == sorted(now - age for age in ages_s)
