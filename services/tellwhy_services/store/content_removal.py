@@ -35,6 +35,10 @@ def begin_after_upgrade(settings: Settings, store: Store) -> None:
         deadline = time.monotonic() + _AT_UPGRADE_S
         until = _last_seq(store, table)
         _remove(store, ContentFilter(settings.ingest), table, until, _passed(deadline))
+        if not store.path:
+            # An old replica may yet commit rows below `until`, so the job starts from the first.
+            with store.write() as db:
+                db.execute(sequences.update().filter_by(name=_place_name(table)).values(value=0))
 
 
 def job(settings: Settings, store: Store) -> Callable[[threading.Event], None]:
