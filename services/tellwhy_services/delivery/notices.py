@@ -156,7 +156,7 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
                 f"{_incident(facts)}{_CHANGES.get(facts['change'], '')}",
                 f"Since {facts.since()}, {_measure(facts)}.",
                 _harm(facts, "So far it has"),
-                *_cause(facts, facts.text("summary"), facts.text("what_to_check")),
+                _cause(facts, facts.text("summary"), facts.text("what_to_check")),
                 f"To see more: tellwhy incidents show {facts['incident_id']}",
             )
         case "incident_resolved":
@@ -167,7 +167,7 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
                 f"Account {facts['account']} is dark",
                 f"It has had {facts.count('failures', 'failed request')} since {facts.since()}, "
                 f"and is told {facts['code']}.",
-                *_cause(facts, reason and summarise(reason, None), facts.text("what_to_check")),
+                _cause(facts, reason and summarise(reason, None), facts.text("what_to_check")),
                 f"To see why: tellwhy {f'explain {request_id}' if request_id else 'dark'}",
             )
         case "account_recovered":
@@ -180,7 +180,7 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
             return (
                 f"Connection {facts['connection']} is dark",
                 f"It has served nothing since {facts.since()}.",
-                *_cause(facts, summarise(None, facts.text("cause")), None),
+                _cause(facts, summarise(None, facts.text("cause")), None),
                 "To see why: tellwhy connections",
             )
         case "connection_recovered":
@@ -220,10 +220,11 @@ def _harm(facts: _Facts, subject: str) -> str:
     return f"{harmed} Retries and backups made up for {facts.count('covered', 'failed call')}."
 
 
-def _cause(facts: _Facts, summary: str | None, advice: str | None) -> list[str | None]:
+def _cause(facts: _Facts, summary: str | None, advice: str | None) -> str:
     whose = _WHOSE.get(facts["fault"])
-    return [
+    sentences = [
         summary and f"{summary.rstrip('.')}.",
         whose and f"The fault is {whose}.",
         advice and advice.replace("`", ""),
     ]
+    return " ".join(filter(None, sentences))
