@@ -39,6 +39,7 @@ ERROR_LASTING = "tellwhy.error.lasting"
 ERROR_SCOPE = "tellwhy.error.scope"
 ERROR_SOURCE = "tellwhy.error.source"
 ERROR_TRANSPORT_CODE = "tellwhy.error.transport_code"
+LOG_RECORD_UID = "log.record.uid"
 ERROR_TYPE = "error.type"
 
 

@@ -3,14 +3,11 @@
 Names load on first use, as those of the front door do.
 """
 
-import re
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tellwhy import _attributes
-    from tellwhy._diagnosis.describe import transport_code as transport_code
     from tellwhy._diagnosis.envelope import failure_from_reader as failure_from_reader
     from tellwhy._diagnosis.exceptions import diagnose_text as diagnose_text
     from tellwhy._diagnosis.exceptions import diagnose_transport as diagnose_transport
@@ -19,9 +16,7 @@ if TYPE_CHECKING:
     from tellwhy._diagnosis.response import ResponseReader as ResponseReader
     from tellwhy._diagnosis.response import parse_json as parse_json
     from tellwhy._errors.codes import Verdict as Verdict
-    from tellwhy._errors.failure import DEFAULT_WAIT_S as DEFAULT_WAIT_S
     from tellwhy._errors.failure import MAX_RETRY_WAIT_S as MAX_RETRY_WAIT_S
-    from tellwhy._errors.failure import render_sentence as render_sentence
     from tellwhy._errors.failure import wait_seconds as wait_seconds
     from tellwhy._errors.reasons import REASONS as REASONS
     from tellwhy._errors.reasons import GatewayReason as GatewayReason
@@ -37,9 +32,7 @@ if TYPE_CHECKING:
     from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
     from tellwhy._runtime.events import CapExhausted as CapExhausted
     from tellwhy._runtime.events import declared_events as declared_events
-    from tellwhy._runtime.events import json_schema as json_schema
     from tellwhy._runtime.events import to_wire as to_wire
-    from tellwhy._runtime.logs import LOG_RECORD_UID as LOG_RECORD_UID
     from tellwhy._runtime.logs import log_record_uid as log_record_uid
     from tellwhy._runtime.state import count_drop as count_drop
     from tellwhy._runtime.state import dropped as dropped
@@ -54,9 +47,7 @@ if TYPE_CHECKING:
     from tellwhy._verdict.judge import Evidence as Evidence
     from tellwhy._verdict.judge import judge as judge
     from tellwhy._verdict.wording import Plan as Plan
-    from tellwhy._verdict.wording import dollars as dollars
     from tellwhy._verdict.wording import failure_from_evidence as failure_from_evidence
-    from tellwhy._verdict.wording import refusal as refusal
     from tellwhy._work.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S
     from tellwhy._work.work import Payload as Payload
     from tellwhy._work.work import Work as Work
@@ -65,17 +56,44 @@ if TYPE_CHECKING:
     attributes = _attributes
 
 
+_NAMES_IN = {
+    "_diagnosis.envelope": ["failure_from_reader"],
+    "_diagnosis.exceptions": ["diagnose_text", "diagnose_transport"],
+    "_diagnosis.headers": ["upstream_request_id"],
+    "_diagnosis.request": ["SentRequest"],
+    "_diagnosis.response": ["ResponseReader", "parse_json"],
+    "_errors.codes": ["Verdict"],
+    "_errors.failure": ["MAX_RETRY_WAIT_S", "wait_seconds"],
+    "_errors.reasons": ["REASONS", "GatewayReason"],
+    "_protocols": ["PROTOCOLS", "find_route"],
+    "_protocols.protocol": ["Completion", "Protocol", "Route", "is_id"],
+    "_protocols.state": ["References"],
+    "_record": ["Call", "RequestRecord"],
+    "_runtime.events": ["EVENT_NAME", "CapExhausted", "declared_events", "to_wire"],
+    "_runtime.logs": ["log_record_uid"],
+    "_runtime.state": ["count_drop", "dropped"],
+    "_scrubbing": [
+        "MARK",
+        "find_secrets",
+        "scrub_attributes",
+        "scrub_emails",
+        "scrub_value",
+        "scrubbed_excerpt",
+    ],
+    "_text": ["one_line", "printable"],
+    "_verdict.judge": ["Evidence", "judge"],
+    "_verdict.wording": ["Plan", "failure_from_evidence"],
+    "_work.upstream": ["KEEP_ALIVE_S"],
+    "_work.work": ["Payload", "Work", "current_work"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+
 if not TYPE_CHECKING:
-    # The imports above are the one list of names. Each module loads when its name is first used.
-    _IMPORT = re.compile(r"^    from (\S+) import (\w+) as", re.MULTILINE)
-    _MODULE_OF = {
-        name: module for module, name in _IMPORT.findall(Path(__file__).read_text("utf-8"))
-    }
 
     def __getattr__(name: str) -> object:
         if name == "attributes":
             return import_module("tellwhy._attributes")
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
+        value = globals()[name] = getattr(import_module(f"tellwhy.{_MODULE_OF[name]}"), name)
         return value

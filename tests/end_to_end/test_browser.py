@@ -16,7 +16,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tellwhy import Reason
-from tellwhy._internal import CapExhausted, render_sentence, to_wire
+from tellwhy._errors.failure import render_sentence
+from tellwhy._internal import CapExhausted, to_wire
 from tellwhy.testing import Reply, ScriptedUpstream
 from tellwhy_services.alerts.events import AccountDark
 from tellwhy_services.alerts.watch import reset_connection

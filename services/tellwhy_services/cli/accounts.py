@@ -5,11 +5,11 @@ from typing import BinaryIO, cast
 
 import click
 
-from tellwhy._internal import dollars
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import config_option, config_path, json_option
 from tellwhy_services.errors import InputError
 from tellwhy_services.keys import key_from_env
+from tellwhy_services.queries.formatting import dollars
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
 from tellwhy_services.store.accounts import (

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import httpx2
 
-from tellwhy._internal import render_sentence
+from tellwhy import Failure
 from tellwhy.testing import Reply
 from tellwhy_services.cli import output
 from tellwhy_services.cli.explain import print_span_tree
@@ -116,7 +116,12 @@ class _Replay:
         asked = stage.run("worker", "ask", "Say hello.", "--json", **self._env)
         calls = len(stage.upstream.requests) - calls_before
         error = json.loads(asked.stdout)["error"]
-        sentence = render_sentence(*map(error.get, ("message", "action", "url", "request_id")))
+        sentence = str(
+            Failure(
+                *map(error.get, ("code", "message", "action", "url")),
+                request_id=error["request_id"],
+            )
+        )
         story = self._explain(sentence, with_spans_of=_WORKER)
         _step("2. Their upstream key reaches its cap.")
         _show(

@@ -1,13 +1,17 @@
+import inspect
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from importlib import import_module
+from typing import Any
 
 import click
+import msgspec
 
-from tellwhy._internal import declared_events, json_schema, one_line
+from tellwhy import Event
+from tellwhy._internal import declared_events, one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import InputError, NotFound, StoreUnavailable
@@ -89,9 +93,9 @@ def schema(name: str | None, modules: tuple[str, ...], as_json: bool) -> None:
             ) from None
     declared = declared_events()
     if name is None:
-        output.print_json({name: json_schema(event) for name, event in declared.items()})
+        output.print_json({name: _json_schema(event) for name, event in declared.items()})
     elif name in declared:
-        output.print_json(json_schema(declared[name]))
+        output.print_json(_json_schema(declared[name]))
     else:
         raise NotFound(
             f'No event is named "{name}". These are: {", ".join(declared)}. '
@@ -134,3 +138,33 @@ def _in_words(event: WireEvent) -> str:
     request = f"(req {event['request_id']})" if event["request_id"] else None
     parts = (event["time"], event["event"], event["account_id"], *values, request)
     return "  ".join(one_line(part) for part in parts if part)
+
+
+def _json_schema(event: type[Event]) -> dict[str, Any]:
+    """The JSON Schema of one event's whole record."""
+    (reference,), definitions = msgspec.json.schema_components([event])
+    own = definitions.pop(reference["$ref"].rpartition("/")[2])
+    record = {
+        "id": {"type": "string", "format": "uuid"},
+        "event": {"const": event.event_name},
+        "time": {"type": "string", "format": "date-time"},
+        "account_id": {"type": ["string", "null"]},
+        "request_id": {"type": ["string", "null"]},
+        "properties": _exactly(own["properties"]),
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": event.event_name,
+        "description": inspect.cleandoc(event.__doc__ or ""),
+        **_exactly(record),
+        **({"$defs": definitions} if definitions else {}),
+    }
+
+
+def _exactly(properties: Mapping[str, object]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }

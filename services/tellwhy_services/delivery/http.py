@@ -12,7 +12,7 @@ import aiohttp
 from yarl import URL
 
 from tellwhy import describe_failure, diagnose
-from tellwhy._internal import transport_code
+from tellwhy._internal import diagnose_transport
 from tellwhy_services.advice import what_to_check
 from tellwhy_services.delivery.sink import REFUSED_ADVICE, TIMEOUT_S, SinkError
 from tellwhy_services.settings.base import is_loopback
@@ -127,7 +127,7 @@ def refusal_of(status: int, body: str) -> SinkError:
 
 
 def no_answer(error: BaseException) -> SinkError:
-    code = transport_code(error)
+    code = diagnose_transport(error).transport_code
     if code == "ETIMEDOUT":
         problem = f"It did not answer within {TIMEOUT_S} s (ETIMEDOUT)"
         return SinkError(problem, "Check the firewall, and that the receiver answers at once.")

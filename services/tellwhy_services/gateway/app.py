@@ -21,7 +21,6 @@ from tellwhy._internal import (
     References,
     Route,
     Work,
-    refusal,
     scrubbed_excerpt,
 )
 from tellwhy_services.gateway.body import read_body
@@ -36,6 +35,7 @@ from tellwhy_services.gateway.credentials import KeyHeaders, move_key_out_of_que
 from tellwhy_services.gateway.downstream import Downstream
 from tellwhy_services.gateway.proxy import Proxy
 from tellwhy_services.gateway.rate_limit import LocalLimit, RateLimit, SharedLimit
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.gateway.relay import STREAM_HEADERS, AdmittedRequest
 from tellwhy_services.gateway.request import ClientRequest, RawHeaders, parse_request
 from tellwhy_services.gateway.routes import OTHER, STATUS, Routes, is_passed_through, with_version

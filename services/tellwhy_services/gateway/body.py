@@ -10,8 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from tellwhy import Failure, Reason
-from tellwhy._internal import GatewayReason, refusal
+from tellwhy._internal import GatewayReason
 from tellwhy_services.gateway.capacity import Reservation
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.gateway.request import unparseable
 
 if sys.version_info >= (3, 14):

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tellwhy._internal import GatewayReason, refusal
+from tellwhy._internal import GatewayReason
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import TellwhyError
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import encryption
 from tellwhy_services.store.accounts import (

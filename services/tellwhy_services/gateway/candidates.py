@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tellwhy import Reason
-from tellwhy._internal import GatewayReason, refusal
+from tellwhy._internal import GatewayReason
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway.callers import Identity
 from tellwhy_services.gateway.ownership import unknown_id
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.gateway.request import ClientRequest
 from tellwhy_services.gateway.upstream import Upstream
 from tellwhy_services.store import encryption

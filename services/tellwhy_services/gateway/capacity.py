@@ -5,7 +5,8 @@ from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from tellwhy import Failure
-from tellwhy._internal import GatewayReason, refusal
+from tellwhy._internal import GatewayReason
+from tellwhy_services.gateway.refusal import refusal
 
 MAX_BYTES_HELD = 512 << 20
 

@@ -5,9 +5,10 @@ import contextlib
 from collections.abc import Iterable
 
 from tellwhy import Failure, Reason
-from tellwhy._internal import GatewayReason, References, count_drop, is_id, refusal
+from tellwhy._internal import GatewayReason, References, count_drop, is_id
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.store import Store
 from tellwhy_services.store.responses import Owner, copy_id, read_owners, write_owners
 

@@ -8,14 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
 from tellwhy import Cause, Code, Diagnosis, Failure, Reason, Scope, set_account
-from tellwhy._internal import (
-    Completion,
-    Evidence,
-    GatewayReason,
-    failure_from_evidence,
-    judge,
-    refusal,
-)
+from tellwhy._internal import Completion, Evidence, GatewayReason, failure_from_evidence, judge
 from tellwhy_services.alerts.counts import UNANSWERED_S
 from tellwhy_services.errors import SetupError
 from tellwhy_services.gateway import candidates, models
@@ -26,6 +19,7 @@ from tellwhy_services.gateway.circuit_breaker import CircuitBreaker, Routing
 from tellwhy_services.gateway.cooldown import FailedCall, standing_diagnosis
 from tellwhy_services.gateway.history import History
 from tellwhy_services.gateway.ownership import Ownership, store_unavailable
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.gateway.relay import AdmittedRequest
 from tellwhy_services.gateway.upstream import Sessions, Upstream
 from tellwhy_services.settings import Settings

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from tellwhy import Failure, Reason
-from tellwhy._internal import References, Route, refusal
+from tellwhy._internal import References, Route
+from tellwhy_services.gateway.refusal import refusal
 
 _MAX_MODEL_LENGTH = 512
 _FIELD_OF_ERROR = re.compile(r"`\$\.([a-z_]{1,40})[^`]*`$")

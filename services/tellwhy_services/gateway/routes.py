@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from tellwhy import Failure, Reason
-from tellwhy._internal import PROTOCOLS, Route, find_route, refusal, scrubbed_excerpt
+from tellwhy._internal import PROTOCOLS, Route, find_route, scrubbed_excerpt
+from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.settings.gateway import ConnectionSection
 
 OTHER = PROTOCOLS["other"]

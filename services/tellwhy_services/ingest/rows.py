@@ -8,7 +8,7 @@ from functools import cache
 
 import msgspec
 
-from tellwhy._internal import EVENT_NAME, LOG_RECORD_UID, MARK, declared_events, printable
+from tellwhy._internal import EVENT_NAME, MARK, declared_events, printable
 from tellwhy._internal import attributes as names
 from tellwhy_services.ingest.cleaning import Cleaner, clean_name, clean_text, clean_value
 from tellwhy_services.ingest.otlp import (
@@ -108,9 +108,9 @@ class RowMaker:
             "attributes": attributes,
         }
         # Our gateway stores its own lines under this id, so their export is a repeat.
-        digest = str(log.attributes.get(LOG_RECORD_UID))
+        digest = str(log.attributes.get(names.LOG_RECORD_UID))
         if _DIGEST.fullmatch(digest):
-            attributes.pop(LOG_RECORD_UID, None)
+            attributes.pop(names.LOG_RECORD_UID, None)
         else:
             identity = json.dumps([log.time_ns, row, self._details], sort_keys=True)
             digest = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()

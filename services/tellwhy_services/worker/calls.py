@@ -18,13 +18,13 @@ from loguru import logger
 
 from tellwhy import Cause, Failure, Kind, describe_failure, scrub
 from tellwhy._internal import (
-    DEFAULT_WAIT_S,
     MAX_RETRY_WAIT_S,
     PROTOCOLS,
     ResponseReader,
     Route,
     failure_from_reader,
     upstream_request_id,
+    wait_seconds,
 )
 from tellwhy_services.errors import SetupError
 from tellwhy_services.worker.files import json_bytes
@@ -98,7 +98,7 @@ def wait_before_retry(failure: Failure, attempts: int) -> float | None:
     if attempts >= MAX_ATTEMPTS or outlasts_retries(failure):
         return None
     if failure.kind is Kind.RATE_LIMIT:
-        return DEFAULT_WAIT_S if failure.retry_after is None else failure.retry_after
+        return wait_seconds(None) if failure.retry_after is None else failure.retry_after
     backoff = _FIRST_BACKOFF_S * 2.0 ** (attempts - 1) * random.uniform(0.75, 1.25)
     return max(backoff, failure.retry_after or 0)
 

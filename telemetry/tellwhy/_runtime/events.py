@@ -1,6 +1,5 @@
 """Analytics events: declared types with fixed properties, scrubbed on their way out."""
 
-import inspect
 import re
 import time
 import uuid
@@ -90,36 +89,6 @@ def to_wire(
 def declared_events() -> Mapping[str, type[Event]]:
     """Every event declared so far, by name. The built-in ones are always among them."""
     return MappingProxyType(_declared)
-
-
-def json_schema(event: type[Event]) -> dict[str, Any]:
-    """The JSON Schema of one event's whole record."""
-    (reference,), definitions = msgspec.json.schema_components([event])
-    own = definitions.pop(reference["$ref"].rpartition("/")[2])
-    record = {
-        "id": {"type": "string", "format": "uuid"},
-        "event": {"const": event.event_name},
-        "time": {"type": "string", "format": "date-time"},
-        "account_id": {"type": ["string", "null"]},
-        "request_id": {"type": ["string", "null"]},
-        "properties": _exactly(own["properties"]),
-    }
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": event.event_name,
-        "description": inspect.cleandoc(event.__doc__ or ""),
-        **_exactly(record),
-        **({"$defs": definitions} if definitions else {}),
-    }
-
-
-def _exactly(properties: Mapping[str, object]) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
 
 
 # Consumers depend on the names and properties of the built-in events, so these never change.

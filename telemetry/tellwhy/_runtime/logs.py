@@ -17,8 +17,6 @@ from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub, scrub_emails, scrub_value
 from tellwhy._text import one_line, printable
 
-LOG_RECORD_UID = "log.record.uid"
-
 
 def publish(
     seconds: float,

@@ -14,9 +14,10 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from tellwhy import _attributes as attributes
+from tellwhy._attributes import LOG_RECORD_UID
 from tellwhy._runtime.environment import Transport, otlp_timeout_s
 from tellwhy._runtime.export import ExportQueue
-from tellwhy._runtime.logs import LOG_RECORD_UID, log_record_uid
+from tellwhy._runtime.logs import log_record_uid
 from tellwhy._runtime.spans import clean_resource
 from tellwhy._text import printable
 

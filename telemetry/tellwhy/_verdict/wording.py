@@ -1,11 +1,11 @@
 """From a verdict to the `Failure` that the customer reads, and from a raised one to its verdict."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tellwhy._errors.catalogue import Catalogue
 from tellwhy._errors.codes import Cause, Code, Scope, Verdict
 from tellwhy._errors.failure import Failure, word
-from tellwhy._errors.reasons import REASONS, GatewayReason, Reason
+from tellwhy._errors.reasons import REASONS, GatewayReason
 from tellwhy._verdict.judge import Evidence, judge
 
 
@@ -38,7 +38,7 @@ def failure_from_evidence(
         retry_after = diagnosis.retry_after if retry_after is None else retry_after
     # A provider's free daily quota is not the account's limit.
     if entry == Code.ALLOWANCE_EXHAUSTED or verdict.scope is Scope.KEY:
-        facts["amount"] = dollars(plan.limit_usd)
+        facts["amount"] = _dollars(plan.limit_usd)
     if entry == Code.ALLOWANCE_EXHAUSTED and plan.trialing:
         entry = "allowance_trial"
     if entry == Code.UPSTREAM_UNAVAILABLE and facts.get("since"):
@@ -65,14 +65,6 @@ def failure_from_evidence(
     return failure
 
 
-def refusal(
-    reason: Reason | GatewayReason, detail: str, retry_after: float | None = None, **facts: Any
-) -> Failure:
-    """A failure that our gateway decides without calling an upstream."""
-    evidence = Evidence("admission", reason=reason)
-    return failure_from_evidence(evidence, detail=detail, retry_after=retry_after, **facts)
-
-
 def verdict_of(failure: Failure) -> Verdict:
     """The verdict that it was made from or, if a service raised it, what its fields state."""
     return failure.verdict or judge(
@@ -80,6 +72,6 @@ def verdict_of(failure: Failure) -> Verdict:
     )
 
 
-def dollars(amount: float | None) -> str | None:
+def _dollars(amount: float | None) -> str | None:
     """`$30` or `$2.33`."""
     return None if amount is None else f"${amount:,.2f}".removesuffix(".00")
