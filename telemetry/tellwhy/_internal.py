@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from tellwhy._diagnosis.headers import upstream_request_id as upstream_request_id
     from tellwhy._diagnosis.request import SentRequest as SentRequest
     from tellwhy._diagnosis.response import ResponseReader as ResponseReader
-    from tellwhy._diagnosis.response import parse_json as parse_json
     from tellwhy._errors.codes import Verdict as Verdict
     from tellwhy._errors.failure import MAX_RETRY_WAIT_S as MAX_RETRY_WAIT_S
     from tellwhy._errors.failure import wait_seconds as wait_seconds
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from tellwhy._errors.reasons import GatewayReason as GatewayReason
     from tellwhy._protocols import PROTOCOLS as PROTOCOLS
     from tellwhy._protocols import find_route as find_route
+    from tellwhy._protocols.json_text import parse_json as parse_json
     from tellwhy._protocols.protocol import Completion as Completion
     from tellwhy._protocols.protocol import Protocol as Protocol
     from tellwhy._protocols.protocol import Route as Route
@@ -61,7 +61,8 @@ _NAMES_IN = {
     "_diagnosis.exceptions": ["diagnose_text", "diagnose_transport"],
     "_diagnosis.headers": ["upstream_request_id"],
     "_diagnosis.request": ["SentRequest"],
-    "_diagnosis.response": ["ResponseReader", "parse_json"],
+    "_diagnosis.response": ["ResponseReader"],
+    "_protocols.json_text": ["parse_json"],
     "_errors.codes": ["Verdict"],
     "_errors.failure": ["MAX_RETRY_WAIT_S", "wait_seconds"],
     "_errors.reasons": ["REASONS", "GatewayReason"],

@@ -1,6 +1,7 @@
 """Any sink, from its settings. Clients are imported only for the sinks that use them."""
 
 import re
+from pathlib import Path
 
 from pydantic import ValidationError
 from yarl import URL
@@ -29,7 +30,7 @@ def open_sink(settings: Settings, section: SinkSection) -> Sink:
     try:
         match section.type:
             case "jsonl":
-                return JsonlSink(settings.resolve(section.path or ""))
+                return JsonlSink(settings.resolve(section.path or Path()))
             case "webhook":
                 keys = signing_keys(secret_env)
                 return WebhookSink(Endpoint(_url(section)), keys, section.concurrency)

@@ -68,7 +68,8 @@ def watch_store(
             event = to_wire(blind)
         elif blind and not blind_for_s:
             lasted_s = round(time.monotonic() - started, 3)
-            blind, event = None, to_wire(StoreRecovered(blind.server, blind.since, lasted_s))
+            event = to_wire(StoreRecovered(blind.server, blind.since, lasted_s))
+            blind = None
         if event and section.wants(event):
             unsent.append(event)
         announcements[section.id] = _Announcement(blind, started, unsent)
