@@ -31,7 +31,7 @@ class Rule(Description):
     """`bad` and `good` are Python; `--explain` shows them and the tests run them.
 
     `instead` is advice for any language, and `in_python` replaces it in that language.
-    A rule `is_default` only if nine in ten of its findings are worth fixing.
+    A rule that is often wrong has `is_default` off.
     """
 
     bad: str = ""
