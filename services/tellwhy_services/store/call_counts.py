@@ -121,7 +121,8 @@ def read_all_minutes(store: Store) -> Iterator[tuple[int, Minute]]:
 
 def read_judged_minute(db: Connection) -> int | None:
     """Live batches are judged once a minute, by whichever replica comes first."""
-    return db.scalar(select(sequences.c.value).filter_by(name=_JUDGED))
+    minute: int | None = db.scalar(select(sequences.c.value).filter_by(name=_JUDGED))
+    return minute
 
 
 def write_judged_minute(db: Connection, minute: int) -> None:
