@@ -109,7 +109,7 @@ def _discover(
             found.add(path)
         else:
             warnings[path] = "skipped, because it is not Python, TypeScript or JavaScript"
-    skipped = Counter(filter(None, map(_other_language, found)))
+    skipped = Counter(filter(None, map(_other_language, sorted(found))))
     return sorted(path for path in found if is_checked(path, settings)), skipped, warnings
 
 

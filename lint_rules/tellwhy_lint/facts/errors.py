@@ -12,7 +12,6 @@ from tellwhy_lint.syntax import values as ir
 from tellwhy_lint.syntax.control_flow import ancestors
 
 _ERROR_TYPE = re.compile(r"(Error|Exception)\b(?![\[<])")
-_UNTYPED = ("", "any", "unknown", "Any", "object")
 # Its text is the sentence, which is written for the customer.
 _CLASSIFIED = "Failure"
 
@@ -52,7 +51,7 @@ def is_exception(source: Source, value: ir.Value) -> bool:
         case ir.Caught(types):
             return not types or any(source.name(each) != _CLASSIFIED for each in types)
         case ir.Parameter(name, position, annotation, function):
-            if annotation not in _UNTYPED and name != "exc":
+            if annotation not in ("", "any", "unknown", "Any", "object") and name != "exc":
                 return bool(_ERROR_TYPE.search(annotation))
             if (function.id, position) in source.fact_set(_error_parameters):
                 return True

@@ -52,6 +52,7 @@ _HTTP_ERROR_MODULE = re.compile(
     r"werkzeug|rest_framework|aiohttp\.web|django\.http|tornado\.web|@nestjs/common|http-errors"
     r"|(@hapi/)?boom|(litestar|sanic|falcon)\b"
 )
+_RESPONSE_TYPE = re.compile(r"(Response|Reply)\b")
 _STATUS_LIKE = re.compile(r"[A-Z]{2}|^[A-Z]|(?i:status|code|gateway|opt|init)")
 _HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
 
@@ -150,9 +151,8 @@ def _is_a_librarys_helper(source: Source, call: ir.Call) -> bool:
 
 
 def _is_named_like_a_status(value: ir.Value) -> bool:
-    if isinstance(value, ir.Member) and value.name in ("status", "status_code"):
-        return _STATUS_LIKE.search(name_of(value.owner)) is not None
-    names = "_".join(chain_of(value))
+    is_field = isinstance(value, ir.Member) and value.name in ("status", "status_code")
+    names = "_".join(chain_of(value)[-2:-1] if is_field else chain_of(value))
     return not names or _STATUS_LIKE.search(names) is not None
 
 
@@ -243,7 +243,9 @@ def is_response_object(source: Source, value: ir.Value) -> bool:
         if isinstance(found, ir.Call) and re.search("(R|_r)esponse$|^jsonify$", source.name(found)):
             return True
         if isinstance(found, ir.Parameter):
-            if re.search(r"(Response|Reply)\b", found.annotation) or _is_second(source, found):
+            uses = (f"{found.name}.{use}".encode() for use in ("writeHead(", "statusCode = "))
+            is_used = any(any(source.find(use, found.function)) for use in uses)
+            if is_used or _RESPONSE_TYPE.search(found.annotation) or _is_second(source, found):
                 return True
     return isinstance(value, ir.Name | ir.Member) and last_word(value.name) in RESPONSE_NAMES
 

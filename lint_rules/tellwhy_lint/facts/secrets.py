@@ -41,7 +41,7 @@ _WRAPPERS = re.compile(
     r"|_to_\w+$"
 )
 _HOLDS_A_CREDENTIAL = re.compile(
-    r"(?:^auth_headers?|db_pass|api_keys|^(?:token|credentials?|oauth)_(?:response|json)"
+    r"(?:^auth_headers?|db_pass|api_keys|(?:allowed|access|auth)_tokens|^(?:token|credentials?|oauth)_(?:response|json)"
     r"|(?:database|postgres|redis|mongo)_ur[li]|connection_string)$"
 )
 _LABEL = re.compile(
@@ -89,4 +89,5 @@ def is_secret_setting(name: str) -> bool:
 
 def announces_a_credential(words: str) -> bool:
     """Whether text ends as in "Using API key: ", so that a credential comes next."""
-    return _LABEL.search(words[-40:]) is not None
+    is_a_cause_next = re.match(r"(?is)\W*(?:error|failed|cannot)\b.*:\s*$", words[:200])
+    return _LABEL.search(words[-40:]) is not None and not is_a_cause_next

@@ -15,7 +15,6 @@ from tellwhy_lint.syntax.values import Call, Items, Literal, Record, Text, Value
 _FRAME = re.compile(r"\s*(?:event:|data: )")
 _FRAME_STARTS = [quote + word for quote in (b'"', b"'", b"`") for word in (b"data: ", b"event: ")]
 _WRITERS = vocabulary("enqueue write write_sse write_data send_json send_text")
-_KIND_KEYS = ("type", "event")
 
 
 def events(source: Source) -> Iterator[Response]:
@@ -43,7 +42,9 @@ def _event(source: Source, node: Node, value: Value) -> Response | None:
             found = arguments_of(found)[-1] if found.keywords else found
         if isinstance(found, Record):
             fields = dict(found.fields)
-            is_error = any(_says_error(fields.get(key)) for key in _KIND_KEYS)
+            is_error = any(
+                getattr(fields.get(k), "value", "") == "error" for k in ("type", "event")
+            )
             if "data" in fields and (is_error or source.has_text(b"writeSSE")):
                 return Response(node, [], [fields["data"]], is_error)
             if is_error:  # Its keys are a protocol's, so they make no raw error body.
@@ -56,7 +57,3 @@ def _is_frame(value: Value) -> bool:
     if isinstance(first, Text):
         return _is_frame(first)
     return isinstance(first, Literal) and _FRAME.match(str(first.value)) is not None
-
-
-def _says_error(value: Value | None) -> bool:
-    return isinstance(value, Literal) and value.value == "error"

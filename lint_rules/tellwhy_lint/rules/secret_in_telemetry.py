@@ -78,7 +78,7 @@ def _is_on_purpose(source: Source, emission: Emission, kind: str) -> bool:
 
 def _labelled(source: Source, emission: Emission) -> Iterator[tuple[str, str, ir.Value]]:
     """Variables with no telling name, which the log line's words or their use show to be keys."""
-    texts: list[ir.Value] = [ir.Text(emission.payload), *emission.payload]
+    texts: list[ir.Value] = [ir.Text(emission.payload), *source.flow.reach(emission.payload)]
     match emission.payload:
         case [ir.Literal(str(form)) as template, *given] if given and re.search(
             r"%[sr]|\{\}", form
@@ -122,11 +122,11 @@ def _is_misnamed(source: Source, emission: Emission, name: str, kind: str, value
         return RESPONSE_NAMES.issuperset(owners) if owners else bool(_OF_A_RESPONSE.match(said))
     if last_word(name) != "token" or _ISSUED.search(snake(name)):
         return False
+    function = source.scopes.around(emission.node).node
     # Beside a tokenizer, or deep in some other function, a token is as often a piece of text.
-    is_far = isinstance(value, ir.Name) and not contains(
-        source.scopes.around(value.node).node, emission.node
-    )
-    if is_far or (snake(name) != "token" and source.has_text(b"tokenizer")):
+    home = source.scopes.around(value.node).node if isinstance(value, ir.Name) else function
+    is_far = not contains(home, emission.node)
+    if is_far or (snake(name) != "token" and any(source.find(b"tokenizer", function))):
         return True
     # A program that hashes its tokens keeps the hash in its rows.
     if isinstance(value, ir.Member) and re.search(rb"hash(?:ed)?_?[tT]oken", source.reader.source):
@@ -146,7 +146,7 @@ def _is_masked(source: Source, emission: Emission, name: str, secret: ir.Value) 
 
 
 def _sensitive(source: Source, payload: list[ir.Value]) -> Iterator[tuple[str, str, ir.Value]]:
-    for value in source.flow.reach(payload, inside=True, stop=_says_it_is_harmless):
+    for value in source.flow.reach(payload, inside=True, stop=_holds_nothing):
         if isinstance(value, ir.Literal) and "@" not in str(value.value):
             continue
         name = name_of(value)
@@ -180,7 +180,8 @@ def _is_each_header(source: Source, value: ir.Name) -> bool:
 
 def _kind_by_name(value: ir.Value) -> str | None:
     if isinstance(value, ir.Name | ir.Member):
-        return sensitivity(value.name)
+        is_setting = value.name.endswith("_header") and chain_of(value)[0] in ("config", "settings")
+        return None if is_setting else sensitivity(value.name)
     if not isinstance(value, ir.Call) or not _GETTER.match(name := snake(name_of(value))):
         return None
     match value.args:
@@ -188,6 +189,10 @@ def _kind_by_name(value: ir.Value) -> str | None:
         case [ir.Literal(str(setting)), *_] if re.fullmatch(r"[A-Z0-9]+(_[A-Z0-9]+)+", setting):
             return CREDENTIAL if is_secret_setting(setting) else None
     return sensitivity(re.split("_(?:from|for|by|of)_", name)[0])
+
+
+def _holds_nothing(value: ir.Value) -> bool:
+    return _says_it_is_harmless(value) and last_word(name_of(value)) != "url"  # `?key=...`
 
 
 def _says_it_is_harmless(value: ir.Value) -> bool:

@@ -61,16 +61,18 @@ def _is_silent(source: Source, handler: Catch) -> bool:
 def _loses_a_call(source: Source, handler: Node, guarded: Node) -> bool:
     calls = map(source.reader.value, source.scopes.inside("call", guarded))
     return (
-        any(_is_api_call(source, each) for each in calls if isinstance(each, Call))
+        any(
+            is_model_call(source, c) or _asks_an_api(source, c)
+            for c in calls
+            if isinstance(c, Call)
+        )
         and not _gives_a_reason(source, handler)
         and not _raises_in_the_end(source, guarded)
     )
 
 
-def _is_api_call(source: Source, call: Call) -> bool:
-    return is_model_call(source, call) or (
-        is_request(source, call) and is_api_request(source, call)
-    )
+def _asks_an_api(source: Source, call: Call) -> bool:
+    return is_request(source, call) and is_api_request(source, call)
 
 
 def _gives_a_reason(source: Source, handler: Node) -> bool:
