@@ -99,14 +99,12 @@ def _add_rule(summary: Summary, rule: Rule, source: Source, lines: Lines) -> Non
     imported_uses: dict[ImportedUse, None] = {}
     for found in rule.check(source):
         if isinstance(found, Violation):
-            location = lines.of_node(found.node)
-            summary.reports.append(Report(location, rule.code, found.message))
+            summary.reports.append(Report(lines.of_node(found.node), rule.code, found.message))
         elif isinstance(found.constant, Imported):
             if source.is_python and found.constant.module in sys.stdlib_module_names:
                 continue
             location, reference = lines.of_node(found.node), _reference(found.constant)
-            use = ImportedUse(location, rule.code, reference, found.text_after)
-            imported_uses[use] = None
+            imported_uses[ImportedUse(location, rule.code, reference, found.text_after)] = None
         elif message := rule.check_constant(found.constant, source.settings):
             summary.reports.append(Report(lines.of_node(found.node), rule.code, message))
     summary.imported_uses += imported_uses

@@ -15,10 +15,9 @@ _LINK = re.compile(rf"""{_START}[^\s"'`<>()\[\]{{}}\\{UNKNOWN}]*""", re.I)
 
 def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
-        found = texts_in(source, response.bodies)
         uses = [
             ConstantUse(response.node, text, after)
-            for text, after in found
+            for text, after in texts_in(source, response.bodies)
             if not isinstance(text, str) or _LINK.search(text)
         ]
         if uses and reports_failure(source, response):
