@@ -29,6 +29,10 @@ _MAX_MODELS = 1000
 _THRESHOLD_TO_JOIN = 0.7 * THRESHOLD
 # False alarms grow with the number of models, so beyond this many, each needs more evidence.
 _FEW_MODELS = 3
+# They also grow with the calls: a threshold of log(n) gives well under one in n usual calls. So a
+# quiet connection needs only the logarithm of its calls in this many days, and at least this much.
+_DAYS_PER_ALARM, _MIN_THRESHOLD = 3, 8
+_DAY_S = 86_400
 # A third or further model is announced only after this long with no news.
 _WIDER_AGAIN_S = 1800
 # Much worse is twice the share that was announced, and this much more.
@@ -59,6 +63,8 @@ class Detector(Struct, omit_defaults=True):
     models: dict[str, Model] = {}
     pools: dict[SymptomName, Pool] = {}
     users: Users = field(default_factory=Users)
+    # Served calls, decayed exponentially over a day.
+    daily_calls: float = 0
 
     def pool_healthy_accounts(self, name: str, counts: Counts) -> None:
         """Merges the accounts that were served as usual, before the counts are judged."""
@@ -103,12 +109,11 @@ class Detector(Struct, omit_defaults=True):
         """
         pooled: defaultdict[SymptomName, dict[str, Evidence]] = defaultdict(dict)
         all_alone = True
-        in_use = sum(minute - model.users.latest_at <= IN_USE_S for model in self.models.values())
-        # Bonferroni's correction, which comes to a threshold that is higher by the logarithm.
-        weight = THRESHOLD / (THRESHOLD + math.log(max(in_use / _FEW_MODELS, 1)))
         if counts:
+            self.daily_calls *= math.exp(-max(minute - self.users.latest_at, 0) / _DAY_S)
+            self.daily_calls += sum(sum(one.served.values()) for one in counts.values())
             self.users.add(set().union(*(one.accounts() for one in counts.values())), minute)
-        is_shared = not self.users.is_only_one(minute)
+        is_shared, weight = not self.users.is_only_one(minute), self._evidence_weight(minute)
         for name, one in sorted(counts.items()):
             if model := self._model(name, one):
                 reading = model.read(minute, one, connection_is_shared=is_shared)
@@ -155,6 +160,14 @@ class Detector(Struct, omit_defaults=True):
         for model in self.models.values():
             for monitor in model.monitors.values():
                 monitor.reset()
+
+    def _evidence_weight(self, minute: int) -> float:
+        """Scales the evidence, which acts as a threshold that suits this connection's traffic."""
+        for_calls = math.log(max(self.daily_calls * _DAYS_PER_ALARM, 1))
+        in_use = sum(minute - model.users.latest_at <= IN_USE_S for model in self.models.values())
+        # Bonferroni's correction.
+        for_models = math.log(max(in_use / _FEW_MODELS, 1))
+        return THRESHOLD / (min(max(for_calls, _MIN_THRESHOLD), THRESHOLD) + for_models)
 
     def _model(self, name: str, counts: Counts) -> Model | None:
         """None for a name that the provider has only ever called unknown, which is a typo."""

@@ -61,6 +61,9 @@ class Model(Struct, omit_defaults=True):
         self, reading: Reading, now: float, hold_s: float, weight: float
     ) -> dict[SymptomName, Evidence]:
         """Updates each symptom's score, and returns the evidence of those not yet in trouble."""
+        if reading.alone:
+            # Never amplified, or one call's three timed-out attempts could reach the threshold.
+            weight = min(weight, 1)
         found: dict[SymptomName, Evidence] = {}
         for name, symptom in SYMPTOMS.items():
             if name == "gone" and not self.has_served:

@@ -39,7 +39,7 @@ TROUBLES = {
     "errors for no account": ({"share": 0.35}, {"accounts": 0, "per_minute": 60}, "errors", 3),
     "throttling": ({"share": 0.5, "reason": "throttled"}, {}, "errors", 3),
     "hangs": ({"share": 1, "reason": "hang", "took": 30}, {}, "errors", 3),
-    "down at one call a minute": ({"share": 1}, {"per_minute": 1}, "errors", 7),
+    "down at one call a minute": ({"share": 1}, {"per_minute": 1}, "errors", 5),
     "slow": ({"took": 4}, {}, "slow", 3),
     "slow without streams": ({"took": 4}, {"stream": False, "accounts": 0}, "slow", 3),
     "slow from the first minute": ({"took": 45}, {"before": 0}, "slow", 4),
@@ -89,6 +89,8 @@ def test_a_customers_own_doing_and_a_blip_open_none(records):
 
 def test_three_timeouts_of_the_only_account_open_none():
     assert raised([called(T + n * 31, "a", "hang") for n in range(3)]) == []
+    hangs = [called(T + n * 61, "account-0", "hang", took=60) for n in range(3)]
+    assert raised(traffic(T - 2 * HOUR, T, 2, accounts=1) + hangs) == []
 
 
 def test_a_model_that_has_served_its_only_user_opens_one():
