@@ -6,7 +6,7 @@ import uuid
 
 from sqlalchemy import text
 
-from tellwhy._internal import Call, CapExhausted, Evidence, RequestRecord, judge, to_wire
+from tellwhy._internal import Call, CapExhausted, Evidence, RequestRecord, judge
 from tellwhy_services.alerts import watch
 from tellwhy_services.settings import Settings
 from tellwhy_services.store import Store, schema
@@ -106,7 +106,7 @@ def add_incident(store: Store, per_minute: int = 3000) -> None:
     cap = CapExhausted(limit_usd=30, trialing=False)
     with store.write(patient=True) as db:
         insert_new(db, schema.accounts, accounts)
-        append_events(db, [to_wire(cap, account_id=id_, request_id=None) for id_ in ACCOUNTS * 5])
+        append_events(db, [cap.to_wire(account_id=id_, request_id=None) for id_ in ACCOUNTS * 5])
     for ago_s in range(INCIDENT_S, 0, -60):
         records = []
         for _ in range(per_minute):

@@ -11,17 +11,12 @@ if TYPE_CHECKING:
     from tellwhy._diagnosis.envelope import failure_from_reader as failure_from_reader
     from tellwhy._diagnosis.exceptions import diagnose_text as diagnose_text
     from tellwhy._diagnosis.exceptions import diagnose_transport as diagnose_transport
-    from tellwhy._diagnosis.headers import upstream_request_id as upstream_request_id
     from tellwhy._diagnosis.request import SentRequest as SentRequest
     from tellwhy._diagnosis.response import ResponseReader as ResponseReader
     from tellwhy._errors.codes import Verdict as Verdict
-    from tellwhy._errors.failure import MAX_RETRY_WAIT_S as MAX_RETRY_WAIT_S
-    from tellwhy._errors.failure import wait_seconds as wait_seconds
     from tellwhy._errors.reasons import REASONS as REASONS
     from tellwhy._errors.reasons import GatewayReason as GatewayReason
     from tellwhy._protocols import PROTOCOLS as PROTOCOLS
-    from tellwhy._protocols import find_route as find_route
-    from tellwhy._protocols.json_text import parse_json as parse_json
     from tellwhy._protocols.protocol import Completion as Completion
     from tellwhy._protocols.protocol import Protocol as Protocol
     from tellwhy._protocols.protocol import Route as Route
@@ -29,13 +24,9 @@ if TYPE_CHECKING:
     from tellwhy._protocols.state import References as References
     from tellwhy._record import Call as Call
     from tellwhy._record import RequestRecord as RequestRecord
-    from tellwhy._runtime.events import EVENT_NAME as EVENT_NAME
     from tellwhy._runtime.events import CapExhausted as CapExhausted
-    from tellwhy._runtime.events import declared_events as declared_events
-    from tellwhy._runtime.events import to_wire as to_wire
     from tellwhy._runtime.logs import log_record_uid as log_record_uid
-    from tellwhy._runtime.state import count_drop as count_drop
-    from tellwhy._runtime.state import dropped as dropped
+    from tellwhy._runtime.state import DROPS as DROPS
     from tellwhy._scrubbing import MARK as MARK
     from tellwhy._scrubbing import find_secrets as find_secrets
     from tellwhy._scrubbing import scrub_attributes as scrub_attributes
@@ -48,10 +39,7 @@ if TYPE_CHECKING:
     from tellwhy._verdict.judge import judge as judge
     from tellwhy._verdict.wording import Plan as Plan
     from tellwhy._verdict.wording import failure_from_evidence as failure_from_evidence
-    from tellwhy._work.upstream import KEEP_ALIVE_S as KEEP_ALIVE_S
-    from tellwhy._work.work import Payload as Payload
     from tellwhy._work.work import Work as Work
-    from tellwhy._work.work import current_work as current_work
 
     attributes = _attributes
 
@@ -59,20 +47,17 @@ if TYPE_CHECKING:
 _NAMES_IN = {
     "_diagnosis.envelope": ["failure_from_reader"],
     "_diagnosis.exceptions": ["diagnose_text", "diagnose_transport"],
-    "_diagnosis.headers": ["upstream_request_id"],
     "_diagnosis.request": ["SentRequest"],
     "_diagnosis.response": ["ResponseReader"],
-    "_protocols.json_text": ["parse_json"],
     "_errors.codes": ["Verdict"],
-    "_errors.failure": ["MAX_RETRY_WAIT_S", "wait_seconds"],
     "_errors.reasons": ["REASONS", "GatewayReason"],
-    "_protocols": ["PROTOCOLS", "find_route"],
+    "_protocols": ["PROTOCOLS"],
     "_protocols.protocol": ["Completion", "Protocol", "Route", "is_id"],
     "_protocols.state": ["References"],
     "_record": ["Call", "RequestRecord"],
-    "_runtime.events": ["EVENT_NAME", "CapExhausted", "declared_events", "to_wire"],
+    "_runtime.events": ["CapExhausted"],
     "_runtime.logs": ["log_record_uid"],
-    "_runtime.state": ["count_drop", "dropped"],
+    "_runtime.state": ["DROPS"],
     "_scrubbing": [
         "MARK",
         "find_secrets",
@@ -84,8 +69,7 @@ _NAMES_IN = {
     "_text": ["one_line", "printable"],
     "_verdict.judge": ["Evidence", "judge"],
     "_verdict.wording": ["Plan", "failure_from_evidence"],
-    "_work.upstream": ["KEEP_ALIVE_S"],
-    "_work.work": ["Payload", "Work", "current_work"],
+    "_work.work": ["Work"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
 

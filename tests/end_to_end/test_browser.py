@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tellwhy import Reason
 from tellwhy._errors.failure import render_sentence
-from tellwhy._internal import CapExhausted, to_wire
+from tellwhy._internal import CapExhausted
 from tellwhy.testing import Reply, ScriptedUpstream
 from tellwhy_services.alerts.events import AccountDark
 from tellwhy_services.alerts.watch import reset_connection
@@ -388,7 +388,7 @@ def test_every_list_pages_both_ways(desk, page):
     cap = CapExhausted(limit_usd=30, trialing=False)
     events = [AccountDark(code="c", failures=1, since=datetime.now(UTC)), *[cap] * 120]
     with desk.store.write() as db:
-        append_events(db, [to_wire(one, account_id=capped, request_id=None) for one in events])
+        append_events(db, [one.to_wire(account_id=capped, request_id=None) for one in events])
 
     for path, total in (("dark", 56), ("accounts", 56), ("failures", 166), ("events", 121)):
         page.goto(f"{desk.url}/{path}")

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 import tellwhy
-from tellwhy._runtime.state import dropped
+from tellwhy._runtime.state import DROPS
 from tellwhy.testing import Reply
 from tests.support.processes import eventually
 
@@ -66,8 +66,8 @@ def complaints(recorded):
 
 @pytest.fixture
 def lost():
-    before = Counter(dropped())
-    return lambda: Counter(dropped()) - before
+    before = Counter(DROPS.totals())
+    return lambda: Counter(DROPS.totals()) - before
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import PlainTextResponse
 
 import tellwhy
-from tellwhy._runtime.state import dropped
+from tellwhy._runtime.state import DROPS
 
 KEY = "sk-" + "a1B2c3D4" * 6
 
@@ -115,9 +115,9 @@ def test_what_cannot_be_scrubbed_is_dropped_and_counted(recorded):
         def __str__(self):
             raise ValueError(KEY)
 
-    before = dropped().get(("logs", "scrub_failed"), 0)
+    before = DROPS.totals().get(("logs", "scrub_failed"), 0)
     logger.bind(value=Unprintable()).info("the record")
-    assert dropped()["logs", "scrub_failed"] == before + 1
+    assert DROPS.totals()["logs", "scrub_failed"] == before + 1
     assert "the record" not in [line["message"] for line in recorded.logs]
 
 

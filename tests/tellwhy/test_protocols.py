@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tellwhy
 from tellwhy import Cause, Code, diagnose, failure_from_response
 from tellwhy._diagnosis.response import ResponseReader
-from tellwhy._protocols import PROTOCOLS, find_route
+from tellwhy._protocols import PROTOCOLS
 from tellwhy.testing import Reply
 
 STREAMED = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
@@ -147,7 +147,7 @@ def outcome(reader, pieces, spliced=False):
 
 @given(st.sampled_from(STREAMED), st.data())
 def test_the_quick_path_and_the_full_one_agree_wherever_a_stream_splits(path, data):
-    route = find_route("POST", path)[0]
+    route = PROTOCOLS.find_route("POST", path)[0]
     events = list(Reply.streamed_completion("a b c d e", route=path).body)
     for odd in data.draw(st.lists(st.sampled_from(ODD_EVENTS), max_size=3)):
         events.insert(data.draw(st.integers(0, len(events))), odd)
@@ -167,7 +167,7 @@ def test_the_quick_path_and_the_full_one_agree_wherever_a_stream_splits(path, da
 
 @pytest.mark.parametrize("path", STREAMED)
 def test_text_takes_the_quick_path(path, monkeypatch):
-    route, read = find_route("POST", path)[0], []
+    route, read = PROTOCOLS.find_route("POST", path)[0], []
     real = type(route.protocol).read
     monkeypatch.setattr(type(route.protocol), "read", lambda *args: read.append(real(*args)))
     body = "".join(Reply.streamed_completion("word " * 100, route=path).body)

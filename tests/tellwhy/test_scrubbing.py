@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from tellwhy import Failure, register_pattern, register_secret, scrub
 from tellwhy._errors.catalogue import ENTRIES
-from tellwhy._internal import Work, current_work
 from tellwhy._scrubbing import scrub_attributes, scrub_emails, scrubbed_excerpt
 from tellwhy._scrubbing.hints import lowered, screen
 from tellwhy._scrubbing.shapes import SHAPES
+from tellwhy._work.work import Work, current_work
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
 

@@ -13,7 +13,7 @@ from openai.types.chat import completion_create_params
 from openai.types.responses import response_create_params
 
 from tellwhy import diagnose
-from tellwhy._protocols import find_route
+from tellwhy._protocols import PROTOCOLS
 
 REQUESTS = {
     "/v1/responses": response_create_params.ResponseCreateParamsNonStreaming,
@@ -48,7 +48,7 @@ def places(kind, seen=()):
 
 
 def read(path, body):
-    route, _ = find_route("POST", path)
+    route, _ = PROTOCOLS.find_route("POST", path)
     return route.protocol.read_request(route, body)
 
 

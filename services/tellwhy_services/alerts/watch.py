@@ -16,7 +16,6 @@ import msgspec
 from sqlalchemy import Connection
 
 from tellwhy import Event
-from tellwhy._internal import to_wire
 from tellwhy_services.alerts.activity import MAX_CLOCK_LEAD_S
 from tellwhy_services.alerts.announcing import (
     announce_account,
@@ -174,7 +173,7 @@ def _incident_event(
     shown |= {"change": change, "duration_s": max(incident.last_harm_at - incident.started_at, 0)}
     kind = _EVENT_OF.get(change, IncidentUpdated)
     event = kind(**{name: shown[name] for name in kind.__dataclass_fields__ if name in shown})
-    return to_wire(event, request_id=sample_request_id(db, incident))
+    return event.to_wire(request_id=sample_request_id(db, incident))
 
 
 def _announce_dark(
@@ -193,7 +192,7 @@ def _announce_dark(
         of_errors = (i for i in incidents if i.connection == name and i.kind == "errors")
         incident = next(of_errors, None)
         if news := announce_connection(one, incident, limits, now):
-            events.append(to_wire(news[0], request_id=news[1]))
+            events.append(news[0].to_wire(request_id=news[1]))
             if incident:
                 incident.timeline.append(Milestone(now, "dark" if one.alert else "serving"))
                 _store_milestone(db, incident.id, incident.timeline[-1])
@@ -211,7 +210,7 @@ def _announce_dark(
             event, request_id = news
             if isinstance(event, AccountDark):
                 event = replace(event, what_to_check=advice_for_request(db, request_id, settings))
-            events.append(to_wire(event, account_id=one.subject[1], request_id=request_id))
+            events.append(event.to_wire(account_id=one.subject[1], request_id=request_id))
     pairs = zip(everyone, stored, strict=True)
     activity.write_activities(db, [one for one, old in pairs if msgspec.json.encode(one) != old])
     _emit(db, events, now)

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from tellwhy import Event
-from tellwhy._internal import declared_events, one_line
+from tellwhy._internal import one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import InputError, NotFound, StoreUnavailable
@@ -91,7 +91,7 @@ def schema(name: str | None, modules: tuple[str, ...], as_json: bool) -> None:
             raise InputError(
                 f"--import {module}: {error}. Name a module as Python would, like myapp.events."
             ) from None
-    declared = declared_events()
+    declared = Event.declared_types()
     if name is None:
         output.print_json({name: _json_schema(event) for name, event in declared.items()})
     elif name in declared:

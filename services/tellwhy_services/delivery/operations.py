@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tellwhy import Event
-from tellwhy._internal import to_wire
 from tellwhy_services.delivery.sink import Sink, SinkError, send
 from tellwhy_services.delivery.worker import backoff_s
 from tellwhy_services.errors import Conflict
@@ -34,7 +33,7 @@ class SinkResult(NamedTuple):
 
 
 def send_test_event(section: SinkSection, sink: Sink) -> SinkResult:
-    event = to_wire(SinkTest(section.id))
+    event = SinkTest(section.id).to_wire()
     try:
         if refusal := send(sink, [event]).get(event["id"]):
             return SinkResult(section.id, False, refusal.problem, "Check the receiver's log.")

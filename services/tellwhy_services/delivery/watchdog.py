@@ -9,7 +9,6 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from tellwhy import Event
-from tellwhy._internal import to_wire
 from tellwhy_services.background import Outage
 from tellwhy_services.delivery.opening import open_sink
 from tellwhy_services.delivery.sink import SinkError, send
@@ -65,10 +64,10 @@ def watch_store(
             started = time.monotonic() - blind_for_s
             since = datetime.fromtimestamp(time.time() - blind_for_s, UTC)
             blind = StoreUnavailable(f"{socket.gethostname()}:{os.getpid()}", since)
-            event = to_wire(blind)
+            event = blind.to_wire()
         elif blind and not blind_for_s:
             lasted_s = round(time.monotonic() - started, 3)
-            event = to_wire(StoreRecovered(blind.server, blind.since, lasted_s))
+            event = StoreRecovered(blind.server, blind.since, lasted_s).to_wire()
             blind = None
         if event and section.wants(event):
             unsent.append(event)

@@ -16,7 +16,6 @@ from tellwhy._internal import (
     Plan,
     RequestRecord,
     failure_from_evidence,
-    to_wire,
 )
 from tellwhy._internal import attributes as names
 from tellwhy.testing import Reply
@@ -115,7 +114,7 @@ class Day:
             self._recorder.add_request(record)
             if record.code == Code.ALLOWANCE_EXHAUSTED:
                 event = CapExhausted(limit_usd=_LIMIT_USD, trialing=False)
-                wire = to_wire(event, account_id=customer.id, request_id=record.id)
+                wire = event.to_wire(account_id=customer.id, request_id=record.id)
                 self._recorder.add_event(wire | {"time": iso(record.time)})
             ago = self._minutes_ago(self._at)
             per_minute = 3 + 27 * min(_BUSY_FROM / max(ago, 1), 1) ** 3

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import aiohttp
 
 from tellwhy import Cause, Diagnosis, Reason, diagnose
-from tellwhy._internal import PROTOCOLS, Route, find_route
+from tellwhy._internal import PROTOCOLS, Route
 from tellwhy_services.advice import what_to_check
 from tellwhy_services.doctor.check import CheckResult, State
 from tellwhy_services.errors import SetupError
@@ -213,7 +213,7 @@ def _listed(names: list[str]) -> str:
 async def _probe_all(
     session: aiohttp.ClientSession, upstream: Upstream, made_up_key: str | None
 ) -> _Probes:
-    listing, _ = find_route("GET", "/v1/models")
+    listing, _ = PROTOCOLS.find_route("GET", "/v1/models")
     assert listing
     routes = {
         name: next(route for route in PROTOCOLS[name].routes if route.operation)

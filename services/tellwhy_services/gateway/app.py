@@ -15,9 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tellwhy import Code, Failure, Middleware, error_response, set_account
 from tellwhy._internal import (
-    KEEP_ALIVE_S,
     GatewayReason,
-    Payload,
     References,
     Route,
     Work,
@@ -80,7 +78,7 @@ class Gateway:
         *,
         shared_limit: SharedLimit | None = None,
         clock: Callable[[], float] = time.time,
-        keep_alive_s: float = KEEP_ALIVE_S,
+        keep_alive_s: float = Work.DEFAULT_KEEP_ALIVE_S,
     ) -> None:
         self.draining = False
         self._store = store
@@ -305,12 +303,12 @@ def _size_in_memory(headers: RawHeaders) -> int:
 
 
 def _with_body(request: ClientRequest, body: bytes, context: Work) -> ClientRequest:
-    context.payload = Payload(None, False, len(body))
+    context.body_bytes = len(body)
     if not request.route.names_model:
         return request._replace(body=body or None)
     request = parse_request(request, body)
-    model = request.model and scrubbed_excerpt(request.model)
-    context.payload = Payload(model, request.stream, len(body))
+    context.model = request.model and scrubbed_excerpt(request.model)
+    context.asks_for_stream = request.stream
     return request
 
 

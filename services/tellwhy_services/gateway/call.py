@@ -10,7 +10,7 @@ from opentelemetry import propagate, trace
 from opentelemetry.trace import StatusCode
 
 from tellwhy import Diagnosis, Failure, Reason, scrub
-from tellwhy._internal import Call, Completion, Evidence, Verdict, attributes, upstream_request_id
+from tellwhy._internal import Call, Completion, Evidence, Verdict, attributes
 from tellwhy_services.gateway.relay import AdmittedRequest, Observer, Relay
 from tellwhy_services.gateway.sockets import SocketWatch
 from tellwhy_services.gateway.tracer import start_client_span
@@ -35,7 +35,6 @@ class ProxyCall:
         self.status: int | None = None
         self.never_connected = False
         self._admitted = admitted
-        self._upstream_request_id: str | None = None
         self._time = time.time()
         self._span = _start_span(admitted, upstream)
 
@@ -111,19 +110,19 @@ class ProxyCall:
         **more: Any,
     ) -> None:
         admitted, relay, completion = self._admitted, self.relay, self.completion
-        payload = admitted.context.payload
+        request_id = relay.reader.request_id if relay.reader else None
         call = Call(
             self._time,
             time.monotonic() - relay.started_at,
             outcome,
             self.upstream.name,
-            (payload and payload.model) or None,
+            admitted.context.model or None,
             admitted.request.route.operation,
             admitted.is_forwarded or bool(admitted.own_key),
             admitted.request.stream,
             relay.first_output_s if relay.reader and relay.reader.is_stream else None,
             status=self.status,
-            request_id=self._upstream_request_id and scrub(self._upstream_request_id),
+            request_id=request_id and scrub(request_id),
             input_tokens=completion.input_tokens,
             output_tokens=completion.output_tokens,
             **more,
@@ -164,13 +163,12 @@ class ProxyCall:
             self._span.set_attribute("http.request.resend_count", len(admitted.context.calls) + 1)
             response = await send(sessions.fresh)
         self.status = response.status
-        self._upstream_request_id = upstream_request_id(response.headers)
         return response
 
 
 def _start_span(admitted: AdmittedRequest, upstream: Upstream) -> trace.Span:
     """Our own, because an instrumentation's span ends at the headers and misses a broken stream."""
-    route, payload = admitted.request.route, admitted.context.payload
+    route, model = admitted.request.route, admitted.context.model
     known: dict[str, Any] = {
         "http.request.method": route.method,
         "url.full": upstream.url_of(route.path.removeprefix("/v1/")),
@@ -184,11 +182,11 @@ def _start_span(admitted: AdmittedRequest, upstream: Upstream) -> trace.Span:
     if admitted.context.calls and route.names_model:
         known["http.request.resend_count"] = len(admitted.context.calls)
     name = route.method
-    if route.operation and payload:
-        name = f"{route.operation} {payload.model or ''}".rstrip()
+    if route.operation:
+        name = f"{route.operation} {model or ''}".rstrip()
         known["gen_ai.operation.name"] = route.operation
         known["gen_ai.provider.name"] = upstream.name
-        if payload.model:
-            known["gen_ai.request.model"] = payload.model
-        known["gen_ai.request.stream"] = payload.stream
+        if model:
+            known["gen_ai.request.model"] = model
+        known["gen_ai.request.stream"] = admitted.context.asks_for_stream
     return start_client_span(name, known)

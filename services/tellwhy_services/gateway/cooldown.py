@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tellwhy import Cause, Diagnosis, Reason, Scope
-from tellwhy._internal import GatewayReason, Verdict, wait_seconds
+from tellwhy import Cause, Diagnosis, Failure, Reason, Scope
+from tellwhy._internal import GatewayReason, Verdict
 from tellwhy_services.store.health import Health
 
 # The first cooldown and the longest, in seconds. Each level doubles it.
@@ -100,6 +100,6 @@ def _with_error(call: FailedCall, health: Health, now: float) -> Health:
 def _length_s(call: FailedCall, level: int) -> float:
     if call.cause is Cause.RATE and call.retry_after is not None:
         # Exactly what the caller is told, so that their retry is let through.
-        return wait_seconds(call.retry_after)
+        return Failure.wait_seconds(call.retry_after)
     first, longest = _RANGE_OF_REASON.get(call.verdict.reason) or _RANGE_OF_CAUSE[call.cause]
     return float(min(first << (level - 1), longest))

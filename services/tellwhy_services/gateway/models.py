@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tellwhy._internal import PROTOCOLS, parse_json
+from tellwhy._internal import PROTOCOLS
 from tellwhy_services.settings.gateway import ConnectionSection
 
 Page = dict[str, Any]
@@ -26,11 +26,6 @@ def next_query(query: bytes, page: Page) -> bytes | None:
         return None
     after = f"after_id={quote(last, errors='replace')}".encode()
     return b"&".join(filter(None, (first_query(query), after)))
-
-
-def read_page(body: bytes) -> Page:
-    page = parse_json(body)
-    return page if isinstance(page, dict) else {}
 
 
 def merge(lists: Sequence[tuple[ConnectionSection, Sequence[Page]]]) -> Page:

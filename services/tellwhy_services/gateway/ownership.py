@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable
 
 from tellwhy import Failure, Reason
-from tellwhy._internal import GatewayReason, References, count_drop, is_id
+from tellwhy._internal import DROPS, GatewayReason, References, is_id
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.gateway.refusal import refusal
@@ -68,7 +68,7 @@ class Ownership:
     def note(self, ids: Iterable[str], owner: Owner) -> None:
         for stored_id in ids:
             if len(self._unsaved) >= _MAX_UNSAVED:
-                count_drop("response_owners", "store_backlog")
+                DROPS.add("response_owners", "store_backlog")
             elif self._unsaved.setdefault(stored_id, owner).account_id != owner.account_id:
                 self._unsaved[copy_id(stored_id, owner.account_id)] = owner
         self._wanted.set()

@@ -146,7 +146,7 @@ class Proxy:
                 call.failed(diagnosis, failure.verdict)
                 return failure
             call.served()
-            pages.append(page := models.read_page(call.relay.unsent))
+            pages.append(page := call.relay.unsent_document())
             query = models.next_query(query, page)
         return pages
 
@@ -162,15 +162,14 @@ class _Attempts:
         upstreams: Sequence[Upstream],
         has_backup: bool,
     ) -> None:
-        context, payload = admitted.context, admitted.context.payload
+        context = admitted.context
         self._proxy = proxy
         self._admitted = admitted
         self._identity = identity
         self._upstreams = upstreams
         self._has_backup = has_backup
         self._noted: set[str] = set()
-        model = payload.model if payload else None
-        route = admitted.request.route
+        route, model = admitted.request.route, context.model
         self._routing = Routing(context.id, context.account_id, route, model, context.own_key)
 
     async def run(self) -> None:

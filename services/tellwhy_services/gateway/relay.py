@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import aiohttp
 
@@ -81,6 +81,10 @@ class Relay:
         if self.first_output_s is None:
             return time.monotonic() - self.started_at
         return None if self.watchdog.is_paused else time.monotonic() - self.watchdog.fed_at
+
+    def unsent_document(self) -> dict[str, Any]:
+        """The answer that is left in `unsent`, or nothing if that is no JSON object."""
+        return next(self.reader.documents(self.unsent), {}) if self.reader else {}
 
     async def run(self, response: aiohttp.ClientResponse) -> Diagnosis | None:
         admitted, read = self._admitted, response.content.readany

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tellwhy import Failure, Reason
-from tellwhy._internal import PROTOCOLS, Route, find_route, scrubbed_excerpt
+from tellwhy._internal import PROTOCOLS, Route, scrubbed_excerpt
 from tellwhy_services.gateway.refusal import refusal
 from tellwhy_services.settings.gateway import ConnectionSection
 
@@ -37,7 +37,11 @@ _FOR_CUSTOMERS = re.compile(
 def with_version(method: str, path: str) -> str:
     """For a base URL that leaves `/v1` out, as LiteLLM allows."""
     versioned = f"/v1{path}"
-    return versioned if versioned == STATUS.path or find_route(method, versioned)[0] else path
+    return (
+        versioned
+        if versioned == STATUS.path or PROTOCOLS.find_route(method, versioned)[0]
+        else path
+    )
 
 
 class Routes:
@@ -51,7 +55,7 @@ class Routes:
 
     def find(self, method: str, path: str) -> tuple[Route | None, str | None]:
         """The route, and the id in its path."""
-        route, named_id = find_route(method, path)
+        route, named_id = PROTOCOLS.find_route(method, path)
         if route:
             # Only a model's id may hold a slash, and no other id goes upstream unchecked.
             is_safe = not (named_id and route.protocol.is_optional) or _PLAIN_PATH.fullmatch(path)

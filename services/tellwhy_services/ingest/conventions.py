@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 import msgspec
 
+from tellwhy._internal import PROTOCOLS
 from tellwhy._internal import attributes as names
-from tellwhy._internal import find_route
 from tellwhy_services.ingest.values import (
     Attributes,
     is_true,
@@ -175,7 +175,7 @@ def has_failed(span: Row) -> bool:
 def route_operation(method: str, path: str) -> tuple[bool, str | None]:
     """Whether a provider has this route, and its operation. It may be under any prefix."""
     _, version, rest = path.rpartition("/v1/")
-    if version and (route := find_route(method, version + rest)[0]):
+    if version and (route := PROTOCOLS.find_route(method, version + rest)[0]):
         return True, route.operation
     operation = next((name for name, one in _PROVIDER_PATHS.items() if one.search(path)), None)
     return (True, operation) if operation and method == "POST" else (False, None)

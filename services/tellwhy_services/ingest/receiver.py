@@ -22,7 +22,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tellwhy._internal import count_drop
+from tellwhy._internal import DROPS
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.ingest.lag import LagWatch
@@ -168,7 +168,7 @@ class _Receiver:
         if loaded.spans or loaded.logs:
             self._outage.ended()
         if loaded.rejected:
-            count_drop(signal.name, "invalid", loaded.rejected.total())
+            DROPS.add(signal.name, "invalid", loaded.rejected.total())
         if remarks := loaded.problems() + self._lag.check(loaded.latest, time.time()):
             return _partial(signal, loaded.rejected.total(), " ".join(remarks))
         if batch.metric_points:

@@ -8,7 +8,8 @@ from functools import cache
 
 import msgspec
 
-from tellwhy._internal import EVENT_NAME, MARK, declared_events, printable
+from tellwhy import Event
+from tellwhy._internal import MARK, printable
 from tellwhy._internal import attributes as names
 from tellwhy_services.ingest.cleaning import Cleaner, clean_name, clean_text, clean_value
 from tellwhy_services.ingest.otlp import (
@@ -127,7 +128,7 @@ class RowMaker:
         event_id, name = str(log.attributes[names.EVENT_ID]).lower(), _event_name(log)
         if not _UUID.fullmatch(event_id):
             raise Invalid(f"{names.EVENT_ID} must be a UUID")
-        if not EVENT_NAME.fullmatch(name) or clean_name(name) != name:
+        if not Event.NAME_PATTERN.fullmatch(name) or clean_name(name) != name:
             raise Invalid("an event needs a name of up to 64 lower-case letters, digits, _ and .")
         attributes = self._attributes(log.attributes)
         return {
@@ -172,7 +173,7 @@ def _properties(event_name: str, body: object) -> Row:
     if len(msgspec.json.encode(body)) > _MAX_PROPERTIES_BYTES:
         raise Invalid("an event's properties must fit in 16 KiB")
     properties: Row = clean_value(body)
-    if not (declared := declared_events().get(event_name)):
+    if not (declared := Event.declared_types().get(event_name)):
         return properties
     expected = [one.name for one in fields(declared)]
     if properties.keys() != set(expected):

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 
-from tellwhy._internal import CapExhausted, RequestRecord, to_wire
+from tellwhy._internal import CapExhausted, RequestRecord
 from tellwhy._internal import attributes as names
 from tellwhy_services.background import repeat
 from tellwhy_services.ingest.values import is_true
@@ -80,7 +80,7 @@ def _cap_event(record: RequestRecord, trace: Sequence[Row]) -> Row:
     # The record of a job's retry is stored under another id than the one that its service knows.
     is_retry = names.WORK in known and record.client_request_id == known.get(names.REQUEST_ID)
     request_id = record.client_request_id if is_retry else record.id
-    wire = to_wire(event, account_id=record.account_id, request_id=request_id)
+    wire = event.to_wire(account_id=record.account_id, request_id=request_id)
     return wire | {"id": str(event_id), "time": iso(_ended(record))}
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Double, Executable, bindparam, func, select, true, union_all
 
-from tellwhy._internal import MAX_RETRY_WAIT_S
+from tellwhy import Failure
 from tellwhy_services.queries.requests import RECORDS, Record
 from tellwhy_services.store.schema import requests
 
 _ALIKE = ("route", "model", "body_bytes")
-_MAX_PAUSE_S = MAX_RETRY_WAIT_S + 10
+_MAX_PAUSE_S = Failure.MAX_WAIT_S + 10
 _MAX_CALL_S = 3600
 _MAX_READ_EACH_WAY = 1000
 _MAX_ALIKE_EACH_WAY = 50

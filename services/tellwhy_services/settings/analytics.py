@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
-from tellwhy._internal import EVENT_NAME
+from tellwhy import Event
 from tellwhy_services.settings.base import HttpUrl, Section, VariableName, is_loopback
 
 SinkType = Literal["webhook", "posthog", "jsonl", "slack", "pagerduty", "apprise"]
@@ -116,7 +116,7 @@ class SinkSection(Section):
     @field_validator("events")
     @classmethod
     def _event_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if not names or not all(map(EVENT_NAME.fullmatch, names)):
+        if not names or not all(map(Event.NAME_PATTERN.fullmatch, names)):
             raise ValueError('list whole event names, like ["account_dark"], or leave it out')
         return names
 

@@ -12,7 +12,7 @@ from loguru import logger
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from sqlalchemy import Connection
 
-from tellwhy._internal import RequestRecord, count_drop, current_work, dropped, log_record_uid
+from tellwhy._internal import DROPS, RequestRecord, Work, log_record_uid
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import rows, schema
@@ -131,11 +131,11 @@ class Recorder(SpanProcessor):
             logger.error("{} records were lost, because too many were waiting for the store.", new)
 
     def _put(self, queue: deque[_Queued], signal: str, value: object) -> bool:
-        request = current_work.get()
+        request = Work.current()
         if request and not request.stored:
-            count_drop(signal, "flood")
+            DROPS.add(signal, "flood")
         elif len(queue) >= self._queue_size:
-            count_drop(signal, "store_backlog")
+            DROPS.add(signal, "store_backlog")
             self._lost += signal != "logs"
         else:
             queue.append(_Queued(signal, value))
@@ -158,7 +158,7 @@ class Recorder(SpanProcessor):
             for _ in range(count):
                 queue.popleft()
         for signal, value in refused:
-            count_drop(signal, "refused")
+            DROPS.add(signal, "refused")
             if signal == "requests":
                 with self._tally_lock:
                     self._unstored.add(value)
@@ -168,7 +168,7 @@ class Recorder(SpanProcessor):
     def _take_tally(self) -> Tally:
         with self._tally_lock:
             tally, self._unstored = self._unstored, Tally()
-        drops = dict(dropped())
+        drops = dict(DROPS.totals())
         for key, count in drops.items():
             if new := count - self._drops_written.get(key, 0):
                 tally.totals[DROPPED, " ".join(key)] += new

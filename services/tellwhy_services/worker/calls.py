@@ -18,13 +18,10 @@ from loguru import logger
 
 from tellwhy import Cause, Failure, Kind, describe_failure, scrub
 from tellwhy._internal import (
-    MAX_RETRY_WAIT_S,
     PROTOCOLS,
     ResponseReader,
     Route,
     failure_from_reader,
-    upstream_request_id,
-    wait_seconds,
 )
 from tellwhy_services.errors import SetupError
 from tellwhy_services.worker.files import json_bytes
@@ -98,7 +95,7 @@ def wait_before_retry(failure: Failure, attempts: int) -> float | None:
     if attempts >= MAX_ATTEMPTS or outlasts_retries(failure):
         return None
     if failure.kind is Kind.RATE_LIMIT:
-        return wait_seconds(None) if failure.retry_after is None else failure.retry_after
+        return Failure.wait_seconds(None) if failure.retry_after is None else failure.retry_after
     backoff = _FIRST_BACKOFF_S * 2.0 ** (attempts - 1) * random.uniform(0.75, 1.25)
     return max(backoff, failure.retry_after or 0)
 
@@ -106,7 +103,7 @@ def wait_before_retry(failure: Failure, attempts: int) -> float | None:
 def outlasts_retries(failure: Failure) -> bool:
     """Whether the failure will still be there after any wait that a caller can sit through."""
     may_pass = failure.kind.retryable and failure.should_retry
-    return not may_pass or (failure.retry_after or 0) > MAX_RETRY_WAIT_S
+    return not may_pass or (failure.retry_after or 0) > Failure.MAX_WAIT_S
 
 
 class _Unclassified(Failure):
@@ -180,7 +177,7 @@ class RetriedCall:
         self._heard_at = time.monotonic()
         self._timeout_s = response.request.extensions["timeout"]["read"] or math.inf
         # A server may send back as the id whatever it was sent, the key included.
-        found = upstream_request_id(headers)
+        found = self._reader.request_id
         self._request_id = found if found and scrub(found) == found else None
         self._spans.responded(status, self._request_id, self._reader.completion)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tellwhy._diagnosis.headers import Headers, lower_names, upstream_request_id
+from tellwhy._diagnosis.headers import Headers, lower_names
 from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.failure import Failure, unfold_message
@@ -44,7 +44,7 @@ def failure_from_reader(reader: ResponseReader) -> Failure | None:
         "should_retry": {"true": True, "false": False}.get(retry),
         "status": reader.status,
     }
-    header_id = _safe(upstream_request_id(reader.headers))
+    header_id = _safe(reader.request_id)
     if error := _our_error(reader):
         message, action, url, request_id = (
             _safe(error.get(name)) for name in ("message", "action", "url", "request_id")

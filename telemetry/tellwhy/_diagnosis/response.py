@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from tellwhy._diagnosis.classify import classify
-from tellwhy._diagnosis.headers import Headers, lower_names
+from tellwhy._diagnosis.headers import Headers, lower_names, upstream_request_id
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._diagnosis.rule import Rule
 from tellwhy._errors.codes import Cause, Scope
@@ -93,6 +93,11 @@ class ResponseReader:
         self._held = b""
         self._last_data = b""
         self._decode_routine: Callable[[bytes], object] | None = None
+
+    @property
+    def request_id(self) -> str | None:
+        """The provider's own id for the request. It is not scrubbed."""
+        return upstream_request_id(self.headers)
 
     @property
     def is_opaque(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Catalogue, Wording
 from tellwhy._errors.codes import Cause, Code, Kind, Verdict
@@ -10,9 +10,7 @@ from tellwhy._errors.context import request_id as current_request_id
 from tellwhy._errors.context import work_context
 from tellwhy._errors.reasons import REASONS, AnyReason
 
-DEFAULT_WAIT_S = 60
-# The stock openai SDK gives up, without a retry, when it is told to wait any longer.
-MAX_RETRY_WAIT_S = 120
+_DEFAULT_WAIT_S = 60
 
 
 def render_sentence(
@@ -31,15 +29,8 @@ def unfold_message(
     return message.removesuffix(f" {tail}") if tail else message
 
 
-def wait_seconds(hint: float | None) -> int:
-    """The `Retry-After` that we send for an upstream's hint."""
-    if hint is None or math.isnan(hint):
-        return DEFAULT_WAIT_S
-    return math.ceil(min(max(hint, 1), MAX_RETRY_WAIT_S))
-
-
 def wait_in_words(hint: float | None) -> str:
-    seconds = wait_seconds(hint)
+    seconds = Failure.wait_seconds(hint)
     return "1 second" if seconds == 1 else f"{seconds} seconds"
 
 
@@ -51,6 +42,9 @@ class Failure(Exception):
     the span, never the response. `code` is None only for a provider's own error, read by
     `failure_from_response`; such a failure has a `cause`.
     """
+
+    # The stock openai SDK gives up, without a retry, when it is told to wait any longer.
+    MAX_WAIT_S: ClassVar[int] = 120
 
     # Known where the failure comes from a diagnosis or from the catalogue.
     verdict: Verdict | None = None
@@ -114,6 +108,13 @@ class Failure(Exception):
         )
         failure.reason, failure.parameter = REASONS.get(entry), words.parameter
         return failure
+
+    @classmethod
+    def wait_seconds(cls, retry_after: float | None) -> int:
+        """The `Retry-After` header of a failure with this `retry_after`."""
+        if retry_after is None or math.isnan(retry_after):
+            return _DEFAULT_WAIT_S
+        return math.ceil(min(max(retry_after, 1), cls.MAX_WAIT_S))
 
     @property
     def sentence(self) -> str:

@@ -14,7 +14,6 @@ from tellwhy._context import telemetry_context
 from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub_value
 
-EVENT_NAME = re.compile(r"[a-z][a-z0-9_.]{0,63}")
 _declared: dict[str, type["Event"]] = {}
 
 
@@ -27,10 +26,11 @@ class Event:
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    NAME_PATTERN: ClassVar[re.Pattern[str]] = re.compile(r"[a-z][a-z0-9_.]{0,63}")
     event_name: ClassVar[str]
 
     def __init_subclass__(cls, *, name: str = "") -> None:
-        if not EVENT_NAME.fullmatch(name):
+        if not Event.NAME_PATTERN.fullmatch(name):
             raise TypeError(
                 f"{cls.__name__} needs the name that its consumers will see, in lower case: "
                 f'class {cls.__name__}(Event, name="report_exported").'
@@ -45,6 +45,28 @@ class Event:
         cls.event_name = name
         _declared[name] = dataclass(frozen=True)(cls)
 
+    @staticmethod
+    def declared_types() -> Mapping[str, type["Event"]]:
+        """Every event declared so far, by name. The built-in ones are always among them."""
+        return MappingProxyType(_declared)
+
+    def to_wire(
+        self, *, account_id: str | None = None, request_id: str | None = None
+    ) -> dict[str, Any]:
+        """The scrubbed record that consumers get, under a new id. Raises on a mistyped value."""
+        if request := telemetry_context.get():
+            account_id, request_id = account_id or request.account_id, request_id or request.id
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        checked = msgspec.convert(values, type(self), strict=False)
+        return {
+            "id": str(uuid.uuid4()),
+            "event": self.event_name,
+            "time": timestamp(time.time()),
+            "account_id": account_id and scrub_value(str(account_id), emails=True),
+            "request_id": request_id and scrub_value(request_id, emails=True),
+            "properties": scrub_value(msgspec.to_builtins(checked, str_keys=True), emails=True),
+        }
+
 
 def emit(event: Event, *, account_id: str | None = None) -> None:
     """Hand an event to the OTLP backend and the event sinks, or without sinks, to the log.
@@ -52,7 +74,10 @@ def emit(event: Event, *, account_id: str | None = None) -> None:
     Never raises. The account and the request id are those of the current request.
     """
     try:
-        wire = to_wire(event, account_id=account_id)
+        if not isinstance(event, Event):
+            kind = type(event).__name__
+            raise TypeError(f"Expected an instance of an Event subclass, not {kind}.")
+        wire = event.to_wire(account_id=account_id)
     except Exception as error:
         report_drop("events", "invalid", error)
         return
@@ -64,31 +89,6 @@ def emit(event: Event, *, account_id: str | None = None) -> None:
         known = {name: value for name, value in wire.items() if value is not None}
         line = {"time": wire["time"], "level": "INFO", "message": wire["event"], **known}
         deliver("logs", RUNTIME.logs.all, line)
-
-
-def to_wire(
-    event: Event, *, account_id: str | None = None, request_id: str | None = None
-) -> dict[str, Any]:
-    """The scrubbed record that consumers get, under a new id. Raises on a value of a wrong type."""
-    if not isinstance(event, Event):
-        raise TypeError(f"Expected an instance of an Event subclass, not {type(event).__name__}.")
-    if request := telemetry_context.get():
-        account_id, request_id = account_id or request.account_id, request_id or request.id
-    values = {field.name: getattr(event, field.name) for field in fields(event)}
-    checked = msgspec.convert(values, type(event), strict=False)
-    return {
-        "id": str(uuid.uuid4()),
-        "event": event.event_name,
-        "time": timestamp(time.time()),
-        "account_id": account_id and scrub_value(str(account_id), emails=True),
-        "request_id": request_id and scrub_value(request_id, emails=True),
-        "properties": scrub_value(msgspec.to_builtins(checked, str_keys=True), emails=True),
-    }
-
-
-def declared_events() -> Mapping[str, type[Event]]:
-    """Every event declared so far, by name. The built-in ones are always among them."""
-    return MappingProxyType(_declared)
 
 
 # Consumers depend on the names and properties of the built-in events, so these never change.

@@ -22,7 +22,7 @@ from opentelemetry.trace import StatusCode
 from tellwhy._attributes import ERROR_TYPE
 from tellwhy._context import telemetry_context
 from tellwhy._runtime.environment import number_from, otlp_timeout_s
-from tellwhy._runtime.state import RUNTIME, count_drop, report_drop, warn
+from tellwhy._runtime.state import DROPS, RUNTIME, report_drop, warn
 
 MAX_EXIT_WAIT_S = 3
 _MAX_OUTAGE_S = 600
@@ -141,7 +141,7 @@ class _Sender:
                 break
         if outcome != "accepted":
             self._lost += len(batch)
-            count_drop(self._signal, "export_failed", len(batch))
+            DROPS.add(self._signal, "export_failed", len(batch))
         self.done += len(batch)
 
     def _try(self, batch: Sequence[Any]) -> str:

@@ -1,4 +1,4 @@
-"""The one object that holds what `configure` set up, how to undo it, and what was lost."""
+"""What `configure` set up, how to undo it, and what was lost."""
 
 import logging
 import os
@@ -95,8 +95,6 @@ class Runtime:
         self.is_forked = False
         self._patched: set[tuple[object, str]] = set()
         self._quiet_until: dict[object, float] = {}
-        self._drops: Counter[tuple[str, str]] = Counter()
-        self._drops_lock = threading.Lock()
 
     def switch_to(self, new: Configuration | None) -> None:
         old, self.configuration = self.configuration, new
@@ -135,30 +133,39 @@ class Runtime:
         self._quiet_until[complaint] = now + every_s
         return True
 
-    def count_drop(self, signal: str, reason: str, count: int = 1) -> None:
-        """Both words become metric labels, so they come from the source and never from data."""
-        with self._drops_lock:
-            self._drops[signal, reason] += count
-
-    def dropped(self) -> Mapping[tuple[str, str], int]:
-        """What this process has lost since it started, by signal and reason."""
-        with self._drops_lock:
-            return self._drops.copy()
-
     def after_fork(self) -> None:
-        self._drops_lock = threading.Lock()
         self._quiet_until.clear()
         self.is_forked = True
         for queue in self.configuration.queues if self.configuration else ():
             queue.reset()
 
 
+class DropCounter:
+    """What this process has lost since it started, by signal and reason."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, signal: str, reason: str, count: int = 1) -> None:
+        """Both words become metric labels, so they come from the source and never from data."""
+        with self._lock:
+            self._counts[signal, reason] += count
+
+    def totals(self) -> Mapping[tuple[str, str], int]:
+        with self._lock:
+            return self._counts.copy()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
 RUNTIME = Runtime()
-count_drop = RUNTIME.count_drop
-dropped = RUNTIME.dropped
+DROPS = DropCounter()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=RUNTIME.after_fork)
+    os.register_at_fork(after_in_child=DROPS.after_fork)
 
 
 def deliver(signal: str, sinks: Iterable[Sink], record: dict[str, Any]) -> None:
@@ -174,7 +181,7 @@ def report_drop(
     signal: str, reason: str, cause: BaseException | str | None, count: int = 1
 ) -> None:
     """Count a loss, and say so once a minute."""
-    count_drop(signal, reason, count)
+    DROPS.add(signal, reason, count)
     if RUNTIME.thread.reporting_drop or not RUNTIME.is_due((signal, reason)):
         return
     if isinstance(cause, BaseException):

@@ -186,7 +186,7 @@ class ModelCall:
 
     def _id_of_answer(self) -> str:
         """Outside any work, a call belongs to the request that it caused, as at our gateway."""
-        theirs = self._reader and upstream_request_id(self._reader.headers)
+        theirs = self._reader and self._reader.request_id
         return theirs if theirs and UUID.fullmatch(theirs) else ""
 
     def _start_span(self) -> None:

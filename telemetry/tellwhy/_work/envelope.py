@@ -7,7 +7,7 @@ from typing import Any
 
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.context import request_id
-from tellwhy._errors.failure import Failure, wait_seconds
+from tellwhy._errors.failure import Failure
 from tellwhy._protocols import PROTOCOLS
 from tellwhy._protocols.protocol import Document, Protocol
 from tellwhy._scrubbing import scrub
@@ -53,7 +53,7 @@ def envelope_parts(failure: Failure, work: Work | None) -> tuple[bytes, int, dic
         "content-type": "application/json",
     }
     if code is Code.RATE_LIMITED:
-        headers["retry-after"] = str(wait_seconds(failure.retry_after))
+        headers["retry-after"] = str(Failure.wait_seconds(failure.retry_after))
     if not work:
         headers |= dict.fromkeys(ID_HEADERS, str(failure.request_id))
     return body, code.status, headers

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, SpanKind
 
 from tellwhy import _attributes as attributes
 from tellwhy._errors.catalogue import DEFAULT_CATALOGUE, Catalogue
-from tellwhy._protocols import find_route, protocol_of_caller
+from tellwhy._protocols import PROTOCOLS
 from tellwhy._scrubbing import scrubbed_excerpt
 from tellwhy._work.lifecycle import Lifecycle
 from tellwhy._work.work import Work, current_work
@@ -60,8 +60,8 @@ class HttpDoor:
         request_id = callers_id if is_adopted else str(uuid.uuid4())
         work = Work(request_id, self._catalogue, keys_in(headers))
         # A service may serve a protocol below a prefix of its own.
-        work.route, _ = find_route(method, path[max(path.find("/v1/"), 0) :])
-        protocol = work.protocol = protocol_of_caller(work.route, headers)
+        work.route, _ = PROTOCOLS.find_route(method, path[max(path.find("/v1/"), 0) :])
+        protocol = work.protocol = PROTOCOLS.of_caller(work.route, headers)
         work.fold_message = self._fold_message == "always" or (
             self._fold_message == "sdk"
             and (bool(protocol and protocol.always_folds) or _is_stock_sdk(headers))

@@ -7,16 +7,15 @@ from opentelemetry.trace import SpanContext
 from tellwhy._record import Call, RequestRecord
 from tellwhy._scrubbing import scrub
 from tellwhy._verdict.wording import verdict_of
-from tellwhy._work.work import Payload, Work
+from tellwhy._work.work import Work
 
-_NO_PAYLOAD = Payload(None, False, 0)
 _NO_CALL = Call(0)
 
 
 def make_record(
     work: Work, started_at: float, duration_s: float, ids: SpanContext, *, cancelled: bool
 ) -> RequestRecord:
-    payload, failure, route = work.payload or _NO_PAYLOAD, work.failure, work.route
+    failure, route = work.failure, work.route
     call = work.calls[-1] if work.calls else _NO_CALL
     outcome: dict[str, Any] = {"status": work.status}
     if failure:
@@ -45,9 +44,9 @@ def make_record(
         key_id=work.key_id,
         connection=call.connection or work.connection,
         own_key=work.own_key,
-        model=payload.model,
-        stream=payload.stream,
-        body_bytes=payload.size or None,
+        model=work.model,
+        stream=work.asks_for_stream,
+        body_bytes=work.body_bytes or None,
         attempt=work.attempt,
         client_request_id=work.client_request_id,
         upstream_request_id=call.request_id,

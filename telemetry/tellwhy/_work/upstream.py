@@ -16,8 +16,6 @@ from tellwhy._work.endpoints import is_of_other_service
 from tellwhy._work.envelope import answerable, error_event
 from tellwhy._work.work import Work, current_work
 
-KEEP_ALIVE_S = 15.0
-
 
 def failure_from_upstream(
     status: int, body: bytes | str, headers: Headers | None = None, *, request: bytes | None = None
@@ -70,7 +68,7 @@ class _StreamGuard:
     def __init__(self, sent: bytes | None) -> None:
         self._reader = ResponseReader(200, {"content-type": "text/event-stream"}, request=sent)
         self._work = current_work.get() or Work("")
-        self._work.stream, self._work.keep_alive_s = self._reader, KEEP_ALIVE_S
+        self._work.stream, self._work.keep_alive_s = self._reader, Work.DEFAULT_KEEP_ALIVE_S
 
     def relay(self, chunks: Iterable[bytes | str]) -> Iterator[bytes]:
         try:

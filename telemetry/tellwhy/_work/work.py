@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 from tellwhy._context import TelemetryContext
 from tellwhy._diagnosis.response import ResponseReader
@@ -18,17 +18,11 @@ from tellwhy._scrubbing import scrub_emails
 from tellwhy._verdict.wording import Plan
 
 
-class Payload(NamedTuple):
-    """What is known of a request from its body."""
-
-    model: str | None
-    stream: bool
-    size: int
-
-
 @dataclass(slots=True)
 class Work(TelemetryContext):
     """Any code that the work calls may add to this. Its record is made from it, once."""
+
+    DEFAULT_KEEP_ALIVE_S: ClassVar[float] = 15.0
 
     # From the request's head.
     route: Route | None = None
@@ -43,7 +37,10 @@ class Work(TelemetryContext):
     key_id: str | None = None
     own_key: bool = False
     plan: Plan | None = None
-    payload: Payload | None = None
+    # From the request's body, which only our gateway reads.
+    model: str | None = None
+    asks_for_stream: bool = False
+    body_bytes: int = 0
     # Our gateway's attempts. A service's calls reach the inspector as spans, so are not kept.
     calls: list[Call] = field(default_factory=list)
     # The failure of the call that ended last. It is the work's, unless the work states its own.
@@ -67,6 +64,10 @@ class Work(TelemetryContext):
 
     on_record: Callable[[RequestRecord], object] | None = None
     finished: bool = False
+
+    @staticmethod
+    def current() -> "Work | None":
+        return current_work.get()
 
 
 current_work = cast("ContextVar[Work | None]", work_context)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from tellwhy._protocols import find_route
+from tellwhy._protocols import PROTOCOLS
 from tellwhy._protocols.chat import PROTOCOL as CHAT
 from tellwhy._protocols.protocol import Route
 
@@ -116,7 +116,7 @@ def succeed(request: Received) -> Reply:
     """The success that fits the route, below whatever prefix. Any other path gets a bare 404."""
     parts = request.path.partition("?")[0].split("/")
     paths = (f"/v1/{'/'.join(parts[skipped:])}" for skipped in range(1, len(parts)))
-    found = (find_route(request.method, path)[0] for path in paths)
+    found = (PROTOCOLS.find_route(request.method, path)[0] for path in paths)
     if not (route := next(filter(None, found), None)):
         return Reply(404)
     if route.operation and request.json().get("stream"):
@@ -126,6 +126,6 @@ def succeed(request: Received) -> Reply:
 
 
 def _route(method: str, path: str) -> Route:
-    if not (route := find_route(method, path)[0]):
+    if not (route := PROTOCOLS.find_route(method, path)[0]):
         raise ValueError(f"{path} is not a route. Write it like {_CHAT}.")
     return route

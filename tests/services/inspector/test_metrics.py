@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tellwhy._internal import Call, CapExhausted, Evidence, judge, to_wire
+from tellwhy._internal import Call, CapExhausted, Evidence, judge
 from tellwhy.testing import Reply
 from tellwhy_services.alerts.incident import Incident
 from tellwhy_services.settings import Settings
@@ -84,7 +84,7 @@ def test_failures_dark_accounts_and_backlogs_are_counted(client, store, promtool
     record_request(store, time.time(), "rate_limited", service="s", cause="rate", connection="a\n")
     event = CapExhausted(limit_usd=None, trialing=False)
     with store.write() as db:
-        append_events(db, [to_wire(event, account_id=None, request_id=None) for _ in range(4)])
+        append_events(db, [event.to_wire(account_id=None, request_id=None) for _ in range(4)])
 
     text = client.get("/metrics").text
 

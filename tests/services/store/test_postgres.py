@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from sqlalchemy import make_url, select, text
 
-from tellwhy._internal import CapExhausted, RequestRecord, Work, current_work, to_wire
+from tellwhy._internal import CapExhausted, RequestRecord, Work
+from tellwhy._work.work import current_work
 from tellwhy_services.errors import StoreUnavailable
 from tellwhy_services.store import database, schema, tally
 from tellwhy_services.store.activity import read_activities
@@ -105,7 +106,7 @@ def test_a_replica_that_freezes_with_the_aggregates_lock_stalls_no_record_or_eve
     def write(store, request_id):
         recorder = Recorder(store)
         recorder.add_request(RequestRecord(request_id, time.time(), account_id="a"))
-        recorder.add_event(to_wire(CapExhausted(1, False), request_id=request_id))
+        recorder.add_event(CapExhausted(1, False).to_wire(request_id=request_id))
         return recorder.write_waiting()
 
     with (

@@ -6,7 +6,7 @@ import pytest
 from loguru import logger
 from sqlalchemy import func, select
 
-from tellwhy._internal import Call, CapExhausted, RequestRecord, to_wire
+from tellwhy._internal import Call, CapExhausted, RequestRecord
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.inspector import RetentionSection
 from tellwhy_services.store import schema, usage
@@ -81,7 +81,7 @@ def test_age_takes_successes_first_and_never_an_undelivered_event(store):
         record_request(store, at, "bad_request", id=f"failed-{days}")
         record_request(store, at, id=f"covered-{days}", calls=(Call(at, 1, "failed"), Call(at)))
     with store.write() as db:
-        append_events(db, [to_wire(CapExhausted(1, False)) | {"time": "2001-01-01T00:00:00Z"}])
+        append_events(db, [CapExhausted(1, False).to_wire() | {"time": "2001-01-01T00:00:00Z"}])
 
     sweeper(store, "a sink").remove_expired(now)
     assert kept(store) == ["covered-1", "covered-10", "failed-1", "failed-10", "served-1"]
