@@ -224,6 +224,17 @@ def test_a_pager_opens_and_resolves_under_one_key_and_only_for_its_faults(sink):
     assert trigger["links"][0]["href"] == "https://tellwhy.example/incidents/inc_1"
 
 
+def test_the_command_prints_events_in_words_and_their_json_as_it_is(sink, cli):
+    recovered = event("account_recovered", "a", dark_for_s=137.865, served=True, incident_id=None)
+    recovered["time"] = "2026-03-01T09:45:02.113Z"
+    sink.open("webhook", Reply(204)).add(recovered)
+    assert cli("events").stdout == (
+        "2026-03-01 09:45:02 UTC  account_recovered  a  "
+        "dark for: 2 minutes 17 seconds  served: yes\n"
+    )
+    assert cli.json("events") == recovered
+
+
 def test_the_real_apprise_delivers(sink, monkeypatch):
     monkeypatch.setenv("NOTIFY", sink.consumer.url.replace("http", "json"))
     sink.open("apprise", Reply(200, "ok"), 'url_env = "NOTIFY"').start()

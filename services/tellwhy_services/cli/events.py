@@ -15,6 +15,7 @@ from tellwhy._internal import one_line
 from tellwhy_services.cli import output
 from tellwhy_services.cli.options import Duration, config_option, config_path, json_option
 from tellwhy_services.errors import InputError, NotFound, StoreUnavailable
+from tellwhy_services.queries import formatting
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import Store, open_store
 from tellwhy_services.store.events import (
@@ -24,6 +25,7 @@ from tellwhy_services.store.events import (
     cursor_of,
     read_pages,
 )
+from tellwhy_services.times import from_iso
 
 _POLL_S = 0.25
 # Importing a module declares its events.
@@ -134,9 +136,10 @@ def _batches(
 
 
 def _in_words(event: WireEvent) -> str:
-    values = (f"{name}={json.dumps(value)}" for name, value in event["properties"].items())
+    values = (f"{name}: {value}" for name, value in formatting.properties(event["properties"]))
     request = f"(req {event['request_id']})" if event["request_id"] else None
-    parts = (event["time"], event["event"], event["account_id"], *values, request)
+    when = formatting.date_and_time(from_iso(event["time"]))
+    parts = (when, event["event"], event["account_id"], *values, request)
     return "  ".join(one_line(part) for part in parts if part)
 
 

@@ -246,7 +246,7 @@ def _event_rows(story: Story) -> Iterator[list[Text]]:
         yield [
             when,
             text(event.event),
-            text(", ".join(map(" ".join, formatting.properties(event))), QUIET),
+            text(", ".join(map(" ".join, formatting.properties(event.properties))), QUIET),
         ]
 
 

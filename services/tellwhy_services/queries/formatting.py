@@ -1,6 +1,7 @@
 """Times, sizes and facts in the words that the terminal and the pages share."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -8,7 +9,6 @@ from tellwhy import Code
 from tellwhy._internal import attributes as names
 from tellwhy_services.queries.views import (
     GUESSED,
-    Event,
     Matches,
     Outcome,
     RequestSummary,
@@ -110,9 +110,15 @@ def statuses(story: Story) -> str | None:
 
 
 def was_sentence_sent(story: Story) -> bool:
-    """A job answers nobody, and a service that catches the error answers in its own words."""
-    is_envelope = any(story.code == code and story.status == code.status for code in Code)
-    return story.verdict_from == "gateway" or is_envelope
+    """True only where that is certain. A job answers nobody.
+
+    A service may catch a failed call's error and answer in its own words, even with the status
+    of our envelope. Its spans are then the same as if the envelope had gone out.
+    """
+    if story.verdict_from == "gateway":
+        return True
+    has_status_of_code = any(story.code == code and story.status == code.status for code in Code)
+    return has_status_of_code and not any(call.outcome == "failed" for call in story.calls)
 
 
 def callers_key(story: Story) -> str | None:
@@ -199,9 +205,9 @@ def tokens(story: Story) -> str | None:
     return ", ".join(f"{n:,} {way}" for way, n in counts.items() if n is not None) or None
 
 
-def properties(event: Event) -> list[tuple[str, str]]:
+def properties(values: Mapping[str, object]) -> list[tuple[str, str]]:
     """Names and values in words: `dark_for_s` of 83.076 is `dark for`, `1 minute 23 seconds`."""
-    return [_property(*pair) for pair in event.properties.items() if pair[1] is not None]
+    return [_property(*pair) for pair in values.items() if pair[1] is not None]
 
 
 def _property(name: str, value: object) -> tuple[str, str]:

@@ -182,20 +182,24 @@ def test_a_request_and_its_job_say_how_the_later_ended(client, store, job_is_sto
 
 
 @pytest.mark.parametrize(
-    ("service", "status", "was_sent"),
+    ("service", "status", "call", "was_sent"),
     [
-        (None, 200, True),
-        ("shop", 429, True),
-        ("shop", 200, False),
-        ("shop", 500, False),
-        ("a job", None, False),
+        (None, 200, "failed", True),
+        ("shop", 503, "served", True),
+        ("shop", 503, "failed", False),
+        ("shop", 200, "served", False),
+        ("shop", 500, "served", False),
+        ("a job", None, "served", False),
     ],
 )
 def test_a_sentence_is_what_the_customer_saw_only_if_it_went_out(
-    client, store, service, status, was_sent
+    client, store, service, status, call, was_sent
 ):
-    fields = {"service": service, "status": status, "sentence": "Slow down."}
-    page = client.get(f"/requests/{record_request(store, START, 'rate_limited', **fields)}").text
+    verdict = judge(Evidence("provider", reason="overloaded")) if call == "failed" else None
+    fields = {"service": service, "status": status, "sentence": "Try again shortly."}
+    fields |= {"calls": (Call(START, 1, call, verdict=verdict),)}
+    request_id = record_request(store, START, "upstream_unavailable", **fields)
+    page = client.get(f"/requests/{request_id}").text
     assert ("Customer saw" in page, "already told" in page) == (was_sent, was_sent)
 
 
