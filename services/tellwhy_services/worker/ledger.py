@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from tellwhy import Code, Failure, Kind, scrub
-from tellwhy._internal import scrub_value
+from tellwhy._internal import Evidence, judge, scrub_value
 from tellwhy_services.alerts.streaks import Streak, StreakFailure
 from tellwhy_services.times import iso
 from tellwhy_services.worker.files import replace_json, strict
@@ -29,9 +29,6 @@ _LOCK_ROUNDS = 15
 _PROBLEMS = (OSError, ValueError, RuntimeError)
 
 Record = dict[str, Any]
-
-# Failures that last until a person acts.
-BLOCKING_KINDS = (Kind.QUOTA_EXHAUSTED, Kind.AUTH_INVALID)
 
 _TEXT_FIELDS = ("base_url", "key_fingerprint", "failing_since", "last_success_at", "blocked_by")
 _ERROR_FIELDS = ("at", "kind", "code", "message", "action", "url", "request_id")
@@ -195,12 +192,20 @@ def add_failure(record: Record, failure: Failure | str, now: float) -> None:
     error = dict.fromkeys(_ERROR_FIELDS) | {"at": iso(now), "message": str(failure)}
     if isinstance(failure, Failure):
         error |= {name: getattr(failure, name) for name in _ERROR_FIELDS if name != "at"}
-    streak, is_blocking = _streak_of(record), error["kind"] in BLOCKING_KINDS
-    streak += Streak.of(StreakFailure(now, lasting=is_blocking))
+    lasting = isinstance(failure, Failure) and _is_lasting(failure)
+    streak = _streak_of(record) + Streak.of(StreakFailure(now, lasting=lasting))
     # Kept apart from the last error, so that a passing outage does not hide a spent allowance.
-    record["blocked_by"] = error["kind"] if is_blocking else blocked_by(record)
+    record["blocked_by"] = error["kind"] if lasting else blocked_by(record)
     record["last_error"] = (record["last_error"] or {}) | error
     _set_streak(record, streak)
+
+
+def _is_lasting(failure: Failure) -> bool:
+    """By the verdict. For `upstream_unavailable`, only `x-should-retry` carries the gateway's."""
+    stated = Evidence("service", code=failure.code, cause=failure.cause, reason=failure.reason)
+    verdict = judge(stated)
+    is_retry_forbidden = bool(failure.code) and verdict.should_retry and not failure.should_retry
+    return verdict.lasting or is_retry_forbidden
 
 
 def add_success(record: Record, records: Sequence[Record], sent_at: float, now: float) -> None:
@@ -252,10 +257,8 @@ def forget_oldest(records: list[Record], keep: int) -> None:
 
 
 def blocked_by(record: Record) -> str | None:
-    if not record["consecutive_failures"]:
-        return None
-    kinds = (last_error(record)["kind"], record["blocked_by"])
-    return next((kind for kind in kinds if kind in BLOCKING_KINDS), None)
+    """The kind of its latest lasting failure, if no success has cleared that."""
+    return record["blocked_by"] if record["consecutive_failures"] else None
 
 
 def needs_warning(record: Record) -> bool:

@@ -57,6 +57,25 @@ def test_a_working_key_ends_a_refused_keys_warning_but_not_a_spent_ones(ledger, 
     assert not any(advice in warning.lower() for advice in ("restart", "base url"))
 
 
+@pytest.mark.parametrize(
+    ("failure", "warns"),
+    [
+        (Failure("allowance_exhausted"), True),
+        (Failure("subscription_inactive"), True),
+        (Failure("upstream_unavailable", should_retry=False), True),
+        (failure_from_response(401, "Invalid API key"), True),
+        (failure_from_response(429, "You exceeded your current quota"), True),
+        (Failure("upstream_unavailable"), False),
+        (Failure("rate_limited"), False),
+        (Failure("bad_request"), False),
+        (failure_from_response(500, "Oops", {"x-should-retry": "false"}), False),
+    ],
+)
+def test_one_failure_warns_only_if_it_cannot_pass_by_itself(ledger, cli, failure, warns):
+    ledger.record_failure(URL, KEY, failure)
+    assert (failure.message in with_warning(home=cli.folder)) == warns
+
+
 def test_only_a_success_that_began_after_a_failure_clears_it(cli):
     now = 1_800_000_000
     ledger = Ledger(cli.folder, print, lambda: now)
