@@ -12,8 +12,8 @@ from tellwhy_services.alerts.streaks import Streak, StreakFailure
 
 Subject = tuple[Literal["account", "connection"], str]
 
-# A work's id is its operation or route, this separator, and the key that it went with. A failure's
-# id may leave out the work, or the key or its end, and any success that fits the rest clears it.
+# A work's id is its operation or route, this separator, and the key that it used. A failure's id is
+# a pattern, cleared by any success that it matches: the key is a prefix, and no name matches all.
 _SEPARATOR = "\n"
 ANY_WORK = _SEPARATOR
 ON_OWN_KEY, ON_SHARED_KEY, _SIDE = (_SEPARATOR + key for key in ("own ", "shared ", "side"))
@@ -107,27 +107,27 @@ class Activity(Struct, omit_defaults=True):
     def last_success_at(self) -> float | None:
         return max((served.ended for served in self.successes_for(ANY_WORK)), default=None)
 
-    def add_success(self, work: str, news: Served) -> None:
+    def add_success(self, work: str, update: Served) -> None:
         if served := self.served.get(work):
-            began = tuple(sorted(served.began + news.began)[-_REVOCABLE - 1 :])
-            news = Served(began, max(served.ended, news.ended), served.count + news.count)
-        self.served[work] = news
+            began = tuple(sorted(served.began + update.began)[-_REVOCABLE - 1 :])
+            update = Served(began, max(served.ended, update.ended), served.count + update.count)
+        self.served[work] = update
 
-    def add_failures(self, work: str, news: Failing) -> None:
-        failing = self.failing.get(work) or self.failing.setdefault(work, Failing(side=news.side))
+    def add_failures(self, work: str, update: Failing) -> None:
+        failing = self.failing.get(work) or self.failing.setdefault(work, Failing(side=update.side))
         ended_at = max(failing.ended_at, self.mended_at)
-        if max(news.passing.until, news.lasting.until) > ended_at:
+        if max(update.passing.until, update.lasting.until) > ended_at:
             failing.clear_until(ended_at)
-        failing.passing += news.passing
-        failing.lasting += news.lasting
-        failing.imported += news.imported
-        failing.count += news.count
-        failing.side = failing.side and news.side
+        failing.passing += update.passing
+        failing.lasting += update.lasting
+        failing.imported += update.imported
+        failing.count += update.count
+        failing.side = failing.side and update.side
 
-    def merge(self, news: "Activity") -> None:
-        for work, served in news.served.items():
+    def merge(self, update: "Activity") -> None:
+        for work, served in update.served.items():
             self.add_success(work, served)
-        for work, failing in news.failing.items():
+        for work, failing in update.failing.items():
             self.add_failures(work, failing)
         if self.failing or len(self.served) > _MAX_WORKS:
             self._trim()

@@ -25,7 +25,7 @@ _MAX_PER_ACCOUNT = 0.55 * THRESHOLD
 # Failures add to the score through a token bucket, which a blip of 20 seconds drains halfway to
 # the threshold. It takes a minute or so of failures to get there.
 _BURST, _REFILL_PER_S = 0.4 * THRESHOLD, 0.1
-# Slow calls are known only by the minute, so they need two.
+# Slow calls have no slot for the token bucket, so this cap makes them take two minutes.
 _MAX_PER_MINUTE = 0.5 * THRESHOLD
 # With few calls the score falls slowly, so trouble also ends after this long without a hit:
 # `_QUIET_S` if calls have been served since, and `IDLE_S` if nobody has called.

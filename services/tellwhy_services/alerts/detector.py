@@ -25,7 +25,7 @@ HOLD_PER_WAIT = 5
 _MAX_NAMED = 8
 # Callers choose the names of models, so their number needs a bound.
 _MAX_MODELS = 1000
-# A model that is this near the threshold when another reaches it is in the same trouble.
+# When one model reaches the threshold, those with at least this score join its incident.
 _THRESHOLD_TO_JOIN = 0.7 * THRESHOLD
 # False alarms grow with the number of models, so beyond this many, each needs more evidence.
 _FEW_MODELS = 3
@@ -33,9 +33,9 @@ _FEW_MODELS = 3
 # quiet connection needs only the logarithm of its calls in this many days, and at least this much.
 _DAYS_PER_ALARM, _MIN_THRESHOLD = 3, 8
 _DAY_S = 86_400
-# A third or further model is announced only after this long with no news.
+# A third or further model is announced only this long after the last announcement.
 _WIDER_AGAIN_S = 1800
-# Much worse is twice the share that was announced, and this much more.
+# To be announced as worse, the share must double, and also grow by this much.
 _MUCH_WORSE = 0.3
 # The first minutes are partly healthy, so their share is too low to compare with.
 _SETTLES_IN_S = 300
@@ -43,7 +43,7 @@ _CALLS_TO_COMPARE = 20
 _RECENT_DECAY = 0.7
 # The cause has changed after this many failures in a row with another one.
 _FAILURES_FOR_NEW_CAUSE = 20
-# A hit extends the incident only at about the full score. Below it, it is one of the usual few.
+# A hit extends the incident only while the score is near its cap. Later ones are background errors.
 _ONGOING_ABOVE = 0.95 * RECOVERY
 
 Changes = list[tuple[Change, Incident]]

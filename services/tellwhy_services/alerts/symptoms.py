@@ -146,7 +146,7 @@ class Reading:
                 harm.hit += count
                 harm.latency_sum += bucket * count
                 harm.add_requests(NO_ACCOUNT if account == POOL else account, count, minute + 60)
-            # A negative count takes back a call of an earlier batch, whose evidence stays.
+            # A negative count retracts a corrected record's call. The score is unchanged.
             if count > 0:
                 self.served[account] += count
                 if not own_key:

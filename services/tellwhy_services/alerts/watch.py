@@ -51,7 +51,7 @@ _INTERVAL_S = 2
 # With thousands dark, checks come less often, so that they take about 1% of a core.
 _REST_PER_CPU_S = 100
 _MAX_REST_S = 30
-# How long a clock that has jumped must stay there before it is believed.
+# After the wall clock jumps, checks pause this long, in case it jumps back.
 _CLOCK_SETTLES_S = 30
 # Bounds the work on imported batches, so that a large import delays no alert.
 _IMPORT_STEPS_PER_CHECK = 5
@@ -126,21 +126,21 @@ def _judge_calls(
     if call_counts.read_judged_minute(db) == current:
         return [], False
     minutes = call_counts.take_batches(db, current, imported=False)
-    news: defaultdict[str, dict[int, dict[str, Counts]]] = defaultdict(dict)
+    unjudged: defaultdict[str, dict[int, dict[str, Counts]]] = defaultdict(dict)
     for minute, counts in minutes.items():
         for name, models in by_connection(counts).items():
-            news[name][minute] = models
+            unjudged[name][minute] = models
     incidents = read_open_for_update(db)
-    detectors = call_counts.read_detectors(db, {*news, *(one.connection for one in incidents)})
+    detectors = call_counts.read_detectors(db, {*unjudged, *(one.connection for one in incidents)})
     changes: Changes = []
     hold_s = HOLD_PER_WAIT * settings.alerts.recovered_after.total_seconds()
     for name, detector in sorted(detectors.items()):
         ongoing = [one for one in incidents if one.connection == name]
         detector.clamp_future_times(now)
-        for models in news[name].values():
+        for models in unjudged[name].values():
             for model, one in models.items():
                 detector.pool_healthy_accounts(model, one)
-        for minute, models in detector.merge_late_minutes(news[name]).items():
+        for minute, models in detector.merge_late_minutes(unjudged[name]).items():
             changes += detector.observe(minute, models, ongoing, now, hold_s)
         changes += detector.expire(ongoing, now)
     for counts in minutes.values():
@@ -191,8 +191,8 @@ def _announce_dark(
         one.clamp_future_times(now)
         of_errors = (i for i in incidents if i.connection == name and i.kind == "errors")
         incident = next(of_errors, None)
-        if news := announce_connection(one, incident, limits, now):
-            events.append(news[0].to_wire(request_id=news[1]))
+        if announced := announce_connection(one, incident, limits, now):
+            events.append(announced[0].to_wire(request_id=announced[1]))
             if incident:
                 incident.timeline.append(Milestone(now, "dark" if one.alert else "serving"))
                 _store_milestone(db, incident.id, incident.timeline[-1])
@@ -206,8 +206,8 @@ def _announce_dark(
         judged.append((one, calls, found))
     suspects = suspect_connections((found for *_, found in judged), now)
     for one, calls, found in judged:
-        if news := announce_account(one, calls, found, incidents, suspects, limits, now):
-            event, request_id = news
+        if announced := announce_account(one, calls, found, incidents, suspects, limits, now):
+            event, request_id = announced
             if isinstance(event, AccountDark):
                 event = replace(event, what_to_check=advice_for_request(db, request_id, settings))
             events.append(event.to_wire(account_id=one.subject[1], request_id=request_id))

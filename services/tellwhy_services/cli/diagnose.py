@@ -55,9 +55,11 @@ def command(
     if diagnosis is None:
         click.echo("null" if as_json else "This is a success.")
         return
-    own = _told(Evidence("provider", diagnosis, status, "own"), settings)
-    shared = _told(Evidence("provider", diagnosis, status, "shared"), settings)
-    forwarded = _told(Evidence("provider", diagnosis, status, "forwarded", router=True), settings)
+    own = _customer_answer(Evidence("provider", diagnosis, status, "own"), settings)
+    shared = _customer_answer(Evidence("provider", diagnosis, status, "shared"), settings)
+    forwarded = _customer_answer(
+        Evidence("provider", diagnosis, status, "forwarded", router=True), settings
+    )
     advice = what_to_check(diagnosis.reason)
     if as_json:
         customer = {"own_key": own, "shared_key": shared, "forwarded_key": forwarded}
@@ -127,6 +129,6 @@ def _response(words: tuple[str, ...], file: BinaryIO) -> tuple[int, bytes, dict[
     return status, body[end:], headers
 
 
-def _told(evidence: Evidence, settings: Settings) -> dict[str, object]:
+def _customer_answer(evidence: Evidence, settings: Settings) -> dict[str, object]:
     failure = failure_from_evidence(evidence, catalogue=settings.wording())
     return {"status": failure.status, "code": failure.code, "sentence": failure.sentence}

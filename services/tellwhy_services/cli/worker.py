@@ -144,7 +144,7 @@ def _start_telemetry() -> None:
 
 @contextmanager
 def _text_output() -> Iterator[Callable[[str], None]]:
-    """Gives a pipe the text exactly, and a terminal nothing to obey. It ends the last line."""
+    """Writes text unchanged to a pipe, and without control characters to a terminal."""
     line_is_open = False
 
     def write(text: str) -> None:

@@ -51,5 +51,5 @@ class AppriseSink(Sink):
 
 
 def _without_mentions(text: str) -> str:
-    """An account's id could be `@everyone`. Chat services find no mention past this space."""
+    """An account's id could be `@everyone`. A zero-width space stops the mention."""
     return text.replace("@", "@\N{ZERO WIDTH SPACE}")

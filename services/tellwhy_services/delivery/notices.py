@@ -93,7 +93,7 @@ def digest(notices: Sequence[Notice]) -> tuple[list[Notice], str | None]:
 
 
 class Pace:
-    """The pause doubles with each recent message, and what comes meanwhile shares the next one."""
+    """Exponential backoff between messages. Alerts that come in a pause are batched."""
 
     def __init__(self) -> None:
         self._sent_at: deque[float] = deque(maxlen=16)
@@ -166,7 +166,7 @@ def _words(name: str, facts: _Facts) -> tuple[str, *tuple[str | None, ...]]:
             return (
                 f"Account {facts['account']} is dark",
                 f"It has had {facts.count('failures', 'failed request')} since {facts.since()}, "
-                f"and is told {facts['code']}.",
+                f"with the code {facts['code']}.",
                 _cause(facts, reason and summarise(reason, None), facts.text("what_to_check")),
                 f"To see why: tellwhy {f'explain {request_id}' if request_id else 'dark'}",
             )

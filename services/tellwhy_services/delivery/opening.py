@@ -19,7 +19,7 @@ from tellwhy_services.keys import key_from_env, value_from_env
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.analytics import SinkSection, check_sink_url
 
-# Any long piece of a path or a query may be what admits the sender.
+# Any long segment of a URL's path or query may be its credential.
 _TOKEN = re.compile(r"(?=[^/]*[0-9A-Z])[^/]{16,}")
 
 

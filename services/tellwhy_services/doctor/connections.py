@@ -57,7 +57,7 @@ class _ProbeResponse(NamedTuple):
 
 
 class _Probes(NamedTuple):
-    """What one key got. `control` is from a route that no server has."""
+    """The responses to one key. `control` is from a route that no server has."""
 
     listing: _ProbeResponse
     control: _ProbeResponse
@@ -68,7 +68,7 @@ class _Probes(NamedTuple):
         response = self.by_protocol[protocol]
         if not response.diagnosis or response.diagnosis.reason is Reason.UNKNOWN_MODEL:
             return True
-        # A success that is no answer comes from a web site that serves its page at every path.
+        # A 2xx that equals the control's is a web site's catch-all page.
         is_page = 200 <= response.status < 300 and response.same_as(self.control)
         if is_page or response.status in _NO_SUCH_ROUTE:
             return False
@@ -78,7 +78,7 @@ class _Probes(NamedTuple):
         was_read = response.cause is Cause.REQUEST or response.status == 500
         return True if was_read and not response.same_as(self.control) else None
 
-    def of_routes_it_may_have(self, section: ConnectionSection) -> dict[str, _ProbeResponse]:
+    def of_possible_protocols(self, section: ConnectionSection) -> dict[str, _ProbeResponse]:
         names = (name for name in section.protocols if self.speaks(name) is not False)
         return {name: self.by_protocol[name] for name in names}
 
@@ -133,7 +133,7 @@ def _checks(
 
 
 def _check_shared_key(name: str, section: ConnectionSection, probes: _Probes) -> CheckResult:
-    listing, responses = probes.listing, probes.of_routes_it_may_have(section)
+    listing, responses = probes.listing, probes.of_possible_protocols(section)
     if refused := [protocol for protocol, one in responses.items() if one.refuses_key]:
         first = responses[refused[0]]
         advice = _advice_on_key(section, first)
@@ -187,7 +187,7 @@ def _check_protocols(name: str, section: ConnectionSection, probes: _Probes) -> 
 
 
 def _check_made_up_key(name: str, section: ConnectionSection, probes: _Probes) -> CheckResult:
-    responses = list(probes.of_routes_it_may_have(section).values()) or [probes.listing]
+    responses = list(probes.of_possible_protocols(section).values()) or [probes.listing]
     if not (others := [one for one in responses if one.cause is not Cause.CREDENTIAL]):
         return CheckResult(name, State.OK, "it refuses a made-up key")
     other = others[0]

@@ -86,7 +86,7 @@ class Api:
         self._store = store
         self._accounts = Accounts(store, settings)
 
-    def overview(self, given: parameters.Recent) -> Overview:
+    def overview(self, given: parameters.LastDay) -> Overview:
         """Open incidents, counts over time, dark accounts, connections and causes."""
         return overview(self._settings, self._store, seconds_in(given.since), time.time())
 
@@ -136,7 +136,7 @@ class Api:
         now = time.time()
         return incidents.acknowledge_incident(self._settings, self._store, id, given.note, now)
 
-    def models(self, given: parameters.Lately) -> dict[str, list[ModelCalls]]:
+    def models(self, given: parameters.LastHour) -> dict[str, list[ModelCalls]]:
         """Each connection's calls by model, beside what is usual for it."""
         now = time.time()
         return calls_by_model(self._store, now - seconds_in(given.since), now)

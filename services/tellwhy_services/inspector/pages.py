@@ -96,7 +96,7 @@ class _Pages:
         self._way_in = "forwarded" if forwards else "accounts" if settings.connections else "spans"
 
     def overview(self, request: Request) -> Response:
-        since = read_query(parameters.Recent, request.query_params).since
+        since = read_query(parameters.LastDay, request.query_params).since
         found = overview(self._settings, self._store, seconds_in(since), time.time())
         with self._store.read() as db:
             is_empty = not found.requests and oldest(db) is None
@@ -144,7 +144,9 @@ class _Pages:
             at_least = None if as_list else Certainty.CERTAIN
             found = explain(self._store, pasted, self._settings, at_least=at_least, offset=offset)
         except InputError as error:
-            return render(request, "matches", 400, it=None, error=error, pasted=_kept(pasted))
+            return render(
+                request, "matches", 400, it=None, error=error, pasted=_for_search_box(pasted)
+            )
         if isinstance(found, Story):
             address = address_of("/requests", found.request_id or found.trace_id or "")
             # What was not found may be a secret, so it stays out of the address.
@@ -173,7 +175,7 @@ class _Pages:
         pager = pager_by_offset("/search", kept, window, found.total)
         status = 200 if found.total or found.accounts else 404
         address = f"/search?{urlencode(kept)}" if found.total else None
-        shown = {"pager": pager, "pasted": _kept(pasted), "address": address}
+        shown = {"pager": pager, "pasted": _for_search_box(pasted), "address": address}
         return render(request, "matches", status, it=found, thinned=thinning(self._store), **shown)
 
     def failures(self, request: Request) -> Response:
@@ -213,7 +215,7 @@ class _Pages:
         )
 
     def connections(self, request: Request) -> Response:
-        since, now = read_query(parameters.Lately, request.query_params).since, time.time()
+        since, now = read_query(parameters.LastHour, request.query_params).since, time.time()
         return render(
             request,
             "connections",
@@ -279,12 +281,12 @@ def _story(request: Request, story: Story, address: str | None = None) -> Respon
 def _sign_in_page(
     request: Request, status: int, form: dict[str, str], wrong: bool = False
 ) -> Response:
-    pasted = _kept(form.get("q", ""))
+    pasted = _for_search_box(form.get("q", ""))
     then = _own_address(form)
     return render(request, "sign_in", status, then=then, address=then, pasted=pasted, wrong=wrong)
 
 
-def _kept(pasted: str) -> str:
+def _for_search_box(pasted: str) -> str:
     """The paste, scrubbed, to refill the search box."""
     return " ".join(scrub(pasted[: MAX_PASTE_LENGTH + 1]).split())
 

@@ -30,11 +30,11 @@ class Nothing(Struct):
     pass
 
 
-class Recent(Struct):
+class LastDay(Struct):
     since: TimeSpan = "24h"
 
 
-class Lately(Struct):
+class LastHour(Struct):
     since: TimeSpan = "1h"
 
 

@@ -1,7 +1,7 @@
 """The other attempts of the same call. To the gateway, each is a request of its own.
 
 A retry has the account, route, model and size of a request that could be retried, begins soon after
-it, and has the next number of the caller's SDK. A shared trace or caller's id then proves it. Where
+it, and has the next retry count from the SDK. A shared trace or caller's id then proves it. Where
 it could follow either of two requests, as when two calls retry side by side, it joins neither.
 """
 

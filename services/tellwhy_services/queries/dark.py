@@ -72,7 +72,7 @@ def _may_go_dark(spell: Spell, now: float, for_s: float) -> bool:
 
 
 def _severity(one: _Listed) -> tuple[bool, int, float, Subject]:
-    """What cannot pass by itself comes first, then more failures, then the longer."""
+    """Sorts lasting failures first, then by the number of failures, then oldest first."""
     streak = one.streak
     return streak.latest_lasting is None, -streak.failures, streak.since, one.activity.subject
 

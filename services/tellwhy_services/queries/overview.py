@@ -1,4 +1,4 @@
-"""How the service is doing. It reads counts by the minute, so it costs the same at any load."""
+"""How the service is doing. It reads per-minute counts, so it costs the same at any load."""
 
 from collections import Counter
 

@@ -163,7 +163,7 @@ def in_one_line(record: Record | RequestRecord) -> str:
 
 
 def _counted(db: Connection, wanted: Filter) -> int:
-    """What the overview counts for this filter, or 0 if its counts by the minute cannot say."""
+    """The overview's total for this filter, or 0 if per-minute counts cannot answer it."""
     since, until, counts = wanted.since, wanted.until, request_counts.c
     by_the_minute = since is not None and not since % 60 and not (until or 0) % 60
     if not by_the_minute or wanted.account or wanted.model or wanted.service:

@@ -122,7 +122,7 @@ class Run:
 
     def _failed(self, job: Job, failure: Failure) -> None:
         if _is_a_wrong_setting(job, failure):
-            # A file may mix routes and models, so only the jobs that are like this one are left.
+            # A file may mix routes and models, so only jobs with this route and model are skipped.
             if self._may_be_served(job):
                 log_failure(failure)
                 self._unserved.add((job.request.route, job.request.model))
@@ -132,8 +132,8 @@ class Run:
             self._results.add_failure(job.custom_id, failure)
         elif not self._stop.is_set():
             log_failure(failure)
-            # A job that an earlier run passed over may be one that always fails. Such jobs come
-            # first now, and must not keep the rest from being reached.
+            # Jobs that an earlier run left unfinished come first, and may always fail. They do not
+            # count toward the limit, or every resumed run would stop on them.
             if self._jobs.line_of[job.custom_id] > self._last_recorded_line:
                 self._failures_left -= 1
             if outlasts_retries(failure) or not self._failures_left:
@@ -146,7 +146,7 @@ class Run:
 
 
 def _is_a_wrong_setting(job: Job, failure: Failure) -> bool:
-    """Whether a refusal is about the base URL or the default model, which no job can help."""
+    """Whether a refusal is about the base URL or the default model, and not about the job."""
     if failure.kind is not Kind.UNRECOVERABLE:
         return False
     if failure.reason is Reason.UNKNOWN_MODEL or failure.parameter == "model":

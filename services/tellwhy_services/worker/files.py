@@ -28,7 +28,7 @@ def replace_json(path: Path, document: object, mode: int = 0o600) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
-    """What is written takes the file's place in one step, through a symbolic link too."""
+    """Writes a temporary file and renames it atomically. A symbolic link is followed."""
     target = path.resolve()
     descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     draft = Path(name)

@@ -68,7 +68,7 @@ class Ledger:
         # A busy, healthy worker writes once a second, not once a call.
         with suppress(*_PROBLEMS):
             records = self._load()["keys"]
-            if not is_success_news(_record_of(records, base_url, key), records, self.clock()):
+            if not success_needs_write(_record_of(records, base_url, key), records, self.clock()):
                 return
         self._update(
             lambda records: add_success(
@@ -243,7 +243,7 @@ def _set_streak(record: Record, streak: Streak) -> None:
         record["streak"] = msgspec.to_builtins(streak)
 
 
-def is_success_news(record: Record, records: Sequence[Record], now: float) -> bool:
+def success_needs_write(record: Record, records: Sequence[Record], now: float) -> bool:
     """Whether a success would change more than the last one's time, by under a second."""
     is_recent = 0 <= now - (read_time(record["last_success_at"]) or 0) < 1
     return bool(record["consecutive_failures"] or _replaced_by(record, records) or not is_recent)
