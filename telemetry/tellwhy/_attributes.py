@@ -1,5 +1,6 @@
 """Our span attributes, and how a failure and a call are written in them. The names never change."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tellwhy._errors.codes import Verdict
@@ -88,7 +89,9 @@ def _failure_attributes(failure: Failure) -> dict[str, Any]:
     return values
 
 
+@lru_cache(maxsize=256)
 def _verdict_attributes(verdict: Verdict) -> dict[str, Any]:
+    """The result is shared, so callers copy it."""
     words = {
         ERROR_CODE: verdict.code,
         ERROR_TYPE: verdict.code,

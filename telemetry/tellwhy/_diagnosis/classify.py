@@ -4,15 +4,16 @@ Wording is read from the innermost error outwards, and a complaint before the ad
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from tellwhy._diagnosis import codes, details, meanings, waits
 from tellwhy._diagnosis.concepts import Meaning, Mention, Mentions, read_concepts
 from tellwhy._diagnosis.error_body import ErrorBody, code_key, read_error_body
-from tellwhy._diagnosis.headers import Headers, lower_names
+from tellwhy._diagnosis.headers import Headers
 from tellwhy._diagnosis.relays import inner_error, is_relayed, unwrap
 from tellwhy._diagnosis.request import SentRequest
 from tellwhy._diagnosis.result import Basis, Diagnosis
@@ -62,13 +63,16 @@ class _Match(NamedTuple):
 
 
 def classify(
-    status: int, body: bytes, headers: Headers | None, rules: Sequence[Rule], request: bytes | None
+    status: int, body: bytes, headers: Headers, rules: Sequence[Rule], request: bytes | None
 ) -> Diagnosis:
-    """What a response means that is already known not to be a success."""
-    error, found = read_error_body(body), lower_names(headers)
-    if error_type := found.get("x-amzn-errortype"):
+    """What a response means that is already known not to be a success.
+
+    The headers have lower-case names.
+    """
+    error = read_error_body(body)
+    if error_type := headers.get("x-amzn-errortype"):
         error.codes.append(error_type.partition(":")[0][:80])
-    reading = Reading(status, error, found, SentRequest(request))
+    reading = Reading(status, error, headers, SentRequest(request))
     if 200 <= status < 300 and not _holds_an_error(error):
         return _unusable(reading, body, rules)
     return reading.diagnose(rules)
@@ -83,7 +87,6 @@ class Reading:
         self.status, self.error, self.headers, self.sent = status, error, headers, sent
         unwrapped = [unwrap(message) for message in error.text.split(" | ")]
         self.classes = [name for _, names in unwrapped for name in names]
-        self.quoted_codes = error.quoted_codes + self.classes
         self.text = " | ".join(message for message, _ in unwrapped)
         if error.is_page:
             self.text = self.text[:_MAX_PAGE_TEXT]
@@ -95,8 +98,6 @@ class Reading:
         outer = _NO_STATUS if status is None or 200 <= status < 300 else status
         self.stated_status = _status_within(outer, error.status, error.codes)
         self.inner_status = self._quoted_status()
-        # With no status, an error reads as it would with a 400, short of the last resort.
-        self.read_as = 400 if self.inner_status == _NO_STATUS else self.inner_status
 
     def diagnose(self, rules: Sequence[Rule]) -> Diagnosis:
         match, error, sent = self.decide(rules), self.error, self.sent
@@ -114,15 +115,15 @@ class Reading:
         repeated: list[str] = []
         about_the_account = self.stated_status in _ABOUT_THE_ACCOUNT
         for _ in range(_MAX_READINGS):
-            found = self._matches(own_rules, repeated)
-            match, text = next(found)
+            signs = self._signs(repeated)
+            match, text = self._own_match(own_rules, signs, repeated) or _built_in_match(signs)
             if match.span is None or match.reason.cause is Cause.REQUEST:
-                return self._weigh(match, found)
+                return match
             span = self.sent.repeated(text, match.span, about_the_account=about_the_account)
             if span is None:
-                return self._weigh(match, found)
+                return match
             repeated.append(text[slice(*span)].strip())
-        return self._by_status({})
+        return signs.by_status({})
 
     def diagnosis(self, match: _Match, detail: str) -> Diagnosis:
         reason = match.reason
@@ -144,49 +145,131 @@ class Reading:
         quoted, _, marker = inner_error("" if error.is_page else error.text)
         if stated == _NO_STATUS or stated >= 500:
             number = quoted or error.quoted_status or error.status
-            return _status_within(stated, number, error.codes + self.quoted_codes)
+            return _status_within(stated, number, error.codes + error.quoted_codes + self.classes)
         # Some relays answer 400 for whatever went wrong. A 404 from behind one is not its route.
         is_wrapped = stated == 400 and marker and quoted != 404 and not self.sent.holds(marker)
         return quoted if quoted and is_wrapped else stated
 
-    def _matches(
-        self, own_rules: Sequence[Rule], left_out: Sequence[str]
-    ) -> Iterator[tuple[_Match, str]]:
-        """Everything that applies, the most telling first, with the text that it was found in."""
-        # A model's name can be any words.
-        message = _without(self.text, [*filter(None, [self.sent.model]), *left_out])
-        inner_start = inner_error(message)[1]
-        quoted = [code for code in self.error.quoted_codes if code in message] + self.classes
-        stated = {*map(code_key, self.error.codes)}
-        if any("PerDay" in code for code in self.error.codes):
-            stated.add(code_key(codes.DAILY_QUOTA))
-        every = {*stated, *map(code_key, quoted)}
-        if self._asks_for_more_than_the_limit():
-            every.add(code_key(codes.OVER_THE_WHOLE_LIMIT))
-        # An operator writes a rule from the detail, which has the outer status and the wrapping.
-        as_detailed = _without(self.error.text, left_out) if own_rules else ""
-        statuses = {self.stated_status, self.inner_status, self.read_as}
-        for rules, wanted, texts in (
-            (own_rules, {self.status or 500, self.inner_status}, [as_detailed]),
-            (codes.DECISIVE, statuses, dict.fromkeys([message, message[inner_start:]])),
-        ):
-            for rule in rules:
-                for text in texts:
-                    for span in matches(rule, wanted, every, text):
-                        yield self._match_of_rule(rule, span, stated, text), text
-                        return
-        yield from self._meanings(message, inner_start)
+    def _signs(self, left_out: Sequence[str]) -> "_Signs":
+        wait = self._longest_wait()
+        return _Signs(
+            # A model's name can be any words.
+            _without(self.text, [*filter(None, [self.sent.model]), *left_out]),
+            tuple(self.error.codes),
+            tuple(self.error.quoted_codes),
+            tuple(self.classes),
+            self.stated_status,
+            self.inner_status,
+            self._implied_concepts(wait),
+            is_page=self.error.is_page,
+            is_over_the_whole_limit=self._asks_for_more_than_the_limit(),
+            wait_is_from_wording=wait not in (self.field_wait, self.header_wait),
+        )
 
-    def _meanings(self, message: str, inner_start: int) -> Iterator[tuple[_Match, str]]:
+    def _own_match(
+        self, rules: Sequence[Rule], signs: "_Signs", left_out: Sequence[str]
+    ) -> tuple[_Match, str] | None:
+        """An operator writes a rule from the detail, with its outer status and its wrapping."""
+        if not rules:
+            return None
+        statuses = {self.status or 500, self.inner_status}
+        return signs.first_rule(rules, statuses, [_without(self.error.text, left_out)])
+
+    def _longest_wait(self) -> float | None:
+        """Of those that say how long the limit lasts."""
+        waited = [] if self.body_wait is None else [self.body_wait]
+        # Servers put a Retry-After on a 402 or a 503 out of habit, and an hour is a usual default.
+        if self.header_wait is not None and self.inner_status == 429:
+            if self.header_wait != _LONG_WAIT_S and not _PLAIN_THROTTLE.fullmatch(self.text):
+                waited.append(self.header_wait)
+        return max(waited, default=None)
+
+    def _implied_concepts(self, wait: float | None) -> tuple[str, ...]:
+        """Concepts that come from the fields and the request, and not from words."""
+        model = self.sent.model
+        # one-api puts its upstream's status in `param`.
+        param = self.error.fields.get("param", "")
+        shown = {
+            "LONG_WAIT": wait is not None and wait >= _LONG_WAIT_S,
+            "SHORT_WAIT": wait is not None and wait <= _SHORT_WAIT_S,
+            "PARAM_FIELD": param not in ("", "None", "null", "model") and not param.isdecimal(),
+            "MODEL": bool(model) and model in self.text,
+        }
+        return tuple(concept for concept, is_shown in shown.items() if is_shown)
+
+    def _asks_for_more_than_the_limit(self) -> bool:
+        if "requested" not in self.text.lower():
+            return False
+        counts = details.token_counts(self.error)
+        return counts.get("tokens", 0) > counts.get("limit", 0) > 0 and "per" in self.text
+
+    def _wait(self, cause: Cause) -> float | None:
+        if self.header_wait is not None:
+            return self.header_wait
+        # "If you have just fixed this, try again in two minutes" is no reason to wait.
+        if self.body_wait is not None and cause is not Cause.CREDENTIAL:
+            return self.body_wait
+        return waits.wait_until_reset(self.headers) if cause is Cause.RATE else None
+
+
+class _Signs(NamedTuple):
+    """All that the built-in tables are matched against. It is hashable, to key their cache."""
+
+    message: str
+    codes: tuple[str, ...]
+    quoted_codes: tuple[str, ...]
+    classes: tuple[str, ...]
+    stated_status: int
+    inner_status: int
+    implied: tuple[str, ...]
+    is_page: bool
+    is_over_the_whole_limit: bool
+    wait_is_from_wording: bool
+
+    @property
+    def read_as(self) -> int:
+        """With no status, an error reads as it would with a 400, short of the last resort."""
+        return 400 if self.inner_status == _NO_STATUS else self.inner_status
+
+    def best_match(self) -> tuple[_Match, str]:
+        """With the text that it was found in."""
+        inner_start = inner_error(self.message)[1]
+        statuses = {self.stated_status, self.inner_status, self.read_as}
+        texts = dict.fromkeys([self.message, self.message[inner_start:]])
+        if decisive := self.first_rule(codes.DECISIVE, statuses, texts):
+            return decisive
+        found = self._meanings(inner_start)
+        match, text = next(found)
+        return self._weigh(match, found), text
+
+    def first_rule(
+        self, rules: Sequence[Rule], statuses: set[int], texts: Collection[str]
+    ) -> tuple[_Match, str] | None:
+        quoted = [code for code in self.quoted_codes if code in self.message]
+        stated = {*map(code_key, self.codes)}
+        if any("PerDay" in code for code in self.codes):
+            stated.add(code_key(codes.DAILY_QUOTA))
+        every = {*stated, *map(code_key, [*quoted, *self.classes])}
+        if self.is_over_the_whole_limit:
+            every.add(code_key(codes.OVER_THE_WHOLE_LIMIT))
+        for rule in rules:
+            for text in texts:
+                for span in matches(rule, statuses, every, text):
+                    return self._match_of_rule(rule, span, stated, text), text
+        return None
+
+    def _meanings(self, inner_start: int) -> Iterator[tuple[_Match, str]]:
+        """Every meaning that applies, the most telling first."""
+        message = self.message
         # A code that we have never seen is usually made of words that we have.
-        spelled = "".join(f"{code} | " for code in _telling(self.error.codes))
+        spelled = "".join(f"{code} | " for code in _telling(self.codes))
         text = " | ".join((message, *_telling(self.classes)))
         everything = read_concepts(spelled + text)
         advice = [range(*found.span()) for found in _ADVICE.finditer(spelled + message)]
         complaint = _without_advice(everything, advice, meanings.TELLING_ADVICE)
         advised = _without_advice(everything, advice, everything.keys() - meanings.UPSELL)
         inner = _from(complaint, len(spelled) + inner_start) if inner_start else complaint
-        implied = self._implied_concepts()
+        implied = dict.fromkeys(self.implied, _NOWHERE)
         for table, views in (
             (meanings.MEANINGS, [inner, complaint, advised]),
             (meanings.HINTS, [inner, complaint]),
@@ -203,12 +286,12 @@ class Reading:
                     for span in islice(meaning.spans(self.read_as, mentions), 1):
                         match = self._match_of_meaning(meaning, span, len(spelled))
                         yield match._replace(weak=table is meanings.HINTS or index == 2), text
-        yield self._by_status(inner or complaint), text
+        yield self.by_status(inner or complaint), text
 
     def _is_ruled_out(self, meaning: Meaning, *, in_wrapper: bool) -> bool:
         if meaning.reason.cause is Cause.REQUEST:
             # A web server or a firewall wrote a page, and it has not read the request.
-            return self.error.is_page
+            return self.is_page
         # "The upstream failed" is what a relay says of any error, and the inner status says which.
         is_refusal = self.inner_status != self.stated_status and self.inner_status < 500
         return in_wrapper and is_refusal and meaning.reason.cause is Cause.OUTAGE
@@ -218,7 +301,7 @@ class Reading:
         match, (start, end) = _Match(meaning.name, meaning.reason, meaning.scope, "field"), span
         if end > offset:
             return match._replace(basis="wording", span=(max(start - offset, 0), end - offset))
-        if end == 0 and self._longest_wait() not in (self.field_wait, self.header_wait):
+        if end == 0 and self.wait_is_from_wording:
             return match._replace(basis="wording")
         return match
 
@@ -229,7 +312,9 @@ class Reading:
             return _Match(rule.name, rule.reason, rule.scope, "wording" if span else "field", span)
         if not stated.isdisjoint(wanted := {code_key(str(code)) for code in rule.codes}):
             return _Match(rule.name, rule.reason, rule.scope, "field")
-        quoted = next((code for code in self.quoted_codes if code_key(code) in wanted), "")
+        quoted = next(
+            (code for code in self.quoted_codes + self.classes if code_key(code) in wanted), ""
+        )
         if quoted and (start := text.find(quoted)) >= 0:
             span = start, start + len(quoted)
         return _Match(rule.name, rule.reason, rule.scope, "wording", span)
@@ -248,38 +333,10 @@ class Reading:
         is_guess = has_rival or (match.weak and cause is not by_status.cause)
         return match._replace(basis="conflict") if is_guess else match
 
-    def _longest_wait(self) -> float | None:
-        """Of those that say how long the limit lasts."""
-        waited = [] if self.body_wait is None else [self.body_wait]
-        # Servers put a Retry-After on a 402 or a 503 out of habit, and an hour is a usual default.
-        if self.header_wait is not None and self.inner_status == 429:
-            if self.header_wait != _LONG_WAIT_S and not _PLAIN_THROTTLE.fullmatch(self.text):
-                waited.append(self.header_wait)
-        return max(waited, default=None)
-
-    def _implied_concepts(self) -> Mentions:
-        """Concepts that come from the fields and the request, and not from words."""
-        wait, model = self._longest_wait(), self.sent.model
-        # one-api puts its upstream's status in `param`.
-        param = self.error.fields.get("param", "")
-        shown = {
-            "LONG_WAIT": wait is not None and wait >= _LONG_WAIT_S,
-            "SHORT_WAIT": wait is not None and wait <= _SHORT_WAIT_S,
-            "PARAM_FIELD": param not in ("", "None", "null", "model") and not param.isdecimal(),
-            "MODEL": bool(model) and model in self.text,
-        }
-        return {concept: _NOWHERE for concept, is_shown in shown.items() if is_shown}
-
-    def _asks_for_more_than_the_limit(self) -> bool:
-        if "requested" not in self.text.lower():
-            return False
-        counts = details.token_counts(self.error)
-        return counts.get("tokens", 0) > counts.get("limit", 0) > 0 and "per" in self.text
-
     def _reason_of_status(self) -> Reason:
         return codes.BY_STATUS.get(self.inner_status, Reason.SERVER_ERROR)
 
-    def _by_status(self, complaint: Mentions) -> _Match:
+    def by_status(self, complaint: Mentions) -> _Match:
         reason, status = self._reason_of_status(), self.inner_status
         name = f"status-{status}" if status in codes.BY_STATUS else "unrecognised"
         names_the_request = not meanings.ABOUT_THE_REQUEST.isdisjoint(complaint)
@@ -287,17 +344,13 @@ class Reading:
             if complaint.keys() - meanings.SAYS_NOTHING:
                 return _Match("names-no-request", Reason.SERVER_ERROR, None, "conflict")
         elif name == "unrecognised" and 400 < status < 500 and names_the_request:
-            if any(_STATUS_OF_CODE.get(code_key(code)) == 400 for code in self.error.codes):
+            if any(_STATUS_OF_CODE.get(code_key(code)) == 400 for code in self.codes):
                 return _Match("names-the-request", Reason.BAD_REQUEST, None, "status")
         return _Match(name, reason, None, "status")
 
-    def _wait(self, cause: Cause) -> float | None:
-        if self.header_wait is not None:
-            return self.header_wait
-        # "If you have just fixed this, try again in two minutes" is no reason to wait.
-        if self.body_wait is not None and cause is not Cause.CREDENTIAL:
-            return self.body_wait
-        return waits.wait_until_reset(self.headers) if cause is Cause.RATE else None
+
+# During an incident, a provider sends the same message to every call.
+_built_in_match = lru_cache(maxsize=256)(_Signs.best_match)
 
 
 def _status_within(outer: int, number: int | None, names: Sequence[str]) -> int:

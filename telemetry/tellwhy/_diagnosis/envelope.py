@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tellwhy._diagnosis.headers import Headers, lower_names
+from tellwhy._diagnosis.headers import Headers
 from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._errors.codes import Cause, Code
 from tellwhy._errors.failure import Failure, unfold_message
@@ -38,7 +38,7 @@ def failure_from_reader(reader: ResponseReader) -> Failure | None:
     """The same, for a response that has been read."""
     if (diagnosis := reader.failure) is None:
         return None
-    retry = lower_names(reader.headers).get("x-should-retry", "").lower()
+    retry = reader.headers.get("x-should-retry", "").lower()
     common: dict[str, Any] = {
         "retry_after": diagnosis.retry_after,
         "should_retry": {"true": True, "false": False}.get(retry),

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -110,7 +111,7 @@ def _decode(body: bytes) -> object:
     if len(body) > _MAX_JSON_BYTES:
         return None
     try:
-        return _JSON.decode(body.decode("utf-8-sig", "replace"))
+        return _JSON.decode(body.removeprefix(BOM_UTF8).decode(errors="replace"))
     except (ValueError, RecursionError):
         return None
 

@@ -5,11 +5,11 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tellwhy._diagnosis.classify import Reading, classify
 from tellwhy._diagnosis.describe import class_names, describe_failure, transport_code
 from tellwhy._diagnosis.error_body import read_error_text
+from tellwhy._diagnosis.headers import lower_names, upstream_request_id
 from tellwhy._diagnosis.request import SentRequest
 from tellwhy._diagnosis.response import MAX_ERROR_BYTES
 from tellwhy._diagnosis.result import Diagnosis
@@ -66,8 +66,8 @@ def diagnose_text(
     return diagnosis
 
 
-def diagnose_exception(error: BaseException) -> tuple[Diagnosis, int | None, Any] | None:
-    """The diagnosis, status and headers. None unless one of those clients raised it for a call."""
+def diagnose_exception(error: BaseException) -> tuple[Diagnosis, int | None, str | None] | None:
+    """The diagnosis, status and request id, if one of those clients raised it for a call."""
     if _CLIENTS.isdisjoint(kind.__module__.partition(".")[0] for kind in type(error).__mro__):
         return None
     if not _NETWORK_ERRORS.isdisjoint(class_names(error)):
@@ -76,12 +76,13 @@ def diagnose_exception(error: BaseException) -> tuple[Diagnosis, int | None, Any
     if response is None and document is None:
         return None
     # An error inside a stream has the stream's status or none, and only the parsed event.
-    status, headers = getattr(response, "status_code", 200), getattr(response, "headers", None)
+    status = getattr(response, "status_code", 200)
+    headers = lower_names(getattr(response, "headers", None))
     if not (body := _content(error, "response")) or 200 <= status < 300:
         is_whole = isinstance(document, dict) and "error" in document
         body = json.dumps(document if is_whole else {"error": document}, default=str).encode()
-    request = _content(error, "request")
-    return classify(status, body[:MAX_ERROR_BYTES], headers, (), request), status, headers
+    diagnosis = classify(status, body[:MAX_ERROR_BYTES], headers, (), _content(error, "request"))
+    return diagnosis, status, upstream_request_id(headers)
 
 
 def _content(error: BaseException, name: str) -> bytes | None:

@@ -33,17 +33,18 @@ def lower_names(headers: Headers | None) -> dict[str, str]:
     """Text headers by their lower-case names. Of repeated ones, the first counts."""
     found: dict[str, str] = {}
     for name, value in (headers or {}).items():
-        if value is not None:
+        if isinstance(name, str) and isinstance(value, str):
+            found.setdefault(name.lower(), value.strip())
+        elif value is not None:
             found.setdefault(_text(name).lower(), _text(value).strip())
     return found
 
 
-def upstream_request_id(headers: Headers | None) -> str | None:
+def upstream_request_id(lowered: Headers) -> str | None:
     """The provider's own id for a request, to quote to its support. It need not be unique."""
-    found = lower_names(headers)
-    for name in filter(found.__contains__, _REQUEST_ID_HEADERS):
+    for name in filter(lowered.__contains__, _REQUEST_ID_HEADERS):
         # Client libraries join a repeated header with commas.
-        value = found[name].partition(",")[0].strip()
+        value = lowered[name].partition(",")[0].strip()
         if _REQUEST_ID.fullmatch(value) and not _PLACEHOLDER.fullmatch(value):
             return value
     return None

@@ -71,7 +71,7 @@ class ResponseReader:
         request: bytes | None = None,
     ) -> None:
         self.status = status
-        self.headers = headers
+        self.headers = lower_names(headers)
         self.protocol = route.protocol if route else None
         # The content type is often wrong, so this is None until the first bytes tell.
         self.is_stream: bool | None = None
@@ -191,7 +191,7 @@ class ResponseReader:
         return bool(self.is_stream)
 
     def _content_type(self) -> str:
-        return lower_names(self.headers).get("content-type", "").lower()
+        return self.headers.get("content-type", "").lower()
 
     def _read_body(self, body: bytes) -> None:
         if not self._is_ok:

@@ -33,17 +33,15 @@ _RESET_HEADER = re.compile(r"rate-?limit.*reset")
 
 
 def wait_in_headers(headers: Mapping[str, str]) -> float | None:
-    if (milliseconds := _seconds(headers.get("retry-after-ms"), 0)) is not None:
+    if (milliseconds := _seconds(headers.get("retry-after-ms"), headers)) is not None:
         return milliseconds / 1000
-    return _seconds(headers.get("retry-after"), _now(headers))
+    return _seconds(headers.get("retry-after"), headers)
 
 
 def wait_in_fields(error: ErrorBody, headers: Mapping[str, str]) -> float | None:
-    if (milliseconds := _seconds(error.fields.get("retryafterms"), 0)) is not None:
+    if (milliseconds := _seconds(error.fields.get("retryafterms"), headers)) is not None:
         return milliseconds / 1000
-    given = (
-        _seconds(error.fields[name], _now(headers)) for name in _FIELDS if name in error.fields
-    )
+    given = (_seconds(error.fields[name], headers) for name in _FIELDS if name in error.fields)
     return next((wait for wait in given if wait is not None), None)
 
 
@@ -55,7 +53,7 @@ def wait_in_message(message: str) -> float | None:
 def wait_until_reset(headers: Mapping[str, str]) -> float | None:
     """Providers send a reset time for every limit. Only those that are used up count."""
     waits = [
-        _seconds(value, _now(headers))
+        _seconds(value, headers)
         for name, value in headers.items()
         if _RESET_HEADER.search(name[:80])
         if headers.get(name.replace("reset", "remaining"), "0") == "0"
@@ -63,17 +61,19 @@ def wait_until_reset(headers: Mapping[str, str]) -> float | None:
     return max((wait for wait in waits if wait is not None), default=None)
 
 
-def _seconds(value: str | None, now: float) -> float | None:
+def _seconds(value: str | None, headers: Mapping[str, str]) -> float | None:
     """Reads seconds, a span such as `6m0s`, a date, or Unix time in seconds or milliseconds."""
     if not value or len(value) > 60:
         return None
     if re.fullmatch(_NUMBER, value, re.ASCII):
         number = float(value)
-        return number if number < 1e9 else max(number / (1000 if number > 1e12 else 1) - now, 0)
+        if number < 1e9:
+            return number
+        return max(number / (1000 if number > 1e12 else 1) - _now(headers), 0)
     if re.fullmatch(_SPAN, value, re.ASCII):
         return _span(value)
     moment = _moment(value)
-    return None if moment is None else max(moment - now, 0)
+    return None if moment is None else max(moment - _now(headers), 0)
 
 
 def _span(text: str) -> float:

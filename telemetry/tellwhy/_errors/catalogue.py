@@ -239,6 +239,9 @@ class Catalogue:
 
 
 def _fill(template: str, facts: Mapping[str, object]) -> str:
+    if "{" not in template:
+        return one_line(template)
+
     def replace(match: re.Match[str]) -> str:
         part = match[1] or match[0]
         if any(facts.get(name) is None for name in _FACT.findall(part)):

@@ -10,7 +10,6 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from tellwhy import _attributes as attributes
 from tellwhy._diagnosis.exceptions import diagnose_exception
-from tellwhy._diagnosis.headers import upstream_request_id
 from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._record import Call
@@ -126,9 +125,8 @@ class ModelCall:
 
     def _record(self, work: Work, error: BaseException | None, *, is_whole: bool) -> None:
         reader, endpoint, now = self._reader, self._endpoint, time.monotonic()
-        diagnosis, status, headers = self._diagnose(error, is_whole=is_whole)
+        diagnosis, status, theirs = self._diagnose(error, is_whole=is_whole)
         completion = reader.completion if reader else None
-        theirs = upstream_request_id(headers)
         call = Call(
             self._time,
             now - self._started_at,
@@ -147,7 +145,7 @@ class ModelCall:
             # A provider may quote the key that it refuses, and the app may log that.
             sent = {name.lower(): value for name, value in self._request.headers.raw}
             work.secrets = tuple({*work.secrets, *keys_in(sent)})
-            failure = provider_failure(diagnosis, status, headers)
+            failure = provider_failure(diagnosis, status, theirs)
             is_stream = reader and reader.is_stream and not self.has_error_status
             call = replace(
                 call,
@@ -174,7 +172,7 @@ class ModelCall:
 
     def _diagnose(
         self, error: BaseException | None, *, is_whole: bool
-    ) -> tuple[Diagnosis | None, int | None, Any]:
+    ) -> tuple[Diagnosis | None, int | None, str | None]:
         reader, found = self._reader, error and diagnose_exception(error)
         if not reader:
             return found or (None, None, None)
@@ -182,7 +180,7 @@ class ModelCall:
         if (is_whole or self.has_error_status) and not self._is_opaque:
             reader.close()
         is_cut = found and not (reader.completion.ended or reader.failure)
-        return found[0] if found and is_cut else reader.failure, reader.status, reader.headers
+        return found[0] if found and is_cut else reader.failure, reader.status, reader.request_id
 
     def _id_of_answer(self) -> str:
         """Outside any work, a call belongs to the request that it caused, as at our gateway."""

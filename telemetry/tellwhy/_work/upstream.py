@@ -5,7 +5,7 @@ from typing import overload
 
 from tellwhy._diagnosis.describe import transport_code
 from tellwhy._diagnosis.exceptions import diagnose_exception, diagnose_transport
-from tellwhy._diagnosis.headers import Headers, upstream_request_id
+from tellwhy._diagnosis.headers import Headers
 from tellwhy._diagnosis.response import ResponseReader
 from tellwhy._diagnosis.result import Diagnosis
 from tellwhy._errors.failure import Failure
@@ -26,7 +26,7 @@ def failure_from_upstream(
     """
     reader = ResponseReader(status, headers, request=request).read(body)
     if reader.failure:
-        return provider_failure(reader.failure, status, headers)
+        return provider_failure(reader.failure, status, reader.request_id)
     return None
 
 
@@ -36,10 +36,9 @@ def failure_from_exception(error: BaseException) -> Failure | None:
     return provider_failure(*found) if found and not is_of_other_service(error) else None
 
 
-def provider_failure(diagnosis: Diagnosis, status: int | None, headers: Headers | None) -> Failure:
+def provider_failure(diagnosis: Diagnosis, status: int | None, request_id: str | None) -> Failure:
     work = current_work.get() or Work("")
-    theirs = upstream_request_id(headers)
-    work.upstream_request_id = theirs and scrub(theirs)
+    work.upstream_request_id = request_id and scrub(request_id)
     evidence = Evidence("provider", diagnosis, status, "own" if work.own_key else "shared")
     return failure_from_evidence(evidence, work.plan)
 
