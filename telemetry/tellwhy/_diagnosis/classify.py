@@ -30,6 +30,7 @@ _MAX_BARE_ERROR = 200
 # An error is read again each time that a caller's own words are taken out of it.
 _MAX_READINGS = 5
 _MAX_RIVALS = 8
+_MAX_CACHED_MESSAGES = 256
 # After its title and heading, a page goes on to menus and advice.
 _MAX_PAGE_TEXT = 200
 # Stands for an error that has no status of its own, as in a stream.
@@ -85,15 +86,9 @@ class Reading:
         self, status: int | None, error: ErrorBody, headers: Mapping[str, str], sent: SentRequest
     ) -> None:
         self.status, self.error, self.headers, self.sent = status, error, headers, sent
-        unwrapped = [unwrap(message) for message in error.text.split(" | ")]
-        self.classes = [name for _, names in unwrapped for name in names]
-        self.text = " | ".join(message for message, _ in unwrapped)
-        if error.is_page:
-            self.text = self.text[:_MAX_PAGE_TEXT]
+        self.text, self.classes, said_wait = _read_message(error.text, error.is_page)
         self.field_wait = waits.wait_in_fields(error, headers)
-        self.body_wait = self.field_wait
-        if self.body_wait is None:
-            self.body_wait = waits.wait_in_message(self.text)
+        self.body_wait = said_wait if self.field_wait is None else self.field_wait
         self.header_wait = waits.wait_in_headers(headers)
         outer = _NO_STATUS if status is None or 200 <= status < 300 else status
         self.stated_status = _status_within(outer, error.status, error.codes)
@@ -142,12 +137,16 @@ class Reading:
     def _quoted_status(self) -> int:
         """A relay's own status says less than one that it quotes from behind it."""
         stated, error = self.stated_status, self.error
+        if stated not in (_NO_STATUS, 400) and stated < 500:
+            return stated
         quoted, _, marker = inner_error("" if error.is_page else error.text)
-        if stated == _NO_STATUS or stated >= 500:
+        if stated != 400:
             number = quoted or error.quoted_status or error.status
-            return _status_within(stated, number, error.codes + error.quoted_codes + self.classes)
+            return _status_within(
+                stated, number, [*error.codes, *error.quoted_codes, *self.classes]
+            )
         # Some relays answer 400 for whatever went wrong. A 404 from behind one is not its route.
-        is_wrapped = stated == 400 and marker and quoted != 404 and not self.sent.holds(marker)
+        is_wrapped = marker and quoted != 404 and not self.sent.holds(marker)
         return quoted if quoted and is_wrapped else stated
 
     def _signs(self, left_out: Sequence[str]) -> "_Signs":
@@ -157,7 +156,7 @@ class Reading:
             _without(self.text, [*filter(None, [self.sent.model]), *left_out]),
             tuple(self.error.codes),
             tuple(self.error.quoted_codes),
-            tuple(self.classes),
+            self.classes,
             self.stated_status,
             self.inner_status,
             self._implied_concepts(wait),
@@ -176,7 +175,7 @@ class Reading:
         return signs.first_rule(rules, statuses, [_without(self.error.text, left_out)])
 
     def _longest_wait(self) -> float | None:
-        """Of those that say how long the limit lasts."""
+        """The longest of the waits that show how long the limit lasts."""
         waited = [] if self.body_wait is None else [self.body_wait]
         # Servers put a Retry-After on a 402 or a 503 out of habit, and an hour is a usual default.
         if self.header_wait is not None and self.inner_status == 429:
@@ -324,7 +323,7 @@ class _Signs(NamedTuple):
         if match.basis != "wording":
             return match
         cause, by_status = match.reason.cause, self._reason_of_status()
-        # Words that only repeat the status, such as "rate limit" in a 429, are no second sign.
+        # Words that only repeat the status, such as "rate limit" in a 429, do not conflict.
         has_rival = any(
             rival.reason.cause is not cause and (rival.reason is not by_status or not rival.span)
             for rival, _ in islice(later, _MAX_RIVALS)
@@ -350,7 +349,16 @@ class _Signs(NamedTuple):
 
 
 # During an incident, a provider sends the same message to every call.
-_built_in_match = lru_cache(maxsize=256)(_Signs.best_match)
+_built_in_match = lru_cache(_MAX_CACHED_MESSAGES)(_Signs.best_match)
+
+
+@lru_cache(_MAX_CACHED_MESSAGES)
+def _read_message(text: str, is_page: bool) -> tuple[str, tuple[str, ...], float | None]:
+    """The text without its relays' wrapping, the exception classes in that, and its wait."""
+    unwrapped = [unwrap(message) for message in text.split(" | ")]
+    text = " | ".join(message for message, _ in unwrapped)[: _MAX_PAGE_TEXT if is_page else None]
+    classes = tuple(name for _, names in unwrapped for name in names)
+    return text, classes, waits.wait_in_message(text)
 
 
 def _status_within(outer: int, number: int | None, names: Sequence[str]) -> int:

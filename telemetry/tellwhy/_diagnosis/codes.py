@@ -44,9 +44,9 @@ DECISIVE = (
             *("thread_fingerprint_mismatch", "thread_unsupported_request"),
         ],
     ),
-    # Google lists every quota that is spent, and the longest one counts.
+    # Google lists every quota that is spent. A daily one outlasts those of a minute.
     Rule("daily-quota-id", Reason.DAILY_CAP, codes=[DAILY_QUOTA]),
-    # Less would be served, so this must not shut the connection for smaller requests.
+    # The balance still covers a smaller request, so this must not start a cooldown.
     Rule(
         "cannot-afford",
         Reason.KEY_CAP,
@@ -59,8 +59,8 @@ DECISIVE = (
         says=["more credits, or fewer|can only afford|^prompt tokens limit exceeded", "预扣费"],
         scope=Scope.REQUEST,
     ),
-    # LiteLLM names whose budget it is, unless it is the proxy's own. Versions that answer 400
-    # named nobody at all, so there it is most often a key's. The verdict settles both doubts.
+    # LiteLLM names a budget's owner, unless the budget is the proxy's own. Old versions, which
+    # answer 400, never name one. The scope is then unknown, and `judge` goes by other keys' calls.
     Rule(
         "shared-budget",
         Reason.SHARED_BUDGET,

@@ -131,7 +131,7 @@ def unfamiliar_words(text: str, names: Collection[str]) -> Iterator[tuple[int, i
 @cache
 def _familiar() -> tuple[re.Pattern[str], frozenset[str]]:
     listed = " ".join([*vocabulary.CONCEPTS.values(), vocabulary.STOP_WORDS, vocabulary.FILLERS])
-    # One ideograph of a term could as well be part of someone's name.
+    # Ideographs match only as whole terms, because a single one could be part of a name.
     terms = sorted(set(re.findall(f"[{_IDEOGRAPHS}]+", listed)), key=len, reverse=True)
     word = rf"[{_IDEOGRAPHS}]|[^\W_{_IDEOGRAPHS}]++(?:['\u2019][a-z]{{1,2}}\b)?"
     spelled = frozenset(map(_spelling, re.findall(rf"[^\W{_IDEOGRAPHS}]+", listed)))
@@ -165,7 +165,7 @@ def _parse(patterns: str) -> list[_Pattern]:
 
 
 def _find(patterns: list[_Pattern], mentions: Mentions) -> Iterator[tuple[int, int]]:
-    """Each later part of a pattern is measured from the stretch that those before it cover."""
+    """The distance of each part of a pattern is measured from the span of the earlier parts."""
     for pattern in patterns:
         for _, concepts in pattern:
             if concepts.isdisjoint(mentions):

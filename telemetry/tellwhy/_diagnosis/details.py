@@ -113,7 +113,7 @@ def detail(error: ErrorBody, sent: SentRequest, status: int | None) -> str:
     words = _without_prompt(scrub_emails(text)[: MAX_DETAIL + 200], error, sent)
     telling = (code for code in error.codes if code not in ("error", str(status)))
     names = [code for code in dict.fromkeys(telling) if code not in words and "://" not in code]
-    # The most telling come last, as a `code` follows its `type`.
+    # Generic types such as `api_error` sort last, so the cut to three drops them first.
     listed = sorted(names, key=lambda code: code.endswith("error"))[:3]
     listed = [MARK if sent.is_echo(code) else code for code in listed]
     tail = f" [{scrub_emails(scrub(', '.join(listed)))[:150]}]" if listed else ""
@@ -185,7 +185,7 @@ def safe_facts(reason: Reason, error: ErrorBody, sent: SentRequest) -> dict[str,
 
 
 def _unless_sent(sent: SentRequest, found: re.Match[str]) -> str:
-    """A name that the caller wrote, such as their model's, is no secret from them."""
+    """Mask a name, unless the caller's own request holds it, as it does their model's."""
     name = (found[2] or found[3]).strip("`'\"(<[)>]")
     return found[0] if sent.has_name(name) else f"{found[1] or ''}{MARK}"
 
@@ -196,7 +196,8 @@ def _unless_familiar(sent: SentRequest, found: re.Match[str]) -> str:
 
 
 def _without_prompt(text: str, error: ErrorBody, sent: SentRequest) -> str:
-    text = _PRINTED_COMPLETION.sub(rf"\1{MARK}", _PRINTED_PROMPT.sub(rf"\1{MARK}", text))
+    for printed in (_PRINTED_PROMPT, _PRINTED_COMPLETION):
+        text = printed.sub(lambda found: found[1] + MARK, text)
     counts = token_counts(error).values() if sent.is_cut else ()
     numbers = [spelled for count in counts for spelled in (f"{count}", f"{count:,}")]
     return sent.without_prompt(text, _USUAL_PARAMETERS.union(error.codes, numbers))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 Headers = Mapping[str, str]
 
-# The most telling first: a CDN's id is the last resort.
+# In order of preference: a CDN's id is the last resort.
 _REQUEST_ID_HEADERS = (
     "x-generation-id",
     "x-request-id",

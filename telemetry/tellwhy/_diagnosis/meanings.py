@@ -47,14 +47,14 @@ MEANINGS = (
         statuses=_but(400, 422, 429),
         unless="PARAMETER|FEATURE|ADDRESS|KEY",
     ),
-    # Paying may be offered as a way round it, but the place is the complaint.
+    # A blocked region, even if the message offers a paid plan as the way round it.
     Meaning(
         "region",
         Reason.REGION_BLOCKED,
         "REGION UNSUPPORTED|UNAVAILABLE|BLOCKED|NOT_ALLOWED|DENIED|LACKS, REGION+FAILED",
         unless="PARAMETER, MODEL NOT_FOUND, PASSING",
     ),
-    # A limit on size is the request's matter, whatever plan sets it and whichever status it has.
+    # A size limit is the request's fault, even if a plan sets it or it comes as a 401 or a 403.
     Meaning(
         "size-limit",
         Reason.CONTEXT_TOO_LONG,
@@ -159,7 +159,7 @@ MEANINGS = (
         unless="CONTEXT, KEY EXPIRED, TOO_LARGE, PLAN~THROTTLED&PASSING, SHORT_WAIT&PASSING,"
         "PLAN INVALID&PARAMETER|FEATURE",
     ),
-    # A throttle does not switch anything off, or name a time of day.
+    # A message that says something is disabled, or gives a time of day, is no throttle.
     Meaning(
         "stopped-at-a-limit",
         Reason.QUOTA_SPENT,
@@ -232,7 +232,7 @@ MEANINGS = (
         statuses=_NOT_ABOUT_THE_ACCOUNT,
         unless="PARAMETER|PATH",
     ),
-    # Who may call.
+    # Authentication and permissions.
     Meaning("unverified", Reason.FORBIDDEN, "UNVERIFIED", Scope.REQUEST, unless="KEY, PARAMETER"),
     Meaning("not-set-up", Reason.FORBIDDEN, "NOT_SET_UP|DATA_POLICY", Scope.MODEL, unless="PATH"),
     Meaning(
@@ -274,7 +274,7 @@ MEANINGS = (
         statuses=_UNEXPLAINED,
         unless="PARAMETER|PATH|FEATURE",
     ),
-    # What is asked for.
+    # Unknown models and routes.
     Meaning(
         "stored-object", Reason.BAD_REQUEST, "STORED NOT_FOUND|EXPIRED", statuses=[*_REJECTED, 404]
     ),
@@ -293,7 +293,7 @@ MEANINGS = (
         statuses=[400, 404, 410, 422],
         unless="PASSING, PARAMETER|FEATURE UNAVAILABLE",
     ),
-    # What is broken.
+    # Outages.
     Meaning("stream-cut", Reason.BROKEN_STREAM, "STREAM CUT", unless="TIMED_OUT, PARAMETER"),
     Meaning("timed-out", Reason.TIMEOUT, "TIMED_OUT", statuses=_but(400, 401, 402, 422, 429)),
     Meaning(
@@ -398,7 +398,7 @@ HINTS = (
         statuses=_UNEXPLAINED,
         unless="END_USER, PLAN INVALID",
     ),
-    # A server that finds fault with a part of the request has read it.
+    # A complaint about a medium or a feature shows that the server parsed the request.
     Meaning(
         "about-the-request",
         Reason.INVALID_PARAMETER,
@@ -415,7 +415,7 @@ def _concepts(names: str) -> set[str]:
 # Advice to wait, or to shorten the prompt, says what the error is. An offer of a plan never does.
 TELLING_ADVICE = _concepts("PASSING RETRY CONTEXT")
 UPSELL = _concepts("PAID PLAN")
-# A 400 is not blamed on the request if it says something, and none of it is among these.
+# A 400 counts as a server error if it names other concepts, and none of these.
 ABOUT_THE_REQUEST = _concepts(
     "INPUT CONTENT PAYLOAD TOKENS JSON MODEL ROUTE FEATURE NAME PATH STORED SIZE INVALID MUST"
     " MISSING REQUIRED NOT_FOUND UNPARSED TOO_LONG TOO_LARGE TOO_MANY HARMFUL PARAMETER"

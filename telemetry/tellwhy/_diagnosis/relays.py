@@ -26,7 +26,9 @@ _NAMED_STATUS = re.compile(
 # As in "failed: [404]" and "failed: 400 Bad Request".
 _BARE_STATUS = re.compile(rf"(?:[\[(]|^|: ){_STATUS}")
 _RELAY_WORDS = re.compile(r"upstream|provider|error code|上游", re.IGNORECASE)
-_NO_NEWS = re.compile(r"(?:provider returned error|bad response status code \d+)\W*", re.IGNORECASE)
+_EMPTY_WRAPPER = re.compile(
+    r"(?:provider returned error|bad response status code \d+)\W*", re.IGNORECASE
+)
 
 # LiteLLM's own masking, and our scrubbing of a span, can take the place of "api_key: <hash>".
 _LITELLM_OWN = re.compile(
@@ -88,7 +90,7 @@ def inner_error(text: str) -> tuple[int | None, int, str]:
 
 def providers_message(error: ErrorBody) -> str:
     """What the innermost server said, out of any JSON that a relay has quoted it in."""
-    message = next((it for it in error.messages if not _NO_NEWS.fullmatch(it)), "")
+    message = next((it for it in error.messages if not _EMPTY_WRAPPER.fullmatch(it)), "")
     if openings := list(_INNER_MESSAGE.finditer(message)):
         quote, message = openings[-1][1], message[openings[-1].end() :]
         message = re.split(rf"""{quote} ?(?:\}}|, ?["']\w+["']:|$)""", message, maxsplit=1)[0]

@@ -16,7 +16,7 @@ from tellwhy._scrubbing import MARK
 # About a million tokens. Of a request that no model could take, only each end is searched.
 _MAX_SEARCHED_BYTES = 4 << 20
 _END_BYTES = 512 << 10
-# Over all the searches for one error. Past this, whatever is asked for counts as the caller's.
+# The budget for all searches of one error. Once it is spent, every search counts as a hit.
 _MAX_SCANNED_BYTES = 192 << 20
 _BLOCK_BYTES = 16 << 10
 _BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{128}")

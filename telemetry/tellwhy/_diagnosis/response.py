@@ -31,6 +31,7 @@ _MAX_HELD_BYTES = 64 << 10
 _DONE = b"[DONE]"
 _PADDING = b" \t\r\n\xef\xbb\xbf"
 _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
+_DOCUMENT_STARTS = (b"{", b"[", b'"', b"<")
 _BARE_ERROR = re.compile(rb"\s*+(?:error: ?|(?=[{\[<]))")
 _LISTED_ERROR = re.compile(rb'\[\s*+\{\s*+"error"')
 _OTHER = PROTOCOLS["other"]
@@ -183,11 +184,12 @@ class ResponseReader:
             # Some servers send blank lines for as long as the model thinks.
             begun = bytes(self._unread[self._padding :].lstrip(_PADDING)[:8])
             self._padding = self._padding if begun else len(self._unread)
-        if begun.startswith(_FIELDS):
+        if begun.startswith(_DOCUMENT_STARTS):
+            self.is_stream = False
+        elif begun.startswith(_FIELDS):
             self.is_stream = True
-        elif not any(field.startswith(begun) for field in _FIELDS):
-            is_document = begun[:1] in b'{["<'
-            self.is_stream = not is_document and "event-stream" in self._content_type()
+        elif begun and not any(field.startswith(begun) for field in _FIELDS):
+            self.is_stream = "event-stream" in self._content_type()
         return bool(self.is_stream)
 
     def _content_type(self) -> str:

@@ -7,7 +7,7 @@ uses up its words, so "rate limit" is not also a `LIMIT`.
 
 STOP_WORDS = """a an the is are was were be been being has have had do does did to this that it any
     currently already yet now still either may might seem seems appear appears"""
-# These say nothing of an error, and nothing of a prompt. They keep a masked line readable.
+# Common words that are left unmasked in an error's text, so that it stays readable.
 FILLERS = """you we and or but if for from with as by however than then there here which when all
     one can will get got given requested resulted contain current about up total count allowed
     supported completion check detail contact visit see more again"""

@@ -1,4 +1,4 @@
-"""The part of the current work that wording and scrubbing need. `_work` adds the rest."""
+"""The part of the current work that the layers below `_work` need."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +13,11 @@ class WorkContext:
     # The keys that the caller presented. They are scrubbed within this work only, so that a
     # caller cannot blank out a word in everyone's telemetry by sending it as a key.
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    account_id: str | None = None
+    # False for a request that is only counted, such as one of a flood of bad keys.
+    stored: bool = True
+    # An exception that a framework has turned into its own 500. The door reports it.
+    unhandled: Exception | None = None
 
 
 work_context: ContextVar[WorkContext | None] = ContextVar("tellwhy.work", default=None)

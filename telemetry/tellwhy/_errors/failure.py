@@ -18,7 +18,7 @@ def render_sentence(
 ) -> str:
     """`{message} — {action} {url} (req {request_id})`, missing parts left out."""
     parts = (message, action and f"— {action}", url, request_id and f"(req {request_id})")
-    return " ".join(part for part in parts if part)
+    return " ".join(filter(None, parts))
 
 
 def unfold_message(
@@ -131,7 +131,7 @@ class Failure(Exception):
         }
         if not self.url:
             del error["url"]
-        # Behind these two codes stand the operator's keys, bills and providers.
+        # The reasons for these two codes would reveal the operator's keys, bills and providers.
         if self.reason and self.code not in (None, Code.RATE_LIMITED, Code.UPSTREAM_UNAVAILABLE):
             error["reason"] = self.reason.value
         return {"error": error}

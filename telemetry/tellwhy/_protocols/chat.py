@@ -92,7 +92,7 @@ class Chat(Protocol):
             said = part(choice, "message") or part(choice, "delta")
             if said.get("audio"):
                 completion.note_state({"audio": said["audio"]})
-        # A model may choose to say nothing, but that choice costs a token.
+        # An empty answer is deliberate if output tokens were counted, as a stop token is one.
         if usage and completion.output_tokens and (choices or completion.finished):
             completion.is_answer = True
 

@@ -34,7 +34,8 @@ _MAX_TOKENS = 1 << 40
 class Route:
     """`operation` is OpenTelemetry's name for what the model does.
 
-    A route without one does no inference: it works on a spent key, so it proves nothing of one.
+    A route without one does no inference: it succeeds even on a spent key, so its success
+    clears no failure.
     """
 
     protocol: "Protocol"

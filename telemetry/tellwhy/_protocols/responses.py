@@ -31,7 +31,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.cancelled
 # These say why there is no output.
 _EXPLAINED = ("queued", "in_progress", "incomplete", "cancelled")
 _NOT_OUTPUT = ("id", "type", "role", "status", "phase")
-# An input item of these types holds all of itself. Of others, the provider may load the rest by id.
+# Input items of these types are self-contained. For others, the provider may load content by id.
 _WHOLE_ITEMS = (
     *(None, "message", "function_call", "function_call_output"),
     *("custom_tool_call", "custom_tool_call_output"),
@@ -161,7 +161,7 @@ class Responses(Protocol):
                 ids.append(item.id)
             elif not (item.type in _WHOLE_ITEMS or item.encrypted_content or item.content):
                 bare_items.append(item.id)
-            # A short id may have been given to many, and only a stored answer says to whom.
+            # A short id is not unique across accounts, so it counts only if the answer is stored.
             elif _GENERATED_ITEM_ID.fullmatch(item.id) or (stores and not len(item.call_id)):
                 labels.append(item.id)
         return References(ids, bare_items, labels, found.last_digest(), stores)
@@ -189,7 +189,8 @@ class Responses(Protocol):
         return event_bytes(failed | body, named=True)
 
     def keep_alive(self, last_event: Document) -> bytes | None:
-        # Codex takes a comment for silence. Before the first event, this one breaks Python's SDK.
+        # An SSE comment does not reset Codex's idle timeout, so this is an event. Python's SDK
+        # fails if that comes before the first real one.
         if not last_event:
             return None
         event = {"type": "keepalive", "sequence_number": _sequence_number(last_event)}

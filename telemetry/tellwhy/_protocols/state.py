@@ -120,5 +120,5 @@ class Found:
 
 
 def digest(encrypted: str) -> str:
-    """It has a space, so that it is the id of nothing."""
+    """The space keeps it from colliding with a real id."""
     return "sha256 " + hashlib.sha256(encrypted.encode(errors="replace")).hexdigest()[:32]

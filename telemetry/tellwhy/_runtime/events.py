@@ -10,7 +10,7 @@ from typing import Any, ClassVar, dataclass_transform
 
 import msgspec
 
-from tellwhy._context import telemetry_context
+from tellwhy._errors.context import work_context
 from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub_value
 
@@ -54,7 +54,7 @@ class Event:
         self, *, account_id: str | None = None, request_id: str | None = None
     ) -> dict[str, Any]:
         """The scrubbed record that consumers get, under a new id. Raises on a mistyped value."""
-        if request := telemetry_context.get():
+        if request := work_context.get():
             account_id, request_id = account_id or request.account_id, request_id or request.id
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         checked = msgspec.convert(values, type(self), strict=False)

@@ -20,14 +20,14 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import StatusCode
 
 from tellwhy._attributes import ERROR_TYPE
-from tellwhy._context import telemetry_context
+from tellwhy._errors.context import work_context
 from tellwhy._runtime.environment import number_from, otlp_timeout_s
 from tellwhy._runtime.state import DROPS, RUNTIME, report_drop, warn
 
 MAX_EXIT_WAIT_S = 3
 _MAX_OUTAGE_S = 600
 _RETRY_PAUSE_S = 1
-# The rest of a queue is kept for failures.
+# Successes may fill only this share of a queue. The rest is reserved for failures.
 _ROUTINE_SHARE = 0.75
 # The specification allows a delay of 0, which older SDKs refuse.
 _MIN_DELAY_MS = 10
@@ -72,7 +72,7 @@ class ExportQueue:
         self._sender: _Sender | None = None
 
     def add(self, item: Any, *, is_failure: bool) -> None:
-        work = telemetry_context.get()
+        work = work_context.get()
         if work and not work.stored:
             return
         with self._lock:
@@ -136,7 +136,7 @@ class _Sender:
     def export(self, batch: Sequence[Any]) -> None:
         RUNTIME.thread.exporting = True
         give_up_at = time.monotonic() + _MAX_OUTAGE_S
-        while (outcome := self._try(batch)) == "away":
+        while (outcome := self._try(batch)) == "unavailable":
             if time.monotonic() > give_up_at or self._is_closed.wait(_RETRY_PAUSE_S):
                 break
         if outcome != "accepted":
@@ -154,17 +154,24 @@ class _Sender:
             if getattr(self._exporter.export(batch), "name", None) != "FAILURE":
                 self._is_failing = False
                 return "accepted"
-            is_away = time.monotonic() - started_at > self._timeout_s * 0.3
+            is_unavailable = time.monotonic() - started_at > self._timeout_s * 0.3
         except Exception as error:
             # Older exporters let a connection error through.
-            is_away, cause = isinstance(error, OSError), f" ({type(error).__name__}: {error})"
+            is_unavailable, cause = (
+                isinstance(error, OSError),
+                f" ({type(error).__name__}: {error})",
+            )
         if not self._is_failing:
             self._is_failing = True
-            fate = "are waiting for their backend" if is_away else "were refused, and are dropped"
+            fate = (
+                "are waiting for their backend"
+                if is_unavailable
+                else "were refused, and are dropped"
+            )
             advice = " If it takes only traces, set OTEL_LOGS_EXPORTER=none."
-            is_advised = self._signal != "spans" and not is_away
+            is_advised = self._signal != "spans" and not is_unavailable
             warn(f"Some {self._signal} {fate}{cause}.{advice if is_advised else ''}")
-        return "away" if is_away else "refused"
+        return "unavailable" if is_unavailable else "refused"
 
     def shutdown(self) -> None:
         """An exporter of the app's own outlives a configuration, so it is left open."""
@@ -253,7 +260,7 @@ def may_end_abruptly() -> bool:
 def flush_early() -> None:
     """In such a process, and never where it would hold up a request or an event loop."""
     global _flush_early_from
-    if telemetry_context.get() or time.monotonic() < _flush_early_from or not may_end_abruptly():
+    if work_context.get() or time.monotonic() < _flush_early_from or not may_end_abruptly():
         return
     with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
-from tellwhy._context import telemetry_context
+from tellwhy._errors.context import work_context
 from tellwhy._runtime.logs import publish
 from tellwhy._runtime.state import RUNTIME, report_drop
 from tellwhy._scrubbing import MARK, scrub, scrub_value
@@ -85,7 +85,7 @@ def _is_repeat(record: logging.LogRecord) -> bool:
         return True
     if record.name.startswith("opentelemetry."):
         return not RUNTIME.is_due((record.pathname, record.lineno))
-    work = telemetry_context.get()
+    work = work_context.get()
     if not (work and work.unhandled and isinstance(record.exc_info, tuple)):
         return False
     return record.exc_info[1] is work.unhandled

@@ -10,8 +10,8 @@ from typing import Any
 from loguru import logger
 from opentelemetry.trace import get_current_span
 
-from tellwhy._context import telemetry_context
 from tellwhy._errors.codes import Code
+from tellwhy._errors.context import work_context
 from tellwhy._errors.failure import Failure
 from tellwhy._runtime.state import RUNTIME, deliver, report_drop, timestamp
 from tellwhy._scrubbing import scrub, scrub_emails, scrub_value
@@ -68,7 +68,7 @@ def _entry(
             entry.setdefault(name, value)
     if isinstance(detail := entry.get("detail"), str):
         entry["detail"] = scrub_emails(detail)
-    if work := telemetry_context.get():
+    if work := work_context.get():
         entry.setdefault("request_id", work.id)
         if work.account_id:
             entry.setdefault("account_id", scrub_value(work.account_id, emails=True))
@@ -125,7 +125,9 @@ def log_failure(failure: Failure, crash: BaseException | None = None) -> None:
     level = "ERROR" if failure.code is Code.UPSTREAM_UNAVAILABLE else "WARNING"
     known = {"code": failure.code, "detail": failure.detail}
     fields = {name: scrub_emails(scrub(str(value))) for name, value in known.items() if value}
-    stand_in = None
+    bound = logger.bind(**fields)
     if crash is not None:
         stand_in = ScrubbedException(scrub("".join(traceback.format_exception(crash)).rstrip()))
-    logger.bind(**fields).opt(exception=stand_in).log(level, "{}", scrub(failure.sentence))
+        bound = bound.opt(exception=stand_in)
+    # With no arguments, loguru does not read the message as a format string.
+    bound.log(level, scrub(failure.sentence))

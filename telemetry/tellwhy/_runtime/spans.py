@@ -21,7 +21,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status
 
 from tellwhy._attributes import REQUEST_ID
-from tellwhy._context import telemetry_context
+from tellwhy._errors.context import work_context
 from tellwhy._runtime.environment import Transport
 from tellwhy._runtime.export import drain, flush
 from tellwhy._runtime.state import RUNTIME, report_drop
@@ -33,7 +33,7 @@ _last_resource: tuple[object, Resource] = (None, Resource.get_empty())
 
 class ScrubbingProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if work := telemetry_context.get():
+        if work := work_context.get():
             span.set_attribute(REQUEST_ID, work.id)
         for processor in RUNTIME.spans.all:
             try:

@@ -90,7 +90,7 @@ class Runtime:
         self.logs: Receivers[Sink] = Receivers()
         self.events: Receivers[Sink] = Receivers()
         self.thread = _ThreadFlags()
-        # Each change to the host process puts its opposite here.
+        # Each change to the host process pushes a callback that reverts it.
         self.undo = ExitStack()
         self.is_forked = False
         self._patched: set[tuple[object, str]] = set()
@@ -125,12 +125,12 @@ class Runtime:
         self._patched.add((owner, name))
         self.undo.callback(restore)
 
-    def is_due(self, complaint: object, every_s: float = _REPEAT_AFTER_S) -> bool:
-        """Whether it is time to make this complaint again."""
+    def is_due(self, key: object, every_s: float = _REPEAT_AFTER_S) -> bool:
+        """Rate-limit a warning: true at most once in `every_s` for each key."""
         now = time.monotonic()
-        if now < self._quiet_until.get(complaint, now):
+        if now < self._quiet_until.get(key, now):
             return False
-        self._quiet_until[complaint] = now + every_s
+        self._quiet_until[key] = now + every_s
         return True
 
     def after_fork(self) -> None:

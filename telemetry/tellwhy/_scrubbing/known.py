@@ -1,4 +1,4 @@
-"""Secrets that are known by value, whole or cut short, at a cost that ignores their number."""
+"""Finds registered secrets, whole or truncated, in time that does not grow with their number."""
 
 import html
 import json
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from tellwhy._scrubbing.shapes import Found
 
 KNOWN = "registered secret"
-# This much of a secret's start or end gives it away.
+# A prefix or suffix of this length counts as the secret.
 PIECE = 12
 # Anything shorter would blank out ordinary words and numbers.
 MIN_LENGTH = 6
@@ -77,7 +77,7 @@ class KnownSecrets:
         return found
 
     def _around(self, text: str, at: int, covered: int) -> Found | None:
-        """The secret whose first or last piece lies at `at`, unless the text goes another way."""
+        """Extend the prefix or suffix at `at` to the whole or truncated secret, if it is one."""
         shared, is_whole = _longest_start(self._forwards, text, range(at, len(text)))
         end = at + len(shared)
         origin = _ORIGIN.match(shared)
@@ -130,7 +130,7 @@ def _positions(text: str, length: int, pieces: set[str]) -> list[int]:
 
 
 def _count_overlaps(starts: list[int]) -> int:
-    """A secret's first and last piece may overlap. A third one there means that they repeat."""
+    """How often three matches overlap. Two can be a secret's prefix and suffix."""
     return sum(third - first < PIECE for first, third in zip(starts, starts[2:], strict=False))
 
 
@@ -161,7 +161,7 @@ def _longest_start(ordered: list[str], text: str, along: range) -> tuple[str, bo
 
 
 def _is_cut(shared: str, next_character: str) -> bool:
-    """A word that merely begins like a secret goes on; no chance gives twice the piece."""
+    """Whether this is a truncated secret: it ends at a word boundary, or is too long for chance."""
     return not next_character.isalnum() or len(shared) >= 2 * PIECE
 
 

@@ -2,8 +2,7 @@
 
 import re
 
-from tellwhy._scrubbing.hints import screen
-from tellwhy._scrubbing.shapes import MARK, Found
+from tellwhy._scrubbing.shapes import MARK, Found, screen
 
 # Each name also stands for everything below it, as in `gen_ai.prompt.0.content`.
 _CONTENT_ATTRIBUTES = (

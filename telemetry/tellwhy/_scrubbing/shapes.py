@@ -6,14 +6,15 @@ pattern's own start.
 """
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from tellwhy._scrubbing.hints import screen
-
 MARK = "[redacted]"
+# Characters in order of their frequency in telemetry. Any other counts as rare.
+_COMMON = " eatcdsiornfb0123456789l-.u/hmp_gy"
 
 
 class Found(NamedTuple):
@@ -37,6 +38,29 @@ class Shape:
     @cached_property
     def regex(self) -> re.Pattern[str]:
         return re.compile(self.pattern, re.ASCII)
+
+
+def lower_case(text: str) -> str:
+    """In lower case, with every character where it was."""
+    return text.lower() if text.isascii() else text.encode("ascii", "replace").lower().decode()
+
+
+def screen(hints: Iterable[str], followed_by: str = "") -> re.Pattern[str]:
+    """A fast prefilter: it matches inside each of these lower-case words, up to its end.
+
+    `re` skips quickly to a character that can begin a match, and is slow from there. So each word
+    is entered at its rarest character, and what lies before that is checked last.
+    """
+    rests = defaultdict(list)
+    for hint in sorted(set(hints)):
+        at = max(range(len(hint) - 1), key=lambda index: _rarity(hint[index]), default=0)
+        rests[hint[at]].append(f"{re.escape(hint[at + 1 :])}(?<={re.escape(hint)})")
+    branches = (f"{re.escape(first)}(?:{'|'.join(rest)})" for first, rest in rests.items())
+    return re.compile(f"(?:{'|'.join(branches)}){followed_by}")
+
+
+def _rarity(character: str) -> int:
+    return _COMMON.index(character) if character in _COMMON else len(_COMMON)
 
 
 _PLACEHOLDER = re.compile(

@@ -107,6 +107,8 @@ def _walk(value: Any, clean: Callable[[str], str], keep: bool, parents: tuple[in
     if isinstance(value, _NUMBERS):
         is_json = not isinstance(value, float) or math.isfinite(value)
         return value if is_json or keep else str(value)
+    if type(value) is dict and _is_flat_and_clean(value, clean):
+        return value if keep else value.copy()
     if not isinstance(value, Mapping | list | tuple | set | frozenset):
         return _scrub_object(value, clean, keep)
     if len(parents) >= _MAX_DEPTH or id(value) in parents:
@@ -129,6 +131,18 @@ def _walk(value: Any, clean: Callable[[str], str], keep: bool, parents: tuple[in
     if isinstance(value, tuple):
         return value._make(after) if keep and hasattr(value, "_make") else tuple(after)
     return set(after) if keep and isinstance(value, set | frozenset) else after
+
+
+def _is_flat_and_clean(fields: dict[Any, Any], clean: Callable[[str], str]) -> bool:
+    """The usual case for a log record's fields: plain names, and text that holds no secret."""
+    for name, value in fields.items():
+        if type(name) is not str or type(value) is not str:
+            return False
+        if _role(name[:_MAX_NAME_LENGTH]) is not _Role.PLAIN:
+            return False
+        if clean(name) != name or clean(value) != value:
+            return False
+    return True
 
 
 def _are_same(before: Iterable[object], after: Iterable[object]) -> bool:

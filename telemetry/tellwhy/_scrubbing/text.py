@@ -12,10 +12,9 @@ from itertools import accumulate
 from urllib.parse import unquote
 
 from tellwhy._errors.context import work_context
-from tellwhy._scrubbing.hints import lowered
 from tellwhy._scrubbing.known import KNOWN, PIECE, KnownSecrets, may_hold
 from tellwhy._scrubbing.prompts import find_quoted_prompts
-from tellwhy._scrubbing.shapes import MARK, Found, find_named, find_shapes
+from tellwhy._scrubbing.shapes import MARK, Found, find_named, find_shapes, lower_case
 from tellwhy._text import one_line
 
 _MAX_ESCAPE_LAYERS = 3
@@ -39,8 +38,8 @@ _SECRET_FINDERS = (find_shapes, find_named)
 
 _registered = KnownSecrets()
 _patterns: list[re.Pattern[str]] = []
-# Telemetry repeats itself. Texts found clean are kept with all their decoded readings, so that
-# only the current request's own keys remain to be looked for.
+# A cache of clean texts, each with its decoded forms, in which only the current request's own
+# keys must still be searched for.
 _clean: dict[str, str] = {}
 _revision = 0
 
@@ -78,19 +77,14 @@ def revision() -> int:
     return _revision
 
 
-def presented_secrets() -> Sequence[str]:
-    request = work_context.get()
-    return () if request is None else request.secrets
-
-
 def scrub(text: str) -> str:
     """The text with `[redacted]` in place of each credential and each quoted prompt."""
     found: list[Found] = []
     readings = _clean.get(text)
     if readings is None:
         found, readings = _scan(text)
-    secrets = presented_secrets()
-    if secrets and may_hold(readings, secrets):
+    work = work_context.get()
+    if work and (secrets := work.secrets) and may_hold(readings, secrets):
         presented = KnownSecrets(secret for secret in secrets if len(secret) >= PIECE)
         found += _find(text, presented, None, ())
     return _mark(text, found) if found else text
@@ -105,8 +99,8 @@ def are_clean(texts: Sequence[str]) -> bool:
         found, readings[index] = _scan(texts[index])
         if found:
             return False
-    secrets = presented_secrets()
-    return not (secrets and may_hold("\n".join(readings), secrets))  # type: ignore[arg-type]
+    work = work_context.get()
+    return not (work and work.secrets and may_hold("\n".join(readings), work.secrets))  # type: ignore[arg-type]
 
 
 def scrub_emails(text: str) -> str:
@@ -114,7 +108,7 @@ def scrub_emails(text: str) -> str:
 
 
 def scrubbed_excerpt(text: str, max_length: int = 200) -> str:
-    """The start of a stranger's text as one safe line, at a cost that ignores how long it is."""
+    """The start of an untrusted text as one safe line. Only that start is scanned."""
     if len(text) <= max_length + _EXCERPT_MARGIN:
         return one_line(scrub_emails(scrub(text)), max_length)
     start = scrub_emails(scrub(text[: max_length + _EXCERPT_MARGIN]))
@@ -171,7 +165,7 @@ def _find(
         found += _find_registered_patterns(text)
     if _ID.fullmatch(text):
         return found
-    lower = lowered(text)
+    lower = lower_case(text)
     for finder in finders:
         found += finder(text, lower)
     if lower != text and (readings is not None or known):

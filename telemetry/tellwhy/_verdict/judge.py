@@ -57,7 +57,7 @@ _CODES_OF_ANY_FAULT = (Code.RATE_LIMITED, Code.UPSTREAM_UNAVAILABLE)
 # Network errors that come from the operator's own config or machine.
 _LOCAL_TRANSPORT_CODES = ("ENOTFOUND", "EAI_AGAIN", "EPROXY", "WRONG_VERSION_NUMBER")
 _OUT_OF_FILES = ("EMFILE", "ENFILE")
-# Complaints that could be said of any request. The others show that this one was read.
+# A misconfigured upstream gives these for every request. Others show that it read this one.
 _UNSPECIFIC = (Reason.BAD_REQUEST, Reason.UNPARSEABLE)
 # What a code means when a service states nothing else.
 _MEANING_OF_CODE: dict[Code, Cause | GatewayReason | None] = {

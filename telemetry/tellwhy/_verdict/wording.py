@@ -10,7 +10,7 @@ from tellwhy._verdict.judge import Evidence, judge
 
 
 class Plan(NamedTuple):
-    """What words an account's spent allowance."""
+    """The facts of an account's plan that the sentence for a spent allowance needs."""
 
     trialing: bool = False
     limit_usd: float | None = None

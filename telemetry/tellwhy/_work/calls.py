@@ -159,7 +159,7 @@ class ModelCall:
         elif not (is_whole or (completion and (completion.finished or completion.ended))):
             waited_s = 0 if self.waiting_since is None else now - self.waiting_since
             call = replace(call, outcome="abandoned", silent_s=self._silent_s + waited_s)
-        # A call that is cancelled because another has failed makes up for nothing.
+        # An abandoned call is no success, so it must not clear another call's failure.
         if call.outcome != "abandoned":
             work.call_failure = failure
         work.upstream_request_id = call.request_id

@@ -1,4 +1,4 @@
-"""Our place in httpx and httpx2, once the app has imported them.
+"""Patches httpx and httpx2, once the app has imported them.
 
 Model calls are watched at the client, which sees every transport and the decoded body. Other
 requests get a plain span at the network transport, which sees each redirect by itself.
@@ -7,7 +7,7 @@ requests get a plain span at the network transport, which sees each redirect by 
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import cache, wraps
 from typing import Any, Self
@@ -149,12 +149,15 @@ def _tracing_async(handle: Any) -> object:
     return handle_async_request
 
 
-@contextmanager
-def _plain_span(request: Any) -> Iterator[trace.Span]:
+def _plain_span(request: Any) -> AbstractContextManager[trace.Span]:
     is_ours = RUNTIME.configuration and not RUNTIME.thread.exporting
     if not is_ours or context.get_value(_IN_MODEL_CALL) or _is_traced_elsewhere(request):
-        yield trace.INVALID_SPAN
-        return
+        return nullcontext(trace.INVALID_SPAN)
+    return _client_span(request)
+
+
+@contextmanager
+def _client_span(request: Any) -> Iterator[trace.Span]:
     # An exception's own text can quote a header, and with it a key.
     with _tracer.start_as_current_span(
         request.method,
@@ -213,12 +216,15 @@ def _parse_host(host: str) -> str:
     return match[1].replace("[", "").replace("]", "")
 
 
-@contextmanager
-def _forwarding_id(request: Any) -> Iterator[None]:
+def _forwarding_id(request: Any) -> AbstractContextManager[None]:
     current = request_id()
-    if current is None or _HEADER in request.headers or not _is_listed(request.url):
-        yield
-        return
+    if current is None or not _is_listed(request.url) or _HEADER in request.headers:
+        return nullcontext()
+    return _with_id_header(request, current)
+
+
+@contextmanager
+def _with_id_header(request: Any, current: str) -> Iterator[None]:
     request.headers[_HEADER] = current
     try:
         yield
@@ -229,5 +235,7 @@ def _forwarding_id(request: Any) -> Iterator[None]:
 
 def _is_listed(url: Any) -> bool:
     hosts = RUNTIME.configuration.forward_request_id_to if RUNTIME.configuration else ()
+    if not hosts:
+        return False
     names = (url.host, f"{url.host}:{port_of(url)}")
     return any(fnmatchcase(name, listed) for listed in hosts for name in names)

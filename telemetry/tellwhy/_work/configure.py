@@ -1,4 +1,4 @@
-"""One call that puts a process's traces, logs and events behind the scrubber, and its opposite."""
+"""One call that puts a process's traces, logs and events behind the scrubber, and its undoing."""
 
 import atexit
 import multiprocessing.util

@@ -80,7 +80,7 @@ class Job:
         lifecycle = self._lifecycle
         try:
             if kind and kind.__module__ == "celery.exceptions" and kind.__name__ in _CELERY_SIGNALS:
-                # These steer the task, and hold the exception that is the reason, if there is one.
+                # Celery's control-flow exceptions carry the real error, if any, in `exc`.
                 error = getattr(error, "exc", None)
             if isinstance(error, Exception):
                 lifecycle.caught(error, propagates=True)
@@ -119,7 +119,7 @@ def _celery_request() -> Any:
 
 
 def _id_of_celery_task() -> object:
-    """A task's own id is the same in each retry, so that the retries are one story."""
+    """A task's own id is the same in each retry, so all retries share one request id."""
     request = _celery_request()
     return (request and (request.get(_CELERY_HEADER) or request.id)) or uuid.uuid4()
 

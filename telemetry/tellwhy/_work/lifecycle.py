@@ -20,7 +20,6 @@ from tellwhy._scrubbing import scrub
 from tellwhy._verdict.judge import Evidence
 from tellwhy._verdict.wording import failure_from_evidence
 from tellwhy._work.envelope import answerable
-from tellwhy._work.record import make_record
 from tellwhy._work.upstream import failure_from_exception
 from tellwhy._work.work import Work, current_work
 
@@ -54,9 +53,11 @@ class Lifecycle:
         self._trace_context = context.get_current()
         work_token, trace_token = self._tokens
         # A generator that is finalised in another task has nothing to reset there.
-        with contextlib.suppress(ValueError):
+        try:
             current_work.reset(work_token)
-            context.detach(trace_token)
+        except ValueError:
+            return
+        context.detach(trace_token)
 
     def open_span(
         self,
@@ -109,7 +110,7 @@ class Lifecycle:
             self._report(failure, self._crash)
         if work.on_record:
             duration_s, ids = time.monotonic() - self._clock_at_start, span.get_span_context()
-            work.on_record(make_record(work, self._time, duration_s, ids, cancelled=cancelled))
+            work.on_record(work.to_record(self._time, duration_s, ids, cancelled=cancelled))
 
     def end(self) -> None:
         """Call it inside `with`. A second call reports a call that has failed since the first."""

@@ -5,21 +5,25 @@ import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from tellwhy._context import TelemetryContext
 from tellwhy._diagnosis.response import ResponseReader
-from tellwhy._errors.context import work_context
+from tellwhy._errors.context import WorkContext, work_context
 from tellwhy._errors.failure import Failure
 from tellwhy._protocols.protocol import Protocol, Route
 from tellwhy._record import Call, RequestRecord
 from tellwhy._runtime.state import RUNTIME, warn
-from tellwhy._scrubbing import scrub_emails
-from tellwhy._verdict.wording import Plan
+from tellwhy._scrubbing import scrub, scrub_emails
+from tellwhy._verdict.wording import Plan, verdict_of
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import SpanContext
+
+_NO_CALL = Call(0)
 
 
 @dataclass(slots=True)
-class Work(TelemetryContext):
+class Work(WorkContext):
     """Any code that the work calls may add to this. Its record is made from it, once."""
 
     DEFAULT_KEEP_ALIVE_S: ClassVar[float] = 15.0
@@ -68,6 +72,51 @@ class Work(TelemetryContext):
     @staticmethod
     def current() -> "Work | None":
         return current_work.get()
+
+    def to_record(
+        self, started_at: float, duration_s: float, ids: "SpanContext", *, cancelled: bool
+    ) -> RequestRecord:
+        failure, route = self.failure, self.route
+        call = self.calls[-1] if self.calls else _NO_CALL
+        outcome: dict[str, Any] = {"status": self.status}
+        if failure:
+            outcome = {
+                **RequestRecord.verdict_fields(verdict_of(failure)),
+                "status": self.status or failure.status,
+                "should_retry": failure.should_retry,
+                "sentence": scrub(failure.sentence),
+                "basis": failure.basis,
+                "source": call.source or self.source,
+                "transport_code": call.transport_code,
+                "detail": failure.detail and scrub(failure.detail),
+            }
+        elif cancelled:
+            outcome["cancelled"] = True
+        return RequestRecord(
+            self.id,
+            started_at,
+            duration_s,
+            f"{ids.trace_id:032x}" if ids.trace_id else None,
+            f"{ids.span_id:016x}" if ids.span_id else None,
+            route=route.path if route else None,
+            inference=bool(route and route.operation),
+            operation=route.operation if route else None,
+            account_id=self.account_id,
+            key_id=self.key_id,
+            connection=call.connection or self.connection,
+            own_key=self.own_key,
+            model=self.model,
+            stream=self.asks_for_stream,
+            body_bytes=self.body_bytes or None,
+            attempt=self.attempt,
+            client_request_id=self.client_request_id,
+            upstream_request_id=call.request_id,
+            upstream_status=call.status,
+            input_tokens=call.input_tokens,
+            output_tokens=call.output_tokens,
+            calls=tuple(self.calls),
+            **outcome,
+        )
 
 
 current_work = cast("ContextVar[Work | None]", work_context)
