@@ -244,12 +244,17 @@ import sys
 from loguru import logger
 import tellwhy
 
-logger.configure(patcher=lambda record: record["extra"].update(region="north"))
+def set_patcher(when):
+    if when == sys.argv[1]:
+        logger.configure(patcher=lambda record: record["extra"].update(region="north"))
+
+set_patcher("before")
 logger.add(sys.stdout, format="{extra[region]} {message}")
 
 @logger.catch
 def main(key):
     tellwhy.configure("shop")
+    set_patcher("after")
     raise RuntimeError(key)
 
 main("sk-" + "Zq8vLm3Tx7Rb" * 3)
@@ -258,8 +263,9 @@ logger.info("Undone")
 """
 
 
-def test_a_catch_applied_before_configure_is_scrubbed_and_the_apps_patcher_stays(host):
-    said = host(CAUGHT_EARLY)
+@pytest.mark.parametrize("patcher", ["before", "after"])
+def test_a_catch_applied_before_configure_is_scrubbed_and_the_apps_patcher_stays(host, patcher):
+    said = host(CAUGHT_EARLY, patcher)
     assert "north An error has been caught" in said
     assert "north Undone" in said
     assert "RuntimeError: [redacted]" in said
@@ -267,16 +273,22 @@ def test_a_catch_applied_before_configure_is_scrubbed_and_the_apps_patcher_stays
 
 
 OWN_PROVIDER = """
-import sys
+import gc, sys
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.trace import TracerProvider, export
+from opentelemetry.sdk.trace import SynchronousMultiSpanProcessor, TracerProvider, export
 import tellwhy
 
-provider = TracerProvider()
-exporter = OTLPSpanExporter() if sys.argv[1] == "otlp" else export.ConsoleSpanExporter()
-provider.add_span_processor(export.BatchSpanProcessor(exporter))
+provider, another, theirs = TracerProvider(), TracerProvider(), sys.argv[1]
+exporter = export.ConsoleSpanExporter() if theirs == "console" else OTLPSpanExporter()
+processor = export.BatchSpanProcessor(exporter)
+if theirs == "wrapped":
+    inner, processor = processor, SynchronousMultiSpanProcessor()
+    processor.add_span_processor(inner)
+(another if theirs == "on another provider" else provider).add_span_processor(processor)
 trace.set_tracer_provider(provider)
+if theirs == "frozen":
+    gc.freeze()
 for name in ("first-job", "second-job"):
     tellwhy.configure("shop")
     with tellwhy.job(name):
@@ -284,7 +296,7 @@ for name in ("first-job", "second-job"):
 """
 
 
-@pytest.mark.parametrize("theirs", ["otlp", "console"])
+@pytest.mark.parametrize("theirs", ["otlp", "console", "wrapped", "on another provider", "frozen"])
 def test_each_span_arrives_once_beside_a_provider_of_the_hosts(host, upstream, theirs):
     upstream.script(Reply(200))
     host(OWN_PROVIDER, theirs, OTEL_EXPORTER_OTLP_ENDPOINT=upstream.url)

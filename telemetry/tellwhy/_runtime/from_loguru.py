@@ -33,16 +33,27 @@ def install() -> None:
     RUNTIME.undo.callback(_remove, "ours")
     RUNTIME.patch(type(logger), "remove", _keeping_ours)
     _chain_patcher()
+    RUNTIME.undo.callback(_unchain_patcher)
+    RUNTIME.patch(type(logger), "configure", _keeping_our_patcher)
     for name in (*_LEVEL_METHODS, "exception", "log", "catch"):
         RUNTIME.patch(type(logger), name, _OnPatchedLogger)
 
 
 def _chain_patcher() -> None:
     """A `@logger.catch` that was applied before now logs through none of the patched methods."""
-    if isinstance(theirs := _global_patcher(), _ScrubbingExceptions):
-        return
-    logger.configure(patcher=_ScrubbingExceptions(theirs))
-    RUNTIME.undo.callback(_unchain_patcher)
+    if not isinstance(theirs := _global_patcher(), _ScrubbingExceptions):
+        logger.configure(patcher=_ScrubbingExceptions(theirs))
+
+
+def _keeping_our_patcher(configure: Callable[..., Any]) -> object:
+    @wraps(configure)
+    def configure_and_chain(self: object, **options: Any) -> Any:
+        theirs = options.get("patcher")
+        if theirs and RUNTIME.configuration and not isinstance(theirs, _ScrubbingExceptions):
+            options["patcher"] = _ScrubbingExceptions(theirs)
+        return configure(self, **options)
+
+    return configure_and_chain
 
 
 def _unchain_patcher() -> None:
@@ -139,7 +150,8 @@ def _scrub(record: Any) -> None:
         record["extra"] = scrub_value(record["extra"], keep_clean_objects=True)
         if current := request_id():
             record["extra"].setdefault("request_id", current)
-        if text := _traceback(record):
+        is_scrubbed = record["exception"] and record["exception"].type is ScrubbedException
+        if not is_scrubbed and (text := _traceback(record)):
             stand_in = ScrubbedException(scrub(text.rstrip()))
             record["exception"] = type(record["exception"])(ScrubbedException, stand_in, None)
     except Exception as error:

@@ -1,7 +1,6 @@
 """The one processor that sees a raw span, and its place in the process's tracer provider."""
 
-import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import Any
 
@@ -16,7 +15,6 @@ from opentelemetry.sdk.trace import (
     TracerProvider,
     sampling,
 )
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status
 
@@ -172,22 +170,31 @@ def hosts_provider() -> Any:
 
 
 def hosts_transport() -> Transport | None:
-    """How the host's provider sends spans over OTLP, if it does, so that we need not.
-
-    A provider does not list its processors, so they are found among the process's objects.
-    """
+    """How the host's provider sends spans over OTLP, if it does, so that we need not."""
     if not (provider := hosts_provider()):
         return None
     # logfire follows the environment with exporters of its own.
     if type(provider).__module__.startswith("logfire."):
         return "http"
-    processors = (BatchSpanProcessor, SimpleSpanProcessor)
-    # `isinstance` would evaluate lazy proxies, such as Django's settings.
-    for processor in (one for one in gc.get_objects() if issubclass(type(one), processors)):
+    for processor in _processors_of(provider):
         for kind in type(getattr(processor, "span_exporter", None)).__mro__:
             if kind.__name__ == "OTLPSpanExporter":
                 return "grpc" if ".grpc." in kind.__module__ else "http"
     return None
+
+
+def _processors_of(provider: object) -> Iterator[object]:
+    """A provider does not list its processors, so this follows its attributes and theirs."""
+    unread, seen = [provider], set()
+    while unread:
+        for value in list(getattr(unread.pop(), "__dict__", {}).values()):
+            for one in value if type(value) in (list, tuple) else [value]:
+                # By its class, because to ask a lazy proxy itself would evaluate it.
+                is_part = hasattr(type(one), "on_end") or hasattr(type(one), "add_span_processor")
+                if is_part and id(one) not in seen:
+                    seen.add(id(one))
+                    unread.append(one)
+                    yield one
 
 
 @cache
