@@ -78,7 +78,10 @@ def backend(upstream, recorded, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
     monkeypatch.setenv("OTEL_BLRP_SCHEDULE_DELAY", "600000")
     tellwhy.configure("shop")
-    return upstream
+    yield upstream
+    # Or an exporter would retry against the closed server, and log that during a later test.
+    upstream.script(Reply(200))
+    tellwhy.flush(60)
 
 
 def test_logs_and_events_leave_with_the_spans_and_each_once(backend):

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from tellwhy import Failure, register_pattern, register_secret, scrub
 from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._scrubbing import scrub_attributes, scrub_emails, scrubbed_excerpt
-from tellwhy._scrubbing.hints import lowered, screen
-from tellwhy._scrubbing.shapes import SHAPES
+from tellwhy._scrubbing.shapes import SHAPES, lower_case, screen
 from tellwhy._work.work import Work, current_work
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
@@ -175,8 +174,8 @@ def test_an_address_in_a_url_is_removed():
 def test_the_quick_screen_lets_every_hint_through(shape, data):
     hint = data.draw(st.sampled_from(shape.hints))
     text = data.draw(st.text()) + hint.upper() + data.draw(st.text())
-    assert screen(other for one in SHAPES for other in one.hints).search(lowered(text))
-    assert len(lowered(text)) == len(text)
+    assert screen(other for one in SHAPES for other in one.hints).search(lower_case(text))
+    assert len(lower_case(text)) == len(text)
 
 
 HOST = f"""

@@ -53,7 +53,8 @@ def test_work_in_another_thread_keeps_its_request_after_the_response(recorded, w
 
     request_id = None if way == "bare thread" else response.headers["x-request-id"]
     (span,) = (span for span in recorded.spans if span.name == "work")
-    line, (event,) = recorded.logs[0], recorded.events
+    (line,) = (line for line in recorded.logs if line["message"].startswith("worked with"))
+    (event,) = recorded.events
     ids = [span.attributes.get("tellwhy.request_id"), line.get("request_id"), event["request_id"]]
     assert ids == [request_id] * 3
     assert (event["account_id"], bool(span.parent)) == (request_id and "acme", bool(request_id))

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -120,14 +119,13 @@ class ScrubbedException(Exception):
     """Stands in for a logged exception, whose frames would let a sink print their variables."""
 
 
-def log_failure(failure: Failure, crash: BaseException | None = None) -> None:
+def log_failure(failure: Failure, scrubbed_traceback: str | None = None) -> None:
     """The one line of a failed request. Safe for any sink, with or without `configure`."""
     level = "ERROR" if failure.code is Code.UPSTREAM_UNAVAILABLE else "WARNING"
     known = {"code": failure.code, "detail": failure.detail}
     fields = {name: scrub_emails(scrub(str(value))) for name, value in known.items() if value}
     bound = logger.bind(**fields)
-    if crash is not None:
-        stand_in = ScrubbedException(scrub("".join(traceback.format_exception(crash)).rstrip()))
-        bound = bound.opt(exception=stand_in)
+    if scrubbed_traceback:
+        bound = bound.opt(exception=ScrubbedException(scrubbed_traceback))
     # With no arguments, loguru does not read the message as a format string.
     bound.log(level, scrub(failure.sentence))

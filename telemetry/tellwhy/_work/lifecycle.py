@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import context, trace
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode
@@ -24,6 +24,12 @@ from tellwhy._work.upstream import failure_from_exception
 from tellwhy._work.work import Work, current_work
 
 
+class _Crash(NamedTuple):
+    error: Exception
+    # Formatted and scrubbed once, for the span and the log line.
+    traceback: str
+
+
 class Lifecycle:
     """Inside `with`, the work and its span are current. It may be entered again and again.
 
@@ -41,7 +47,7 @@ class Lifecycle:
         self._span: Span = INVALID_SPAN
         self._is_traced = self._owns_span = self._has_reported = False
         self._trace_context = context.get_current()
-        self._crash: Exception | None = None
+        self._crash: _Crash | None = None
 
     def __enter__(self) -> None:
         self._tokens = current_work.set(self.work), context.attach(self._trace_context)
@@ -82,13 +88,13 @@ class Lifecycle:
             error = error.exceptions[0]
         work = self.work
         failure = error if isinstance(error, Failure) else failure_from_exception(error)
-        crash = None if failure else error
+        crash = None if failure else _Crash(error, _scrubbed_traceback(error))
         if failure is not error:
             # Code that trips over a provider's error body has failed because of that error.
             failure = work.call_failure or failure
         failure = answerable(failure or _failure_of_crash(error))
         if crash and not propagates:
-            sentry.capture(crash)
+            sentry.capture(error)
         if work.finished:
             self._report(failure, crash)
         else:
@@ -149,19 +155,18 @@ class Lifecycle:
         attributes.record_failure(span, failure)
         if self._crash:
             # Scrubbed here, because the host may export this span with no `configure` of ours.
-            whole = "".join(traceback.format_exception(self._crash))
-            said = describe_failure(self._crash, "no message", 400)
-            texts = {"exception.message": said, "exception.stacktrace": scrub(whole)}
-            span.record_exception(self._crash, texts)
+            said = describe_failure(self._crash.error, "no message", 400)
+            texts = {"exception.message": said, "exception.stacktrace": self._crash.traceback}
+            span.record_exception(self._crash.error, texts)
         # OpenTelemetry's conventions leave a server span's status unset for a 4xx.
         if not status or not 400 <= status < 500:
             span.set_status(StatusCode.ERROR, failure.code)
 
-    def _report(self, failure: Failure, crash: Exception | None) -> None:
+    def _report(self, failure: Failure, crash: _Crash | None) -> None:
         work, self._has_reported = self.work, True
         if crash or self._is_traced:
             with sentry.without_events() if crash else contextlib.nullcontext():
-                log_failure(failure, crash)
+                log_failure(failure, crash.traceback if crash else None)
         is_cap = failure.code is Code.ALLOWANCE_EXHAUSTED
         if is_cap and work.plan and work.account_id not in work.announced_caps:
             work.announced_caps.add(work.account_id)
@@ -181,6 +186,10 @@ def account_attributes(work: Work) -> dict[str, Any]:
         if work.plan.limit_usd is not None:
             known[attributes.LIMIT_USD] = work.plan.limit_usd
     return known
+
+
+def _scrubbed_traceback(error: Exception) -> str:
+    return scrub("".join(traceback.format_exception(error)).rstrip())
 
 
 def _failure_of_crash(error: Exception) -> Failure:
