@@ -93,6 +93,7 @@ class HttpServer:
         self._draining_since: float | None = None
         # When the requests under way are cancelled. It is finite once `stop` has been called.
         self._deadline = math.inf
+        self._stopped = asyncio.Event()
 
     async def run_until_stopped(self) -> None:
         try:
@@ -131,6 +132,9 @@ class HttpServer:
         """Close the port. Requests under way get what is left of `gateway.grace_s`."""
         deadline = (self._draining_since or time.monotonic()) + self.limits.grace_s
         self._deadline = 0 if at_once else min(deadline, self._deadline)
+        # `at_once` comes from a signal handler, which must not touch the event loop.
+        if not at_once:
+            self._stopped.set()
 
     async def _run_own(self, connections: "Connections") -> None:
         self._requests = connections.requests
@@ -138,10 +142,12 @@ class HttpServer:
         acceptor = _Acceptor(
             self.name, self._listener, connections, self._max_connections, self._status
         )
+        stopped = asyncio.create_task(self._stopped.wait())
         while self._deadline == math.inf:
             self._status.report(acceptor.count())
-            await asyncio.sleep(_TICK_S)
+            await asyncio.wait([stopped], timeout=_TICK_S if self._status.has_peers else 1)
             connections.refresh_date_header()
+        stopped.cancel()
         await acceptor.close()
         connections.close_after_responses()
         while (len(connections) or self._requests) and time.monotonic() < self._deadline:

@@ -168,7 +168,7 @@ class Process:
 
     def _exit_at_deadline(self) -> None:
         while time.monotonic() < self._deadline:
-            time.sleep(0.25)
+            time.sleep(min(max(self._deadline - time.monotonic(), 0), 1))
         if unwritten := self.recorder.unwritten():
             level, outcome = "ERROR", f"{unwritten} records were not stored"
         else:

@@ -21,7 +21,7 @@ from tellwhy_services.settings import Settings
 _CHECK_S = 1
 _FROZEN_AFTER_CHECKS = 60
 _RELOAD_WITHIN_S = 30
-# A worker reports ten times a second. One that is later than this is not waited for.
+# Workers report ten times a second. One that is later than this is not waited for.
 _LATE_AFTER_S = 0.3
 # Not forked: this process has threads and open databases.
 _processes = multiprocessing.get_context("spawn")
@@ -41,6 +41,7 @@ class WorkerStatus:
     def __init__(self, table: Sequence[_Row], index: int) -> None:
         self._rows = list(table)
         self._own = self._rows[index]
+        self.has_peers = len(self._rows) > 1
 
     @classmethod
     def alone(cls) -> Self:

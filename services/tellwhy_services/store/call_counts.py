@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import msgspec
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from tellwhy_services.alerts.counts import Minute, Packed, new_minute
 from tellwhy_services.alerts.detector import Detector
@@ -21,6 +21,15 @@ from tellwhy_services.store.writes import replace_rows
 _MAX_BATCHES = 200
 _REPLAY_WINDOW_S = 600
 _JUDGED = "judged_minute"
+_APPEND = insert(call_batches)
+_JUDGED_MINUTE = select(sequences.c.value).filter_by(name=_JUDGED)
+_OLDEST = {
+    imported: select(call_batches.c.minute)
+    .where(call_batches.c.minute < bindparam("before"), call_batches.c.imported == imported)
+    .order_by(call_batches.c.minute)
+    .limit(_MAX_BATCHES)
+    for imported in (False, True)
+}
 
 _encode = msgspec.json.Encoder().encode
 _decode_batch = msgspec.json.Decoder(list[tuple[tuple[str, str], Packed]]).decode
@@ -38,23 +47,20 @@ def append_batches(db: Connection, minutes: Mapping[int, Minute], *, imported: b
         for minute, counts in minutes.items()
     ]
     if rows:
-        db.execute(insert(call_batches), rows)
+        db.execute(_APPEND, rows)
 
 
 def take_batches(db: Connection, before: int, *, imported: bool) -> dict[int, Minute]:
     """Removes and gives the oldest minutes, each whole. Empty once none is left."""
-    due = (call_batches.c.minute < before) & (call_batches.c.imported == imported)
-    oldest = select(call_batches.c.minute).where(due).order_by(call_batches.c.minute)
-    if not (found := db.scalars(oldest.limit(_MAX_BATCHES)).all()):
+    if not (found := db.scalars(_OLDEST[imported], {"before": before}).all()):
         return {}
-    due &= call_batches.c.minute <= found[-1]
+    due = (call_batches.c.minute <= found[-1]) & (call_batches.c.imported == imported)
     taking = delete(call_batches).where(due).returning(*call_batches.c["minute", "counts"])
     return _added_up(db.execute(taking))
 
 
 def has_live_batches(db: Connection, before: int) -> bool:
-    due = select(call_batches.c.seq).where(call_batches.c.minute < before, ~call_batches.c.imported)
-    return db.scalar(due.limit(1)) is not None
+    return db.scalar(_OLDEST[False], {"before": before}) is not None
 
 
 def read_batches(db: Connection, since: int, until: int) -> defaultdict[int, Minute]:
@@ -121,7 +127,7 @@ def read_all_minutes(store: Store) -> Iterator[tuple[int, Minute]]:
 
 def read_judged_minute(db: Connection) -> int | None:
     """Live batches are judged once a minute, by whichever replica comes first."""
-    minute: int | None = db.scalar(select(sequences.c.value).filter_by(name=_JUDGED))
+    minute: int | None = db.scalar(_JUDGED_MINUTE)
     return minute
 
 

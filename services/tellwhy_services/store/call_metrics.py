@@ -29,6 +29,7 @@ CALLS = "calls {outcome} {fault}"
 FIRST_OUTPUT_BUCKETS = [f"first_output_bucket {bound}" for bound in FIRST_OUTPUT_BOUNDS_S]
 FIRST_OUTPUT_SUM = "first_output_sum"
 _SERVED = CALLS.format(outcome="served", fault="")
+_PAIRS = select(totals.c.label, totals.c.value).filter_by(metric=_LAST_SEEN)
 
 Pair = tuple[str, str]
 
@@ -67,8 +68,7 @@ class CallMetrics:
         if not self._amounts:
             return
         now, renewed = time.time(), {}
-        listed = select(totals.c.label, totals.c.value).filter_by(metric=_LAST_SEEN)
-        last_seen = dict(db.execute(listed).all())
+        last_seen = dict(db.execute(_PAIRS).all())
         for pair, amounts in self._amounts.items():
             fallback = _label((pair[0], OTHER))
             if (label := _label(pair)) not in last_seen:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from loguru import logger
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import bindparam, delete, func, select, update
 
 from tellwhy_services.store import schema
 from tellwhy_services.store.database import Store, lock_aggregates
@@ -22,6 +22,7 @@ _MAX_JUMP_LENGTH_S = 600
 # What senders' and other replicas' clocks may differ by in ordinary running.
 _MAX_SKEW_S = 300
 _MAX_BEFORE_OLDEST_S = 2 * 86_400
+_FIRST_AFTER = select(func.min(requests.c.time)).where(requests.c.time > bindparam("after"))
 _DATED = (
     *(
         table.c[name]
@@ -62,17 +63,11 @@ class ClockReadings:
 def redate_future_rows(store: Store, now: float) -> None:
     """Move what was recorded while the clock was ahead back to `now`, with its counts."""
     with store.read() as db:
-        first, last, oldest = (
-            db.scalar(query)
-            for query in (
-                select(func.min(requests.c.time)).where(requests.c.time > now + _MAX_SKEW_S),
-                select(func.max(requests.c.time)),
-                select(func.min(requests.c.time)),
-            )
-        )
-    if first is None or first < now + _MIN_LEAD_S or last - first > _MAX_JUMP_LENGTH_S:
-        return
-    if now < oldest - _MAX_BEFORE_OLDEST_S:
+        first = db.scalar(_FIRST_AFTER, {"after": now + _MAX_SKEW_S})
+        if first is None or first < now + _MIN_LEAD_S:
+            return
+        last, oldest = (db.scalar(select(end(requests.c.time))) for end in (func.max, func.min))
+    if last - first > _MAX_JUMP_LENGTH_S or now < oldest - _MAX_BEFORE_OLDEST_S:
         return
     lead_s = last - now
     window = first - _MAX_JUMP_LENGTH_S, last + _MAX_JUMP_LENGTH_S

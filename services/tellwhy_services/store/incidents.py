@@ -15,6 +15,10 @@ from tellwhy_services.store.writes import replace_rows
 NoteKind = Literal["incident", "account"]
 
 _IS_OPEN = incidents.c.resolved_at.is_(None)
+_IN_ORDER = select(incidents.c.state).order_by(
+    _IS_OPEN.desc(), incidents.c.opened_at.desc(), incidents.c.id
+)
+_OPEN_IN_ORDER = _IN_ORDER.where(_IS_OPEN)
 _decode = msgspec.json.Decoder(Incident).decode
 _decode_harmed = msgspec.json.Decoder(dict[str, tuple[int, float]]).decode
 
@@ -28,9 +32,10 @@ def read_incidents(
     limit: int | None = None,
 ) -> list[Incident]:
     """The open ones first, and then the latest. They come without their harmed accounts."""
-    query = _among(select(incidents.c.state), only_open, since)
-    query = query.order_by(_IS_OPEN.desc(), incidents.c.opened_at.desc(), incidents.c.id)
-    return list(map(_decode, db.scalars(query.offset(offset).limit(limit))))
+    query = _OPEN_IN_ORDER if only_open else _among(_IN_ORDER, only_open, since)
+    if offset or limit is not None:
+        query = query.offset(offset).limit(limit)
+    return list(map(_decode, db.scalars(query)))
 
 
 def count_incidents(db: Connection, *, only_open: bool = False, since: float = 0) -> int:

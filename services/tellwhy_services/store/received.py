@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, exists, func, or_, select, text
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select, text
 
 from tellwhy import Code
 from tellwhy._internal import CapExhausted
@@ -25,6 +25,23 @@ _gateways_traces, _gateways_upstream_ids = (
     Lookup(select(column).distinct().where(requests.c.service.is_(None)), column)
     for column in (requests.c.trace_id, requests.c.upstream_request_id)
 )
+# These are asked every second, and building a query takes longer than running it.
+_own = requests.alias()
+_RECEIVED_BETWEEN = select(requests.c.id).where(
+    requests.c.received_at > bindparam("after"), requests.c.received_at <= bindparam("until")
+)
+_ALSO_RECORDED = _RECEIVED_BETWEEN.where(
+    exists().where(_own.c.service.is_(None), _own.c.trace_id == requests.c.trace_id)
+    | exists().where(_own.c.service.is_(None), _own.c.upstream_request_id == requests.c.id)
+)
+_OWED_CAP_EVENT = _RECEIVED_BETWEEN.where(
+    # `+ ""` keeps the planner off these columns' indexes, which span all times.
+    requests.c.code + "" == Code.ALLOWANCE_EXHAUSTED.value,
+    requests.c.account_id + "" != "",
+    ~exists().where(
+        events.c.request_id == requests.c.id, events.c.event == CapExhausted.event_name
+    ),
+).order_by(requests.c.received_at, requests.c.seq)
 # Locks of two 32-bit keys, so that they cannot collide with the store's own 64-bit ones.
 _TRY_LOCK_TRACES = text(
     "SELECT id FROM json_array_elements_text(CAST(:ids AS json)) AS id"
@@ -135,32 +152,9 @@ def gateway_skips_records(db: Connection) -> bool:
 
 def also_recorded_by_gateway(db: Connection, after: float, until: float) -> list[str]:
     """The ids of the records received in that time whose work the gateway has recorded too."""
-    own = requests.alias()
-    shared = (
-        exists().where(own.c.service.is_(None), same)
-        for same in (
-            own.c.trace_id == requests.c.trace_id,
-            own.c.upstream_request_id == requests.c.id,
-        )
-    )
-    query = select(requests.c.id).where(*_received_between(after, until), or_(*shared))
-    return list(db.scalars(query))
+    return list(db.scalars(_ALSO_RECORDED, {"after": after, "until": until}))
 
 
 def capped_without_event(db: Connection, after: float, until: float) -> list[str]:
     """The ids of the records received in that time that are still owed the cap event."""
-    announced = exists().where(
-        events.c.request_id == requests.c.id, events.c.event == CapExhausted.event_name
-    )
-    query = select(requests.c.id).where(
-        *_received_between(after, until),
-        # `+ ""` keeps the planner off these columns' indexes, which span all times.
-        requests.c.code + "" == Code.ALLOWANCE_EXHAUSTED.value,
-        requests.c.account_id + "" != "",
-        ~announced,
-    )
-    return list(db.scalars(query.order_by(requests.c.received_at, requests.c.seq)))
-
-
-def _received_between(after: float, until: float) -> tuple[ColumnElement[bool], ...]:
-    return requests.c.received_at > after, requests.c.received_at <= until
+    return list(db.scalars(_OWED_CAP_EVENT, {"after": after, "until": until}))

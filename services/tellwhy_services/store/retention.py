@@ -134,13 +134,13 @@ class Sweeper:
 
     def _remove_measured_excess(self, now: float) -> bool:
         """Whether it removed anything."""
-        limit, sets = self._limits.max_size, row_sets(self._sink_names, now)
+        limit = self._limits.max_size
         with self._store.read(patient=True) as db:
             before = read_pressure(db)
             on_disk = bytes_on_disk(db)
             if on_disk <= limit * _HIGH_WATER and not before.over_size:
                 return False
-            began = time.monotonic()
+            began, sets = time.monotonic(), row_sets(self._sink_names, now)
             used = measure(db, sets, on_disk)
             self._size_due = began + min((time.monotonic() - began) * _REST_PER_SAMPLING_S, 120)
             fixed = on_disk - used.total() if self._store.path else _fixed_in_postgres(db, sets)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Unpack
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from tellwhy._internal import printable
 from tellwhy_services.errors import InputError, NotFound
@@ -28,6 +28,7 @@ from tellwhy_services.store.schema import (
 from tellwhy_services.store.writes import replace_rows
 
 _BATCH_ROWS = 2000
+_CHANGED_AFTER = ACCOUNTS.where(accounts.c.revision > bindparam("after")).order_by("revision")
 _EXISTING = ACCOUNTS.where(accounts.c.name.is_not(None))
 
 
@@ -143,9 +144,8 @@ class Accounts:
 
     def changed_after(self, revision: int) -> list[Account]:
         """In the order of their last changes, removed ones included."""
-        query = ACCOUNTS.where(accounts.c.revision > revision).order_by("revision")
         with self._store.read() as db:
-            return list(map(from_row, db.execute(query)))
+            return list(map(from_row, db.execute(_CHANGED_AFTER, {"after": revision})))
 
     def rotate_secret(self) -> int:
         """Encrypt every upstream key again with a new secret, all or none. Gives their count."""
