@@ -1,6 +1,7 @@
 """The delivery job on a real store, with consumers on loopback."""
 
 import json
+import re
 import sqlite3
 import threading
 import time
@@ -11,12 +12,15 @@ import pytest
 
 from tellwhy.testing import Reply, ScriptedUpstream
 from tellwhy_services import delivery
+from tellwhy_services.alerts import watch
 from tellwhy_services.delivery import watchdog
 from tellwhy_services.queries.sinks import list_sinks
 from tellwhy_services.settings import load_settings
 from tellwhy_services.store import open_store
+from tellwhy_services.store.requests import add_requests
 from tellwhy_services.store.writes import append_events
 from tellwhy_services.times import iso
+from tests.support.calls import traffic
 from tests.support.processes import eventually
 
 CAP = "pro_inference_cap_exhausted"
@@ -222,6 +226,38 @@ def test_a_pager_opens_and_resolves_under_one_key_and_only_for_its_faults(sink):
     assert (trigger["dedup_key"], trigger["routing_key"]) == (resolve["dedup_key"], ENV["PAGER"])
     assert "310 accounts" in trigger["payload"]["summary"]
     assert trigger["links"][0]["href"] == "https://tellwhy.example/incidents/inc_1"
+
+
+@pytest.mark.parametrize("kind", ["pagerduty", "slack"])
+@pytest.mark.parametrize(
+    ("faults", "reasons", "told"),
+    [
+        ([], ["overloaded", "no_balance"], ["the provider's", "ours", "over"]),
+        (["upstream"], ["overloaded", "no_balance"], ["the provider's", "ours", "over"]),
+        (["operator"], ["overloaded", "no_balance"], ["ours", "over"]),
+        (["operator"], ["overloaded", "wrong_path"], ["ours", "over"]),
+        (["upstream"], ["no_balance", "overloaded"], ["the provider's", "over"]),
+        (["operator"], ["overloaded", "overloaded"], []),
+        (["customer"], ["overloaded", "no_balance"], []),
+    ],
+)
+def test_a_sink_hears_of_an_incident_from_when_it_has_its_fault(
+    sink, monkeypatch, kind, faults, reasons, told
+):
+    monkeypatch.setattr("tellwhy_services.delivery.notices._MAX_PAUSE_S", 0)
+    sink.open(kind, Reply(202, "{}"), f"faults = {json.dumps(faults)}").start()
+    start = int(time.time() - 1800) // 60 * 60
+    for reason, minutes in (*((one, 4) for one in reasons), (None, 15)):
+        end = start + minutes * 60
+        with sink.store.write() as db:
+            add_requests(db, traffic(start, end, 30, share=bool(reason), reason=reason))
+        watch.check(sink.settings, sink.store, (start := end) + 10)
+        sent = map(json.dumps, sink.drain())
+    ended = ("Resolved", '"resolve"')
+    assert [
+        "over" if any(map(body.__contains__, ended)) else re.search("fault is (.+?)[.]", body)[1]
+        for body in sent
+    ] == told
 
 
 def test_the_command_prints_events_in_words_and_their_json_as_it_is(sink, cli):

@@ -7,6 +7,7 @@ from tellwhy_services.keys import key_from_env
 from tellwhy_services.settings import load_settings
 
 CONNECTION = '[[connections]]\nname = "a"\nbase_url = "http://127.0.0.1:1/v1"\n'
+PAGER = '[[analytics.sinks]]\ntype = "pagerduty"\nsecret_env = "PAGER"\n'
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ def load(tmp_path):
         (CONNECTION * 2, 'connections: two are named "a"'),
         ('[catalogue.key_invalid]\naction = "See https://else.example"', "not one of the product"),
         ('[catalogue.key_invalide]\naction = "x"', "Use one of: key_invalid"),
+        (PAGER + 'faults = ["operator"]\nevents = ["incident_opened"]', "add incident_updated"),
         ("data_dir = \u201cx\u201d", "is not valid TOML"),
         ('data_dir = "x"'.encode("utf-16"), "is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),

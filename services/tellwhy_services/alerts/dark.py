@@ -117,6 +117,9 @@ def incident_behind(failure: StreakFailure, incidents: Iterable[Incident]) -> In
     """
     is_gone = failure.reason == Reason.UNKNOWN_MODEL
     for incident in incidents:
+        # A dead key during a provider's outage is a trouble of its own, and outlasts it.
+        if failure.lasting and failure.fault not in incident.faults:
+            continue
         if failure.connection == incident.connection and is_gone == (incident.kind == "model_gone"):
             was_total = any(change == "dark" for _, change in incident.timeline)
             covers_all = not is_gone and (was_total or incident.model is None)

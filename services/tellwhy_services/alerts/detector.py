@@ -233,9 +233,12 @@ class Detector(Struct, omit_defaults=True):
                 change = "wider"
         incident.models = sorted({*incident.models, *(name for name, *_ in troubled)})
         update = _take_harm(incident, troubled, minute, now)
-        change = change or update
-        if change == "opened":
-            incident.fault = incident.why.fault
+        if incident.why.fault not in incident.faults:
+            incident.faults.append(incident.why.fault)
+            update = "cause"
+        # A new cause outranks "wider", because chats are told of no other update.
+        if change is None or (change, update) == ("wider", "cause"):
+            change = update
         return [_add_milestone(change, incident, now)] if change else []
 
     def _new_incident(
@@ -287,12 +290,13 @@ def _take_harm(
         incident.share = max(incident.share, share)
     elif calls >= _CALLS_TO_COMPARE and share >= much_worse:
         incident.share, is_worse = share, True
-    return "worse" if is_worse else "cause" if has_new_cause else None
+    return "cause" if has_new_cause else "worse" if is_worse else None
 
 
 def _follow_cause(incident: Incident, harm: Harm) -> bool:
     """Forgets a cause that has stopped while calls still fail, so that the advice stays true."""
-    if not incident.harm.whys or any(why.cause == incident.why.cause for why, _ in harm.whys):
+    known = incident.why.cause, incident.why.fault
+    if not incident.harm.whys or any((why.cause, why.fault) == known for why, _ in harm.whys):
         incident.other_failures = 0
         return False
     incident.other_failures += sum(count for _, count in harm.whys)

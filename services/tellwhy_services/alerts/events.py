@@ -47,7 +47,10 @@ class ConnectionRecovered(Event, name="connection_recovered"):
 
 
 class IncidentOpened(Event, name="incident_opened"):
-    """A connection, or one model on it, is doing clearly worse than it usually does."""
+    """A connection, or one model on it, is doing clearly worse than it usually does.
+
+    `fault` is that of its present cause, and `faults` has every one that it has had.
+    """
 
     incident_id: str
     kind: Literal["errors", "slow", "model_gone"]
@@ -56,6 +59,7 @@ class IncidentOpened(Event, name="incident_opened"):
     cause: str
     reason: str | None
     fault: str
+    faults: list[str]
     since: datetime
     requests: int
     accounts: int

@@ -68,8 +68,8 @@ class Incident(Struct, kw_only=True):
     models: list[str]
     started_at: float
     opened_at: float
-    # Fixed at the opening, so that a sink which is limited by fault gets all its events or none.
-    fault: str = "upstream"
+    # Every fault that it has had. A sink that is limited to one hears of it from then to its end.
+    faults: list[str] = []
     resolved_at: float | None = None
     last_harm_at: float = 0
     requests: int = 0

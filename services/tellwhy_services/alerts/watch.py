@@ -171,6 +171,7 @@ def _incident_event(
     shown = msgspec.structs.asdict(summary_of(settings, incident))
     shown |= {"incident_id": incident.id, "since": datetime.fromtimestamp(incident.started_at, UTC)}
     shown |= {"change": change, "duration_s": max(incident.last_harm_at - incident.started_at, 0)}
+    shown["faults"] = incident.faults
     kind = _EVENT_OF.get(change, IncidentUpdated)
     event = kind(**{name: shown[name] for name in kind.__dataclass_fields__ if name in shown})
     return event.to_wire(request_id=sample_request_id(db, incident))

@@ -222,7 +222,7 @@ def _view(view: type[_View], settings: Settings, incident: Incident, **more: Any
         accounts=incident.accounts,
         models=[name for name in incident.models if name],
         reason=why.reason,
-        fault=incident.fault,
+        fault=why.fault,
         summary=summary,
         what_to_check=what_to_check,
         last_harm_at=Moment(max(incident.last_harm_at, incident.started_at)),

@@ -41,12 +41,8 @@ CLOSING_EVENTS = (
 )
 ALERT_EVENTS = (*_OPENING_EVENTS, "incident_updated", *CLOSING_EVENTS)
 _CAP_EVENT = "pro_inference_cap_exhausted"
-# An update would be a second message in a chat, but PagerDuty adds it to the open alert.
-_EVENTS_FOR_PEOPLE: dict[str, tuple[str, ...]] = {
-    "slack": (*_OPENING_EVENTS, *CLOSING_EVENTS),
-    "apprise": (*_OPENING_EVENTS, *CLOSING_EVENTS),
-    "pagerduty": ALERT_EVENTS,
-}
+_CHATS = ("slack", "apprise")
+_FOR_PEOPLE = (*_CHATS, "pagerduty")
 
 
 def _encrypted(url: str) -> str:
@@ -84,7 +80,7 @@ class SinkSection(Section):
     @property
     def wanted_events(self) -> tuple[str, ...]:
         """Empty for all of them."""
-        return self.events or _EVENTS_FOR_PEOPLE.get(self.type, ())
+        return self.events or (ALERT_EVENTS if self.type in _FOR_PEOPLE else ())
 
     @property
     def lanes(self) -> list["Lane"]:
@@ -99,10 +95,16 @@ class SinkSection(Section):
         return [lane.name for lane in self.lanes]
 
     def wants(self, event: Mapping[str, Any]) -> bool:
-        name = event["event"]
+        name, properties = event["event"], event["properties"]
         if self.wanted_events and name not in self.wanted_events:
             return False
-        fault = "customer" if name == _CAP_EVENT else event["properties"].get("fault")
+        # An update is one more message in a chat, so by default only a new cause is posted.
+        if name == "incident_updated" and self.type in _CHATS and not self.events:
+            if properties.get("change") != "cause":
+                return False
+        fault = "customer" if name == _CAP_EVENT else properties.get("fault")
+        if name in ALERT_EVENTS and isinstance(faults := properties.get("faults"), list):
+            return not self.faults or any(one in faults for one in self.faults)
         # An alert that does not say whose fault it is must still reach someone.
         return not self.faults or fault in self.faults or (fault is None and name in ALERT_EVENTS)
 
@@ -136,8 +138,13 @@ class SinkSection(Section):
             raise ValueError(f"secret_env is missing. Name the variable that holds the {secret}")
         if "path" in keys and not (self.path and self.path.name):
             raise ValueError('path is missing. Name the file, like "events.jsonl"')
-        if self.type in _EVENTS_FOR_PEOPLE and not set(self.wanted_events) <= set(ALERT_EVENTS):
+        if self.type in _FOR_PEOPLE and not set(self.wanted_events) <= set(ALERT_EVENTS):
             raise ValueError(f"events: a {self.type} sink takes only {', '.join(ALERT_EVENTS)}")
+        # An incident can pass between these two, and only an update tells the new one of it.
+        takes_one_side = ("operator" in self.faults) != ("upstream" in self.faults)
+        listed = self.events or ()
+        if takes_one_side and "incident_opened" in listed and "incident_updated" not in listed:
+            raise ValueError("events: add incident_updated, because an incident's fault can change")
         if self.type == "pagerduty":
             for opening, closing in zip(_OPENING_EVENTS, CLOSING_EVENTS, strict=True):
                 if (opening in self.wanted_events) != (closing in self.wanted_events):

@@ -137,7 +137,7 @@ def test_a_dead_shared_key_is_not_hidden_by_accounts_with_their_own():
     own = traffic(T - 600, T + 2400, 200, accounts=100, own_key=True)
     shared = around({"share": 1, "reason": "bad_key"}, per_minute=4)
     (incident,) = raised(own + [replace(one, account_id=f"{one.account_id}s") for one in shared])
-    assert (incident.why.cause, incident.fault) == ("credential", "operator")
+    assert (incident.why.cause, incident.faults) == ("credential", ["operator"])
 
 
 def test_one_trouble_widens_worsens_pauses_and_resolves_once():

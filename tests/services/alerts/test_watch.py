@@ -106,6 +106,17 @@ def test_replicas_that_race_raise_an_incident_once_and_the_replay_agrees(setting
     assert periods[0].first_output_s == pytest.approx(0.5, rel=0.1)
 
 
+def test_a_providers_incident_neither_explains_nor_ends_the_operators_failure(
+    settings, sqlite_store
+):
+    outage = traffic(T, T + 18 * MINUTE, 40, share=0.5, own_key=True)
+    outage += traffic(T + 18 * MINUTE, T + 35 * MINUTE, 40, own_key=True)
+    play(settings, sqlite_store, [*outage, called(T + MINUTE, "a", "bad_key")], T + 35 * MINUTE)
+    told = [one for one in events(sqlite_store) if one["account_id"] == "a"]
+    assert [(one["event"], one["properties"]["incident_id"]) for one in told] == [(DARK, None)]
+    assert RESOLVED in announced(sqlite_store)
+
+
 def test_a_step_that_fails_loses_nothing_and_repeats_nothing(settings, sqlite_store, monkeypatch):
     write(sqlite_store, *traffic(T, T + 5 * MINUTE, 40, share=0.5))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
