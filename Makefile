@@ -18,8 +18,8 @@ check: .venv/.dev  ## Style, types and our own guardrails
 	$(BIN)/mypy
 	$(BIN)/tellwhy lint
 
-lowest:  ## Install the library alone, then everything, at the lower bounds, and run each
-	$(PYTHON) ci/lowest.py
+lowest: .venv/.dev  ## Run the library beside its neighbours, on the lowest and the newest versions
+	$(BIN)/python ci/lowest.py
 
 pins:  ## Pin the newest versions that resolve; needs uv
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
