@@ -1,5 +1,7 @@
 """The `tellwhy` command. Each subcommand's module loads only when it runs."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -67,6 +69,9 @@ class _LazyGroup(click.Group):
                 formatter.write_dl([(name.ljust(width), text) for name, text in section.items()])
 
     def invoke(self, ctx: click.Context) -> object:
+        # Otherwise a short command spends a quarter of its time collecting imported modules.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except TellwhyError as error:
