@@ -29,6 +29,8 @@ MAX_ERROR_BYTES = 256 << 10
 MAX_BODY_BYTES = 256 << 20
 _MAX_HELD_BYTES = 64 << 10
 _DONE = b"[DONE]"
+# `b"\r" in data` first tries its operand as an integer, and failing costs more than the search.
+_CR = ord("\r")
 _PADDING = b" \t\r\n\xef\xbb\xbf"
 _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _DOCUMENT_STARTS = (b"{", b"[", b'"', b"<")
@@ -135,7 +137,7 @@ class ResponseReader:
         """Whether the chunk is whole events that change nothing, so that it need not be fed."""
         if self._unread or not (decode := self._decode_routine):
             return False
-        if not (event := PLAIN_EVENT.fullmatch(chunk)) or b"\r" in chunk:
+        if not (event := PLAIN_EVENT.fullmatch(chunk)) or _CR in chunk:
             counted = self.events
             if not (are_routine := self._skip_routine_events(chunk, 0) == len(chunk)):
                 # The whole chunk will be fed, and its events counted then.
@@ -237,7 +239,7 @@ class ResponseReader:
         """Nearly every event only adds text. One typed decode shows that, and builds nothing."""
         decode, end = self._decode_routine, len(events)
         while decode and start < end and (event := PLAIN_EVENT.match(events, start)):
-            if b"\r" in (data := event[1]):
+            if _CR in (data := event[1]):
                 break
             try:
                 decode(data)

@@ -65,7 +65,8 @@ class ModelCall:
         """
         now, waiting_since, self.waiting_since = time.monotonic(), self.waiting_since, None
         if now < self._batch_until and len(self._batch) < _MAX_BATCH_BYTES:
-            if b"error" not in chunk:
+            # `in` would first try the bytes as an integer, which costs more than the search.
+            if chunk.find(b"error") < 0:
                 self._batch += chunk
                 return
         self._read_batch()
