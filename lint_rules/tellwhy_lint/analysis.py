@@ -34,6 +34,7 @@ _TEST = re.compile(
 )
 _LIKELY_TEST = re.compile(
     r"(?i)(?:^|[/._-])(?:test|testing|e2e|cypress|smoke|mocks?|fakes?|stubs?|fixtures|bench|benchmarks?)[/._-]"
+    r"|(?:^|/)(?:examples?|samples?|demos?|cookbook|vendor|vendored|third[_-]party)/"
 )
 # A route is named after its URL, as in `api/providers/test/route.ts`.
 _ROUTE = re.compile(r"/(?:route|\+server)\.\w+$|(?:^|/)(?:api|routes|routers|controllers)/")
@@ -72,7 +73,7 @@ def unchecked(reason: object) -> Summary:
 
 
 def _is_test(path: str) -> bool:
-    """Tests play providers that fail in every way, and log made-up keys."""
+    """Tests play providers that fail in every way. Like examples, they serve no real caller."""
     return bool(_TEST.search(path) or (_LIKELY_TEST.search(path) and not _ROUTE.search(path)))
 
 

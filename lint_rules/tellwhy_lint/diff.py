@@ -27,15 +27,18 @@ class Change:
         found = self._git("merge-base", "--end-of-options", base, "HEAD", advice=advice)
         self._commit = found.decode().strip()
         self._new_name: dict[str, str] = {}
-        self.before: dict[str, bytes | None] = {}
-        for name in self._names("ls-files", "--others", "--exclude-standard"):
-            self.before[f"{self._top}/{name}"] = None
+        untracked = self._names("ls-files", "--others", "--exclude-standard")
+        self._untracked = {f"{self._top}/{name}" for name in untracked}
+        self._deleted: set[str] = set()
+        self.before: dict[str, bytes | None] = dict.fromkeys(self._untracked)
         names = iter(self._names("diff", "--name-status", "--find-renames", self._commit))
         for status in names:
             path = f"{self._top}/{(name := next(names))}"
             if status.startswith("R"):
                 self._new_name[path] = f"{self._top}/{next(names)}"
                 self.before[self._new_name[path]] = None
+            elif status == "D":
+                self._deleted.add(path)
             if status == "A":
                 self.before[path] = None
             elif not Path(path).is_symlink() and not Path(path).is_dir():
@@ -44,25 +47,34 @@ class Change:
 
     def old_targets(self, targets: Sequence[Path]) -> list[Path]:
         """The targets, and the old name of each file that was moved into them."""
-        moved = self._new_name.items()
-        inside = (old for old, new in moved if any(map(Path(new).is_relative_to, targets)))
-        return [*targets, *map(Path, inside)]
+
+        def is_inside(path: str) -> bool:
+            return any(map(Path(path).is_relative_to, targets))
+
+        moved = [old for old, new in self._new_name.items() if is_inside(new)]
+        moved += self._deleted if any(map(is_inside, self._untracked)) else ()
+        return [*targets, *map(Path, moved)]
 
     def new_findings(self, before: Sequence[Finding], after: Sequence[Finding]) -> set[Finding]:
-        old = Counter(
-            (self._new_name.get(each.filename, each.filename), each.code, fingerprint(each))
-            for each in before
-        )
+        old = Counter(self._identity(each) for each in before)
         groups = defaultdict(list)
         for each in after:
-            groups[each.filename, each.code, fingerprint(each)].append(each)
+            groups[self._identity(each)].append(each)
         new: set[Finding] = set()
         for key, alike in groups.items():
-            if 0 < old[key] < len(alike):  # Of lines that read alike, blame the added ones.
+            if key[0] and 0 < old[key] < len(
+                alike
+            ):  # Of lines that read alike, blame the added ones.
                 added = self._added_rows(key[0])
                 alike.sort(key=lambda each: each.span.row in added)
             new.update(alike[old[key] :])
         return new
+
+    def _identity(self, finding: Finding) -> tuple[str, str, str]:
+        """Git sees a move that is not staged as a deleted file and an untracked one."""
+        path = self._new_name.get(finding.filename, finding.filename)
+        is_loose = path in self._deleted or path in self._untracked
+        return "" if is_loose else path, finding.code, fingerprint(finding)
 
     def _added_rows(self, path: str) -> set[int]:
         flags = ("--unified=0", "--no-color", "--no-ext-diff", "--no-textconv")

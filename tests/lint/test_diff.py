@@ -1,6 +1,7 @@
 """`--diff BASE`, in a real git repository."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,13 @@ def test_old_findings_may_move_to_other_lines_and_files(branch):
     git("mv", "old", "new")
     branch.write({"new/a b.py": f"\nx = 1\n{A_502}"})
     assert branch.found("--diff", "main") == branch.found("--diff", "main", "new") == []
+
+
+def test_a_move_need_not_be_staged(branch):
+    Path("old").rename("new")
+    assert branch.found("--diff", "main") == branch.found("--diff", "main", "new") == []
+    branch.write({"new/a b.py": f"{A_502}x = 1\n{A_502}"})
+    assert len(branch.found("--diff", "main")) == 1
 
 
 def test_committed_unsaved_and_untracked_changes_all_count(branch):

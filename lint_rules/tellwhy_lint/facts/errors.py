@@ -52,7 +52,7 @@ def is_exception(source: Source, value: ir.Value) -> bool:
             return not types or any(source.name(each) != _CLASSIFIED for each in types)
         case ir.Parameter(name, position, annotation, function):
             if annotation not in ("", "any", "unknown", "Any", "object") and name != "exc":
-                return bool(_ERROR_TYPE.search(annotation))
+                return bool(_ERROR_TYPE.search(annotation.partition("|")[0]))
             if (function.id, position) in source.fact_set(_error_parameters):
                 return True
             # A parameter named `error` is as often a message, unless it is used as an exception.

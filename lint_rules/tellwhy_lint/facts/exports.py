@@ -11,8 +11,6 @@ from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import UNKNOWN, code_of, shapes_of, spell, texts_in
 from tellwhy_lint.facts.flow import SELF
-from tellwhy_lint.facts.frameworks import STATUS_KEYS
-from tellwhy_lint.facts.names import name_of, snake
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.summary import Export, Reference
 from tellwhy_lint.syntax import values as ir
@@ -31,7 +29,7 @@ _RELEVANT = [
         b"mailto:",
     )
 ]
-_SETS_A_STATUS = re.compile(rb"[sS]tatus|STATUS|[cC]ode|CODE|super|__init__")
+_RETURNS_A_STATUS = re.compile(rb"(?:return|=>) .*(?:[A-Z]{3}|Gateway)")
 _CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
 _ERROR_SIGNS = (b"rror", b"err", b"exc", b"(e)", b"{e}", b"e.message", b".text", b"502", b"GATEWAY")
 _FAILURE_SIGNS = (b"except ", b"catch", b".ok", b'error"', b"error:", b"502")
@@ -165,7 +163,7 @@ def _constants(
         elif isinstance(origin, ir.Imported):
             yield name, Reference(origin.module, origin.path, is_result=origin not in itself)
     links = texts_in(source, values) if "TW007" in source.settings.selected else ()
-    for text in (*shapes_of(source, values), *(text for text, _ in links)):
+    for text in (*shapes_of(source, [value]), *(text for text, _ in links)):
         if isinstance(text, str) and any(each.search(text.lower().encode()) for each in _RELEVANT):
             yield name, text
 
@@ -181,32 +179,10 @@ def _members(source: Source, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
 
 
 def _stands_for(source: Source, definition: ir.Definition) -> list[ir.Value]:
-    node = definition.node
-    scope = source.scopes.around(node)
-    if scope.is_class:
-        return class_statuses(source, definition)
-    is_short = node.end_byte - node.start_byte < _MAX_FUNCTION_BYTES
-    is_wanted = is_short or source.reader.source.find(b"502", *node.byte_range) >= 0
+    """What a function returns, if that may be a 502 or a link."""
+    code = source.reader.source[slice(*definition.node.byte_range)]
+    is_short = len(code) < _MAX_FUNCTION_BYTES
+    is_wanted = b"502" in code or (is_short and "TW007" in source.settings.selected)
+    is_wanted = is_wanted or (is_short and _RETURNS_A_STATUS.search(code))
+    scope = source.scopes.around(definition.node)
     return [value for _, value in scope.results] if is_wanted else []
-
-
-def class_statuses(source: Source, class_: ir.Definition) -> list[ir.Value]:
-    """The statuses that a class fixes for its instances, and its bases, which may fix one too."""
-    scope = source.scopes.around(class_.node)
-    if not scope.is_class or not _SETS_A_STATUS.search(
-        source.reader.source, *scope.node.byte_range
-    ):
-        return source.reader.bases(scope.node)
-    given = [
-        b.read() for k, found in scope.bindings.items() if snake(k) in STATUS_KEYS for b in found
-    ]
-    given += (
-        v for k, found in scope.set_by_constructor.items() if snake(k) in STATUS_KEYS for v in found
-    )
-    for method in (each for each in scope.children if each.name in ("__init__", "constructor")):
-        for call in map(source.reader.value, method.own("call")):
-            if isinstance(call, ir.Call) and name_of(call) in ("super", "__init__"):
-                given += [*call.args, *(v for key, v in call.keywords if snake(key) in STATUS_KEYS)]
-        # A parameter's default is not fixed: each caller may pass another status.
-        given = [v for v in given if not (isinstance(v, ir.Name) and v.name in method.parameters)]
-    return [*source.reader.bases(class_.node), *given]

@@ -36,6 +36,7 @@ class Flow:
         self._scopes = scopes
         self._is_opaque = is_opaque
         self._steps: dict[ir.Value, Sequence[ir.Value]] = {}
+        self._entered: set[ir.Value] = set()
         self._hops = 0
 
     def step(self, value: ir.Value) -> Sequence[ir.Value]:
@@ -157,6 +158,8 @@ class Flow:
             yield from (ir.Member(args[0], self._key(args[1])), *args[2:])
         elif name in _LOOKUPS and args:
             yield from (ir.Member(receiver or ir.Value(), self._key(args[0])), *args[1:2])
+        elif name.startswith("replace") and args[1:] and self.strings(args[1]) not in ([""], [" "]):
+            yield ir.Derived()  # It puts a mask in the place of something.
         elif name == "cast":
             yield from args[1:]
         elif name in _CONVERSIONS or name in _SAME_CONTENT or name_of(call.callee) == "_":
@@ -172,7 +175,13 @@ class Flow:
                 return text if _KEY.fullmatch(text) else ""
         return ir.ANY
 
+    def is_a_result(self, value: ir.Value) -> bool:
+        """Whether it is a call that is followed into a function, here or in another file."""
+        return bool(self.step(value)) and value in self._entered
+
     def _results(self, call: ir.Call) -> Iterator[ir.Value]:
+        if not is_construction(call):
+            self._entered.add(call)
         root = call.callee.owner if isinstance(call.callee, ir.Member) else call.callee
         for callee in self.origins(call.callee) if isinstance(root, ir.Name) else ():
             if isinstance(callee, ir.Imported):

@@ -1,6 +1,7 @@
 """How the web frameworks spell a response in a call."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ from tellwhy_lint.facts.names import (
 )
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.syntax import values as ir
+from tellwhy_lint.syntax.control_flow import ancestors
 
 
 @dataclass(slots=True)
@@ -66,7 +68,7 @@ _RESPONDING = vocabulary("""
     error errors err exception exc fail failure fault abort problem reject refuse respond response
     reply answer send json render next throw raise gateway
 """)
-_RECORDERS = vocabulary("capture metrics stats telemetry span tracker")
+_HANDS_ON = vocabulary("return_statement yield arrow_function pair arguments argument_list")
 _NOT_RESPONDING = vocabulary("""
     is has should can log logger record track count observe report assert expect mock fake get parse
     classify describe handler errorhandler register add on to check format append capture retry
@@ -112,11 +114,10 @@ def response_of(source: Source, call: ir.Call, *, is_raised: bool = False) -> Re
         # that is named like a status or a constant can lead to one.
         if not source.has_text(b"502"):
             statuses = [each for each in statuses if _is_named_like_a_status(each)]
-        is_method = chain_of(call)[0] in ("self", "this") and not name[:1].isupper()
-        # A class's own status is only a default, and an error is reported where it was made.
-        is_given = any(snake(key) in STATUS_KEYS - {"code"} for key, _ in call.keywords)
+        # An error is reported where it was made, and a class's own status in the class.
         statuses = [v for v in statuses if last_word(name_of(v)) not in ("error", "err", "exc")]
-        return Response(call.node, statuses if is_method or is_given else [call.callee, *statuses])
+        is_own = chain_of(call)[0] in ("self", "this") or not code_of(call.callee)
+        return Response(call.node, statuses if is_own else [call.callee, *statuses])
     return None
 
 
@@ -198,8 +199,15 @@ def is_http_error(source: Source, value: ir.Value) -> bool:
         return name not in ("abort", "throw") or (
             receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
         )
+    if not source.facts(_http_error_modules):
+        return False
     module = ".".join(source.flow.qualified(value))
     return bool(_HTTP_ERROR_MODULE.match(module)) and (name[:1].isupper() or "boom" in module)
+
+
+def _http_error_modules(source: Source) -> Iterator[str]:
+    """Most files load none of them, and following each name to its import is slow."""
+    return filter(_HTTP_ERROR_MODULE.match, source.loaded_modules())
 
 
 def _method(source: Source, call: ir.Call, method: ir.Member) -> Response | None:
@@ -269,13 +277,13 @@ def _carries_status(source: Source, call: ir.Call, name: str) -> bool:
         return home is not None and is_response_class(source, home.node)
     if name == "assign":
         return bool(call.args) and last_word(name_of(call.args[0])) in ("error", "err")
-    # `metrics.fail(502)` counts a 502, and `logger.error(502)` or `queue.send(502)` sends none.
-    *owners, _ = chain_of(call)
-    is_common = snake(name) in ("error", "exception", "send", "json", "reply")
-    is_foreign = is_common and owners not in ([], ["self"], ["this"])
-    return mentions(name, _RESPONDING) and not (
-        is_foreign or mentions("_".join(owners[:1]), _RECORDERS)
-    )
+    if not mentions(name, _RESPONDING):
+        return False
+    if name[:1].isupper() or name in ("next", "start_response"):
+        return True
+    # `saveFailure(502)` only records one. What sends one is given the response, or makes it.
+    use = next(up.type for up in ancestors(call.node) if "await" not in up.type)
+    return use in _HANDS_ON or any(is_response_object(source, each) for each in call.args[:2])
 
 
 def is_response_class(source: Source, class_: Node) -> bool:

@@ -9,7 +9,7 @@ from itertools import islice
 from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import codes_of, has_error_body, tests_for_failure
-from tellwhy_lint.facts.errors import handler_around, holds_exception
+from tellwhy_lint.facts.errors import holds_exception
 from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import (
     STATUS_KEYS,
@@ -258,18 +258,10 @@ def _absorb(response: Response, other: Response) -> None:
     response.is_envelope |= other.is_envelope
 
 
-# After one of these, only success is left.
-_FAILURES_HANDLED = re.compile(
-    r"(?i)(?:not |!)[\w.?]+\.(?:ok|is_success)\b|\.is_error\b|raise_for_status"
-    r"|status(?:_?code)?\)?\s*(?:>=?\s*(?:400|399|300|299)|!==?\s*200)"
-)
-# A wrapper of the project's own usually raises for a failure. These do not.
-_RAW_REQUEST = re.compile(
-    r"\.(?:get|post|put|request|send|stream)\(|[fF]etch|axios|: [\w.]*Response"
-)
 # A route that tries out a connection or a key is there to show why that failed.
-_TRIAL = re.compile(r"(?i)(?<![a-z])(?:test|verify|validate|probe|diagnos)|(?-i:[a-z]Test)")
-_LOOK_BACK = 8000
+_TRIAL = re.compile(r"(?:^|_)(?:test|probe|debug|diagnos[a-z]+)(?:_|$)")
+_PATH = re.compile(rb"""[@\w.]*\(\s*["'`]([\w/:{}<>.-]+)""")
+_CHECK = re.compile(r"(?:^|_)(?:verify|validate|check)")
 
 
 def reports_failure(source: Source, response: Response) -> bool:
@@ -282,24 +274,22 @@ def reports_failure(source: Source, response: Response) -> bool:
     for test, outcome in conditions(response.node):
         if (fails := tests_for_failure(source.reader.text(test))) is not None:
             return fails == outcome
-    if handler_around(source, response.node):
-        return True
-    # A status that is passed on, with failures not set aside first, is sometimes a failure.
-    text, end = source.reader.text(response.node), response.node.start_byte
-    start = max(source.scopes.around(response.node).node.start_byte, end - _LOOK_BACK)
-    before = source.reader.source[start:end].decode(errors="ignore")
-    passes_on = any(snake(n) in STATUS_KEYS and n in text for n in map(name_of, response.statuses))
-    return passes_on and bool(_RAW_REQUEST.search(before)) and not _FAILURES_HANDLED.search(before)
+    return False
 
 
 def is_a_trial(source: Source, response: Response) -> bool:
-    scope = list(source.scopes.around(response.node).chain())[-2:][0]
-    route = scope.node.parent if scope.node.parent != source.root else None
-    title = source.reader.text(route)[:120].partition("\n")[0]
-    is_named = _TRIAL.search(f"{scope.name} {title} {source.path[-30:]}")
-    return (
-        bool(is_named) and not response.is_error and max([0, *status_codes(source, response)]) < 500
-    )
+    title = title_of(source, response)
+    is_result = not response.is_error and max([0, *status_codes(source, response)]) < 400
+    return bool(_TRIAL.search(title) or (is_result and _CHECK.search(title)))
+
+
+def title_of(source: Source, response: Response) -> str:
+    """The words that name a response's route: in its functions, its path and its file."""
+    scopes = [each for each in source.scopes.around(response.node).chain() if each.parent]
+    holders = (each.node.parent for each in scopes if each.node.parent != source.root)
+    hits = (_PATH.match(source.reader.source, up.start_byte) for up in holders if up)
+    paths = (hit[1].decode() for hit in hits if hit)
+    return snake(" ".join([*(each.name for each in scopes), *paths, source.path[-30:]]))
 
 
 def status_codes(source: Source, response: Response) -> set[int]:

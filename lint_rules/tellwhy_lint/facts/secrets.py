@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from tellwhy_lint.facts.names import snake, vocabulary
+from tellwhy_lint.facts.names import mentions, snake, vocabulary
 
 CREDENTIAL, HEADERS, EMAIL = "a credential", "a whole header map", "an e-mail address"
 
@@ -17,12 +17,14 @@ _KEY_KINDS = vocabulary("""
     subscription virtual gateway customer live plain plaintext webhook hmac role valid working
     openai ai anthropic openrouter gemini azure aws stripe groq mistral cohere sendgrid
 """)
-# In a gateway many tokens are pieces of text, and a few are cursors or locks.
-_HARMLESS_TOKENS = vocabulary("""
-    per first last next prev page pagination continuation cursor sync resume cancel cancellation
-    abort stop start end eos bos pad unk sep special max min input output prompt completion
-    context ctx reset lock lease idempotency text delta stream streamed
+# In a gateway most tokens are pieces of text, and a few are cursors or locks. These are not.
+_TOKEN_KINDS = vocabulary("""
+    access refresh auth oauth authorization api bearer session id jwt secret admin master user
+    client service app bot allowed provided expected valid raw personal sso csrf webhook gateway
+    hf hub huggingface github gh gitlab slack discord telegram copilot
 """)
+# Other maps are named for what they leave out, or hold only the names of headers.
+_HEADER_KINDS = vocabulary("request req client raw all incoming outgoing upstream auth http final")
 # A name is harmless by its first word (a flag or a count), by its last, or if it says it is masked.
 _ASKS = vocabulary("""
     has have is was use uses needs need requires require should can with without no missing num n
@@ -38,7 +40,7 @@ _DESCRIBES = vocabulary("""
 """)
 _WRAPPERS = re.compile(
     r"_(value|str|string|text|raw|plain|plaintext|header|bytes|address)$|(?<=headers)_(dict|map)$"
-    r"|_to_\w+$"
+    r"|(?<=key)_to_\w+$"
 )
 _HOLDS_A_CREDENTIAL = re.compile(
     r"(?:^auth_headers?|db_pass|api_keys|(?:allowed|access|auth)_tokens|^(?:token|credentials?|oauth)_(?:response|json)"
@@ -47,6 +49,10 @@ _HOLDS_A_CREDENTIAL = re.compile(
 _LABEL = re.compile(
     r"""(?ix)(?:(?:api|secret|private|access)[ _-]?key|(?:access|refresh|auth|bearer|session|api)
         [ _-]?token|password|bearer|client[ _]secret)\s?[:=\uff1a]?\s*['"`]?$"""
+)
+# A cause comes next, or whatever lacks the credential.
+_NO_LABEL = re.compile(
+    r"(?is)^\W*(?:error|failed|cannot)\b.*:\s*$|\b(?:missing|without|no) .{0,20}$"
 )
 
 
@@ -65,9 +71,9 @@ def sensitivity(name: str) -> str | None:
     if last == "key":
         return CREDENTIAL if _KEY_KINDS.intersection(before[-1:]) else None
     if last == "token":
-        return None if _HARMLESS_TOKENS.intersection(before[-1:]) else CREDENTIAL
+        return CREDENTIAL if _TOKEN_KINDS.issuperset(before[-1:]) else None
     if last == "headers":
-        return None if {"response", "resp", "res", "cors"}.intersection(before) else HEADERS
+        return HEADERS if _HEADER_KINDS.issuperset(before) else None
     if last in ("email", "emails") or spelt.endswith("e_mail"):
         return EMAIL
     return CREDENTIAL if last in _CREDENTIALS else None
@@ -78,16 +84,19 @@ def is_harmless(name: str) -> bool:
     """Whether a name says that its value only describes something: `key_id`, `masked_token`."""
     words = snake(name).split("_")
     describes = words[-1] in _DESCRIBES and not _HOLDS_A_CREDENTIAL.search(snake(name))
-    return words[0] in _ASKS or describes or not _MASKED.isdisjoint(words)
+    return words[0] in _ASKS or describes or is_masked(name)
+
+
+def is_masked(name: str) -> bool:
+    return mentions(name, _MASKED)
 
 
 def is_secret_setting(name: str) -> bool:
     if re.search("(PUBLIC|PUBLISHABLE|OBJECT|CACHE|PARTITION|SORT|ROUTING)_KEY$", name):
         return False
-    return sensitivity(name) == CREDENTIAL or name.endswith(("_KEY", "_PASS", "_DSN"))
+    return sensitivity(name) == CREDENTIAL or name.endswith(("_KEY", "_TOKEN", "_PASS", "_DSN"))
 
 
 def announces_a_credential(words: str) -> bool:
     """Whether text ends as in "Using API key: ", so that a credential comes next."""
-    is_a_cause_next = re.match(r"(?is)\W*(?:error|failed|cannot)\b.*:\s*$", words[:200])
-    return _LABEL.search(words[-40:]) is not None and not is_a_cause_next
+    return _LABEL.search(words[-40:]) is not None and not _NO_LABEL.search(words[-200:])

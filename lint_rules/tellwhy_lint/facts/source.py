@@ -14,7 +14,7 @@ from tellwhy_lint.facts.scopes import GROWING_METHODS, Scope, Scopes
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Helper
 from tellwhy_lint.syntax.parsing import parse, start_of
-from tellwhy_lint.syntax.values import Call, Definition, Member, Value
+from tellwhy_lint.syntax.values import Call, Definition, Imported, Member, Value
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ _PLAIN_TARGET = re.compile(rb"\w+[:, ]")
 
 _REDACTING = vocabulary("""
     redact redacted mask masked scrub scrubbed sanitize sanitized sanitise sanitised censor
-    obfuscate anonymize anonymise hash hashed fingerprint digest
+    obfuscate anonymize anonymise hash hashed fingerprint digest encrypt
 """)
 
 
@@ -82,6 +82,12 @@ class Source:
         for hit in re.compile(re.escape(text)).finditer(self.reader.source, *inside.byte_range):
             if node := inside.descendant_for_byte_range(*hit.span()):
                 yield node
+
+    def loaded_modules(self) -> Iterator[str]:
+        for statement in self.scopes.imports.values():
+            yield from (".".join([each.target.module, *each.target.path]) for each in statement)
+        loaded = map(self.reader.value, self._calls.get("require", ()))
+        yield from (each.module for each in loaded if isinstance(each, Imported))
 
     def has_text(self, text: bytes) -> bool:
         if text not in self._facts:

@@ -3,25 +3,22 @@
 from collections.abc import Iterator
 
 from tellwhy_lint.facts.constants import code_in, code_of
-from tellwhy_lint.facts.exports import class_statuses
 from tellwhy_lint.facts.responses import responses
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
-from tellwhy_lint.syntax.values import Definition, Imported
+from tellwhy_lint.syntax.values import Imported
 
 
 def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
-        origins = [found for status in response.statuses for found in source.flow.origins(status)]
-        for origin in origins:
+        for origin in (
+            each for status in response.statuses for each in source.flow.origins(status)
+        ):
             if code := code_of(origin):
                 yield ConstantUse(response.node, code)
             elif isinstance(origin, Imported):
                 yield ConstantUse(response.node, origin)
-            elif isinstance(origin, Definition):
-                for status in class_statuses(source, origin):
-                    origins += [each for each in source.flow.origins(status) if each not in origins]
 
 
 def check_constant(constant: int | str, settings: Settings) -> str | None:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from tellwhy_lint.facts.constants import has_error_key, shapes_of
+from tellwhy_lint.facts.constants import has_error_key, shapes_of, whole_bodies
 from tellwhy_lint.facts.errors import app_error_handlers, takes_an_exception
 from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import Response
-from tellwhy_lint.facts.names import snake, vocabulary
-from tellwhy_lint.facts.responses import is_a_trial, responses, status_codes
+from tellwhy_lint.facts.names import mentions, snake, vocabulary
+from tellwhy_lint.facts.responses import is_a_trial, responses, status_codes, title_of
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import ConstantUse, Rule
 from tellwhy_lint.settings import Settings
@@ -27,6 +27,7 @@ _STANDARD_BODY = re.compile(
 )
 # All that a body says when it is only an error. With other keys, a 200 is a report that has one.
 _ERROR_KEYS = vocabulary("error message msg detail details code type ok success status")
+_HEALTH = vocabulary("health healthz healthcheck ready readyz readiness liveness")
 _KEY = re.compile(r"""["'](\w+)["']\s*:""")
 
 
@@ -34,14 +35,24 @@ def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
         if response.is_envelope or not response.bodies or _is_in_the_helper(source, response):
             continue
+        # A function that returns the body is the one place to change, as an envelope helper is.
+        if any(map(source.flow.is_a_result, whole_bodies(source, response.bodies))):
+            continue
         shapes = list(shapes_of(source, response.bodies))
         # A body may get its `error` in a later statement, so all its shapes count together.
         keys = {key for each in shapes if isinstance(each, str) for key in _KEY.findall(each)}
         is_model = any(isinstance(each, Call) and is_construction(each) for each in response.bodies)
         is_only_an_error = "error" in keys and keys <= _ERROR_KEYS and not is_model
         if "jsonrpc" not in keys and (is_only_an_error or _may_fail(source, response)):
-            if status_codes(source, response) - {200} or not is_a_trial(source, response):
+            if not _is_a_report(source, response, keys):
                 yield from (ConstantUse(response.node, each) for each in shapes)
+
+
+def _is_a_report(source: Source, response: Response, keys: set[str]) -> bool:
+    """A health check or a connection test answers in a shape of its own, even when it fails."""
+    if "status" in keys and mentions(title_of(source, response), _HEALTH):
+        return True
+    return not status_codes(source, response) - {200} and is_a_trial(source, response)
 
 
 def _is_in_the_helper(source: Source, response: Response) -> bool:

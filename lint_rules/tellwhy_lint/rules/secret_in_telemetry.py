@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
-from tellwhy_lint.facts.errors import holds_exception
+from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import RESPONSE_NAMES
 from tellwhy_lint.facts.names import chain_of, last_word, mentions, name_of, snake, vocabulary
 from tellwhy_lint.facts.secrets import (
@@ -13,6 +14,7 @@ from tellwhy_lint.facts.secrets import (
     HEADERS,
     announces_a_credential,
     is_harmless,
+    is_masked,
     is_secret_setting,
     sensitivity,
 )
@@ -28,27 +30,29 @@ _GETTER = re.compile(
     r"(get|read|load|fetch|resolve|decrypt|extract|create|generate|issue|mint)_|headers$|cookies$"
 )
 _ADDRESS = re.compile(r"[\w.+-]{1,64}@[\w-]+\.[a-z]{2,}")
-# A mask, prose, or the name of a field or a header.
-_NO_SECRET = re.compile(r"[*<\[ ]|(?i:redacted|^x(?:-[a-z]+)+$)|^[a-z]+(?:_[a-z]+)+$")
+# Other text that is written in the source is a mask, a name or a default that everyone knows.
+_LOOKS_RANDOM = re.compile(r"(?=\D*\d)[\w.+/=-]{16,}")
 _ENVIRONMENT = (["os", "environ"], ["process", "env"], ["environ"])
 # Where a token comes from if it marks a lock or a run.
 _MARKING = vocabulary("uuid uuid4 nanoid time now monotonic counter lock acquire set symbol page")
-_ISSUED = re.compile(r"access|auth|refresh|api|bearer|session|hf|hub|git|slack|bot|user|id_")
 # `for token in stream` walks a model's output.
 _OUTPUT = re.compile("^tokens$|stream|chunk|complet|generat|output|split|tokenize|encode|delta")
 _OF_A_RESPONSE = re.compile(r"(?i)(?![^,]*request)[^,]*response")
 _CARRIERS = vocabulary("request req self this session config settings body data")
-# After "API key: ", a name that ends in one of these still says what else the value is.
-_SOMETHING_ELSE = vocabulary("""
-    e err error exc ex message msg reason result response data info record provider model email
-    user account username i idx n text body code detail config state
-""")
+# After "API key: ", a name with another ending says what else the value is.
+_SAYS_NOTHING = vocabulary("key k token item entry value val given provided received candidate")
 _USED_AS_A_KEY = re.compile(
-    rb"""(?i)(?:Bearer \$?\{|api[_-]?key["']?\s*[=:]\s*|(?:mask|redact)\w*\()(\w+)\s*[,)}\n]"""
+    rb"""(?ix)(?:(?:Bearer\ |[?&]key=)\$?\{ | api[_-]?key["']?\s*[=:]\s*
+        | (?:mask|redact)\w*\((?=\w+\)))(\w+)\s*[,)}\n]"""
 )
-_FOR_API_KEYS = re.compile("api_key|key_(?:manager|pool|rotat)")
+_FOR_API_KEYS = re.compile("(?:api_key|key_(?:manager|pool|rotat))(?!.*cache)")
+_ONE_OF_A_POOL = re.compile("(?:current|next|new|old|previous|selected|chosen|failed)_key")
 _SETS_A_PROFILE = re.compile(r"identify|people_set|set(?:_once|_\w+_properties)?")
-_COMMAND_LINE = re.compile(r"(?:^|/)(?:scripts?|bin|cli|commands|tools|examples?)[/.]")
+# A server that makes its own first password has no other way to tell its operator.
+_HANDED_OVER = re.compile(
+    r"(?i)\b(?:(?:generated|initial|temporary|default) (?:\w+ ){0,2}password|bootstrap|your)\b"
+)
+_COMMAND_LINE = re.compile(r"(?:^|/)(?:scripts?|bin|cli|commands|tools)[/.]")
 
 
 def check(source: Source) -> Iterator[Violation]:
@@ -72,8 +76,10 @@ def _is_on_purpose(source: Source, emission: Emission, kind: str) -> bool:
     # A command prints a key for its user, and so does a server that was told `--show-token`.
     if callee in ("console.log", "print") and _COMMAND_LINE.search(source.path):
         return True
+    if _HANDED_OVER.search(source.reader.text(emission.node)):
+        return True
     tests = (source.reader.text(test) for test, outcome in conditions(emission.node) if outcome)
-    return any(mentions(test, vocabulary("show reveal")) for test in tests)
+    return any(mentions(test, vocabulary("show reveal dev development")) for test in tests)
 
 
 def _labelled(source: Source, emission: Emission) -> Iterator[tuple[str, str, ir.Value]]:
@@ -88,11 +94,12 @@ def _labelled(source: Source, emission: Emission) -> Iterator[tuple[str, str, ir
         for before, value in pairwise(text.parts) if isinstance(text, ir.Text) else ():
             if not isinstance(value, ir.Name | ir.Member) or not isinstance(before, ir.Literal):
                 continue
-            is_key = announces_a_credential(str(before.value)) or _is_used_as_a_key(source, value)
             name = value.name if value.name.isidentifier() else chain_of(value)[0]
-            if is_key and last_word(name) not in _SOMETHING_ELSE and not is_harmless(name):
-                if not _is_safe(source, value, CREDENTIAL) and not holds_exception(source, value):
-                    yield name, CREDENTIAL, value
+            if last_word(name.partition("_to_")[0]) not in _SAYS_NOTHING or is_harmless(name):
+                continue
+            is_key = announces_a_credential(str(before.value)) or _is_used_as_a_key(source, value)
+            if is_key and not _is_safe(source, value):
+                yield name, CREDENTIAL, value
 
 
 def _is_used_as_a_key(source: Source, value: ir.Value) -> bool:
@@ -104,12 +111,17 @@ def _is_used_as_a_key(source: Source, value: ir.Value) -> bool:
     near = _USED_AS_A_KEY.findall(source.reader.source, max(start, at - 3000), min(end, at + 3000))
     if value.name.encode() in near:
         return True
+    is_in_a_pool = any(_FOR_API_KEYS.search(snake(each.name)) for each in scope.chain())
     for found in source.flow.step(value):
         if isinstance(found, ir.Member) and found.name == ir.ANY:
-            return sensitivity(name_of(found.owner)) == CREDENTIAL
-        if isinstance(found, ir.Parameter) and value.name == "key":
-            return any(_FOR_API_KEYS.search(snake(each.name)) for each in scope.chain())
-    return False
+            if sensitivity(name_of(found.owner)) == CREDENTIAL:
+                return True
+        elif isinstance(found, ir.Parameter) and value.name == "key":
+            return is_in_a_pool
+    is_in_a_pool = is_in_a_pool or any(
+        _FOR_API_KEYS.search(snake(name_of(v))) for v in source.flow.origins(value)
+    )
+    return is_in_a_pool and _ONE_OF_A_POOL.fullmatch(snake(value.name)) is not None
 
 
 def _is_misnamed(source: Source, emission: Emission, name: str, kind: str, value: ir.Value) -> bool:
@@ -120,13 +132,14 @@ def _is_misnamed(source: Source, emission: Emission, name: str, kind: str, value
         found = source.flow.reach([value], stop=lambda each: isinstance(each, ir.Member))
         owners = [last_word(name_of(each.owner)) for each in found if isinstance(each, ir.Member)]
         return RESPONSE_NAMES.issuperset(owners) if owners else bool(_OF_A_RESPONSE.match(said))
-    if last_word(name) != "token" or _ISSUED.search(snake(name)):
+    if last_word(name) == "keys" and isinstance(value, ir.Member):  # As often their names or rows.
+        return not mentions("_".join(chain_of(value)), _CARRIERS)
+    if snake(name) != "token":
         return False
     function = source.scopes.around(emission.node).node
-    # Beside a tokenizer, or deep in some other function, a token is as often a piece of text.
+    # Deep in some other function, a token is as often a piece of text.
     home = source.scopes.around(value.node).node if isinstance(value, ir.Name) else function
-    is_far = not contains(home, emission.node)
-    if is_far or (snake(name) != "token" and any(source.find(b"tokenizer", function))):
+    if not contains(home, emission.node):
         return True
     # A program that hashes its tokens keeps the hash in its rows.
     if isinstance(value, ir.Member) and re.search(rb"hash(?:ed)?_?[tT]oken", source.reader.source):
@@ -139,20 +152,33 @@ def _is_masked(source: Source, emission: Emission, name: str, secret: ir.Value) 
     shown = source.flow.reach(emission.payload, inside=True)
     records = [each.fields for each in shown if isinstance(each, ir.Record)]
     copies = (fields for fields in records if ir.SPREAD in dict(fields))
-    masked = {key for fields in copies for key, field in fields if isinstance(field, ir.Literal)}
+    masked = {key for fields in copies for key, field in fields if _is_a_mask(source, field)}
     hidden = [field for fields in records for key, field in fields if key in masked]
     is_hidden = secret in source.flow.reach(hidden, inside=True)
     return is_hidden or (name.endswith("eaders") and any(map(sensitivity, masked)))
 
 
+def _is_a_mask(source: Source, value: ir.Value) -> bool:
+    if isinstance(value, ir.Text):
+        return all(isinstance(each, ir.Literal | ir.Derived) for each in value.parts)
+    return isinstance(value, ir.Literal) or (isinstance(value, ir.Call) and source.redacts(value))
+
+
+def _is_masked_if_long(source: Source, value: ir.Value) -> bool:
+    """`key[:4] + "..." if len(key) > 8 else key`, in one expression or in two statements."""
+    arms = source.flow.step(value) if isinstance(value, ir.Name | ir.Choice) else ()
+    return any(_is_a_mask(source, each) for each in arms if not isinstance(each, ir.Literal))
+
+
 def _sensitive(source: Source, payload: list[ir.Value]) -> Iterator[tuple[str, str, ir.Value]]:
-    for value in source.flow.reach(payload, inside=True, stop=_holds_nothing):
+    for value in source.flow.reach(payload, inside=True, stop=partial(_is_opaque, source)):
         if isinstance(value, ir.Literal) and "@" not in str(value.value):
             continue
         name = name_of(value)
         if isinstance(value, ir.Record):
             for key, field in value.fields:
-                if (kind := sensitivity(key)) and not _is_safe(source, field, kind):
+                kind = None if isinstance(field, ir.Call) else sensitivity(key)
+                if kind and not _is_safe(source, field):
                     yield key, kind, field
         elif isinstance(value, ir.Literal) and _ADDRESS.fullmatch(str(value.value)):
             yield "a literal", EMAIL, value
@@ -163,7 +189,7 @@ def _sensitive(source: Source, payload: list[ir.Value]) -> Iterator[tuple[str, s
                 yield name, CREDENTIAL, value
         elif value in payload and isinstance(value, ir.Name) and _is_each_header(source, value):
             yield "headers", HEADERS, value
-        elif (kind := _kind_by_name(value)) and not _is_safe(source, value, kind):
+        elif (kind := _kind_by_name(value)) and not _is_safe(source, value):
             yield name, kind, value
 
 
@@ -191,34 +217,40 @@ def _kind_by_name(value: ir.Value) -> str | None:
     return sensitivity(re.split("_(?:from|for|by|of)_", name)[0])
 
 
-def _holds_nothing(value: ir.Value) -> bool:
-    return _says_it_is_harmless(value) and last_word(name_of(value)) != "url"  # `?key=...`
+def _is_opaque(source: Source, value: ir.Value) -> bool:
+    """A function or an object may hide what it is given, but a URL may end in `?key=...`."""
+    if last_word(name := name_of(value)) == "url":
+        return is_masked(name)
+    if isinstance(value, ir.Call) and is_construction(value):
+        return last_word(name) not in ("error", "headers", "params")
+    is_hidden = source.flow.is_a_result(value) or _is_masked_if_long(source, value)
+    return is_hidden or _says_it_is_harmless(value)
 
 
 def _says_it_is_harmless(value: ir.Value) -> bool:
     return isinstance(value, ir.Name | ir.Member) and is_harmless(value.name)
 
 
-def _is_safe(source: Source, value: ir.Value, kind: str) -> bool:
+def _is_safe(source: Source, value: ir.Value) -> bool:
     """Whether what a sensitive name holds is known, and is not what the name suggests."""
     if isinstance(value, ir.Literal):
         return True
-    for found in source.flow.reach([value], stop=lambda each: _is_clean(source, each, kind)):
+    for found in source.flow.reach([value], stop=lambda each: _is_clean(source, each)):
         if found is not value and isinstance(found, ir.Member) and found.name == ir.ANY:
             return name_of(value) == "token" and bool(_OUTPUT.search(snake(name_of(found.owner))))
-        if not source.flow.step(found) and not _is_clean(source, found, kind):
+        if not source.flow.step(found) and not _is_clean(source, found):
             return False
     return True
 
 
-def _is_clean(source: Source, value: ir.Value, kind: str) -> bool:
+def _is_clean(source: Source, value: ir.Value) -> bool:
     match value:
         case (
             ir.Derived() | ir.Record() | ir.Items() | ir.Text()
         ):  # What they hold is judged by itself.
             return True
         case ir.Literal(str(text)):
-            return kind == HEADERS or len(text) < 8 or _NO_SECRET.search(text) is not None
+            return not _LOOKS_RANDOM.fullmatch(text)
         case ir.Literal() | ir.Imported(_, ()):  # A module, such as `jwt`.
             return True
         case ir.Call():
@@ -226,7 +258,7 @@ def _is_clean(source: Source, value: ir.Value, kind: str) -> bool:
             return source.redacts(value) or snake(name) in _MEASURES or is_harmless(name)
         case ir.Parameter(annotation=annotation):
             return annotation in ("bool", "boolean", "int", "number")
-    return _says_it_is_harmless(value)
+    return _says_it_is_harmless(value) or _is_masked_if_long(source, value)
 
 
 RULE = Rule(

@@ -1,12 +1,10 @@
 """TW005: an upstream's body, an exception's text or a traceback in a response."""
 
+import builtins
 import re
 from collections.abc import Iterator
 
-from tree_sitter import Node
-
 from tellwhy_lint.facts.errors import (
-    guarded_by,
     handler_around,
     holds_exception,
     is_exception,
@@ -25,12 +23,14 @@ from tellwhy_lint.facts.names import (
 from tellwhy_lint.facts.responses import is_a_trial, reports_failure, responses, status_codes
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.rules.rule import Rule, Violation
-from tellwhy_lint.syntax.control_flow import ancestors, conditions, within
+from tellwhy_lint.syntax.control_flow import ancestors, conditions
 from tellwhy_lint.syntax.values import Call, Caught, Member, Name, Parameter, Value
 
 _TRACEBACKS = vocabulary("format_exc format_exception format_exception_only format_tb format_stack")
-_DESCRIBING = vocabulary("describe format message stringify serialize vars")
-_VETTED = vocabulary("safe public friendly user customer client generic")
+# `getErrorMessage(error)` and its kin. A function with any other name may vet what it is given.
+_DESCRIBING = re.compile(
+    r"vars|describe|(?:get_|to_|extract_|format_|describe_|serialize_)?err(?:or)?(?:_message)?"
+)
 _ERROR_TEXT = vocabulary("message msg args stack strerror reason body stderr output orig dict read")
 _BODIES = vocabulary("text content body data json read aread array_buffer aiter_bytes iter_content")
 _REQUESTS = vocabulary("fetch post put patch request urlopen send axios got")
@@ -47,21 +47,19 @@ _CLIENT_LIBRARY = re.compile(
     r"(?:httpx|requests|aiohttp|urllib|openai|anthropic|litellm|google|boto|stripe|sqlalchemy"
     r"|psycopg|asyncpg|pymongo|mongo|redis|axios|@prisma|@anthropic-ai|@ai-sdk|subprocess)"
 )
-_ABOUT_AN_UPSTREAM = re.compile(r"Upstream|Provider|API|HTTPStatus|Integrity|Operational|Database")
-_PARSING = vocabulary("parse loads json validate validator schema decode body")
+# A tool server tells the model why its call failed.
+_JSON_RPC = re.compile(r"(?i)json_?rpc|-32\d{3}\b")
 _MODES = vocabulary("dev development prod production debug")
-_ABOUT_THE_INPUT = re.compile("BadRequest|Invalid|Valid|ContextWindow")
+_ABOUT_THE_INPUT = re.compile("(?i)BadRequest|valid|pars[ei]|ContextWindow")
 _INSTANCE_TEST = re.compile(r"(?<![!(]\()(?:isinstance\((\w+), \(?|\b([\w$]+) instanceof )([\w.]+)")
 
 
 def check(source: Source) -> Iterator[Violation]:
     for response in source.facts(responses):
-        if (
-            response.bodies
-            and (leak := _leak(source, response))
-            and not is_a_trial(source, response)
-        ):
-            yield Violation(response.node, f"{leak} is put into this response.")
+        if response.bodies and (leak := _leak(source, response)):
+            is_rpc = _JSON_RPC.search(source.reader.text(response.node))
+            if not is_rpc and not is_a_trial(source, response):
+                yield Violation(response.node, f"{leak} is put into this response.")
 
 
 def _leak(source: Source, response: Response) -> str | None:
@@ -106,11 +104,12 @@ def _is_transparent(source: Source, response: Response) -> bool:
 
 
 def _is_whole(source: Source, value: Value) -> bool:
-    return isinstance(value, Name) and any(is_exception(source, v) for v in source.flow.step(value))
+    found = source.flow.reach([value], stop=lambda each: isinstance(each, Call | Member))
+    return any(is_exception(source, each) for each in found)
 
 
 def _is_meant_for_the_caller(source: Source, response: Response, values: list[Value]) -> bool:
-    """The project's own exceptions are worded for the caller, and in a 4xx so are a parser's."""
+    """The project's own exceptions are worded for the caller, and so are most that make a 4xx."""
     codes = status_codes(source, response)
     is_refusal = bool(codes) and min(codes) >= 400 and max(codes) < 500
     names = [each for each in values if isinstance(each, Name | Call | Member)]
@@ -119,14 +118,14 @@ def _is_meant_for_the_caller(source: Source, response: Response, values: list[Va
     kinds = [(root, kind) for root in roots for kind in _classes(source, root)]
     for root, (owner, _, kind) in ((root, each.rpartition(".")) for root, each in kinds):
         origin = source.flow.qualified(Name(owner.partition(".")[0] or kind, root.node))
-        is_bound = len(origin) > 1 or kind in source.scopes.module.bindings
         if _ANY_ERROR.fullmatch(kind):
-            is_meant = is_refusal and _checks_the_input(source, response.node)
+            # JavaScript cannot catch one class, and throws a plain `Error` to refuse a request.
+            is_parsing = _ABOUT_THE_INPUT.search(source.reader.text(response.node)) is not None
+            is_meant = is_refusal and (is_parsing or not source.is_python)
         elif _CLIENT_LIBRARY.match(origin[0]):
             is_meant = is_refusal and _ABOUT_THE_INPUT.search(kind) is not None
-        else:  # One of these will do for a class of the project's, but not for a built-in one.
-            signs = (max(codes, default=0) < 500, not _ABOUT_AN_UPSTREAM.search(kind))
-            is_meant = any(signs) if is_bound else all(signs)
+        else:
+            is_meant = max(codes, default=0) < 500 or not hasattr(builtins, kind)
         if not is_meant and not _is_for_developers(source, root):
             return False
     return bool(kinds)
@@ -149,26 +148,10 @@ def _classes(source: Source, name: Name) -> Iterator[str]:
             yield ".".join(chain_of(handled[0])) if handled else value.annotation.split(" ")[0]
 
 
-def _checks_the_input(source: Source, use: Node) -> bool:
-    """Whether the guarded code only parses or validates, so that its errors are about the request.
-
-    JavaScript cannot catch one class, but what it does not await has reached no other server.
-    """
-    if not (handler := handler_around(source, use)):
-        return False
-    guarded = guarded_by(handler.node)
-    calls = within(source.nodes["call"], guarded)
-    if not source.is_python and handler.node.type == "catch_clause":
-        calls = [each for each in calls if each.parent and each.parent.type == "await_expression"]
-    else:
-        calls = [each for each in calls if each.parent and each.parent.type != "argument_list"]
-    return all(mentions(source.reader.callee_name(each), _PARSING) for each in calls)
-
-
 def _is_error_text(source: Source, value: Value) -> bool:
     if isinstance(value, Call):
-        if mentions(source.name(value), _DESCRIBING) and not mentions(source.name(value), _VETTED):
-            return not source.redacts(value) and any(holds_exception(source, a) for a in value.args)
+        if _DESCRIBING.fullmatch(snake(source.name(value))):
+            return any(holds_exception(source, a) for a in value.args)
         value = value.callee
     while isinstance(value, Member) and not value.name.isidentifier():  # `error.args[0]`
         value = value.owner

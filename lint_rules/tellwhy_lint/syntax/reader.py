@@ -12,7 +12,7 @@ from tellwhy_lint.syntax import values as ir
 
 _MAX_EXPRESSION_DEPTH = 120
 # Showing this many characters of a key is how people redact it.
-_MAX_HINT_LENGTH = 12
+_MAX_HINT_LENGTH = 20
 
 
 class Reader(ABC):
