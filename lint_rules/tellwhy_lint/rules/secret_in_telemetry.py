@@ -111,17 +111,14 @@ def _is_used_as_a_key(source: Source, value: ir.Value) -> bool:
     near = _USED_AS_A_KEY.findall(source.reader.source, max(start, at - 3000), min(end, at + 3000))
     if value.name.encode() in near:
         return True
-    is_in_a_pool = any(_FOR_API_KEYS.search(snake(each.name)) for each in scope.chain())
-    for found in source.flow.step(value):
-        if isinstance(found, ir.Member) and found.name == ir.ANY:
-            if sensitivity(name_of(found.owner)) == CREDENTIAL:
-                return True
-        elif isinstance(found, ir.Parameter) and value.name == "key":
-            return is_in_a_pool
-    is_in_a_pool = is_in_a_pool or any(
-        _FOR_API_KEYS.search(snake(name_of(v))) for v in source.flow.origins(value)
-    )
-    return is_in_a_pool and _ONE_OF_A_POOL.fullmatch(snake(value.name)) is not None
+    steps = source.flow.step(value)
+    pools = (each.owner for each in steps if isinstance(each, ir.Member) and each.name == ir.ANY)
+    if any(sensitivity(name_of(each)) == CREDENTIAL for each in pools):
+        return True
+    is_given = value.name == "key" and any(isinstance(each, ir.Parameter) for each in steps)
+    homes = [*(each.name for each in scope.chain()), *(n for v in steps for n in chain_of(v))]
+    is_one_key = is_given or _ONE_OF_A_POOL.fullmatch(snake(value.name)) is not None
+    return is_one_key and any(_FOR_API_KEYS.search(snake(each)) for each in homes)
 
 
 def _is_misnamed(source: Source, emission: Emission, name: str, kind: str, value: ir.Value) -> bool:

@@ -121,7 +121,9 @@ def _is_meant_for_the_caller(source: Source, response: Response, values: list[Va
         if _ANY_ERROR.fullmatch(kind):
             # JavaScript cannot catch one class, and throws a plain `Error` to refuse a request.
             is_parsing = _ABOUT_THE_INPUT.search(source.reader.text(response.node)) is not None
-            is_meant = is_refusal and (is_parsing or not source.is_python)
+            is_meant = (is_parsing and max(codes, default=0) < 500) or (
+                is_refusal and not source.is_python
+            )
         elif _CLIENT_LIBRARY.match(origin[0]):
             is_meant = is_refusal and _ABOUT_THE_INPUT.search(kind) is not None
         else:
