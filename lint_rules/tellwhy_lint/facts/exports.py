@@ -30,6 +30,7 @@ _RELEVANT = [
     )
 ]
 _RETURNS_A_STATUS = re.compile(rb"(?:return|=>) .*(?:[A-Z]{3}|Gateway)")
+_OWN_VALUE = re.compile(rb"""class |[^=\n]*= (?:[\d\[]|"[^"]*"\n|True|False|None|re\.|TypeVar)""")
 _CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
 _ERROR_SIGNS = (b"rror", b"err", b"exc", b"(e)", b"{e}", b"e.message", b".text", b"502", b"GATEWAY")
 _FAILURE_SIGNS = (b"except ", b"catch", b".ok", b'error"', b"error:", b"502")
@@ -127,6 +128,7 @@ def exports(source: Source) -> Iterator[tuple[str, Export]]:
             node, path = binding.node, () if name == DEFAULT_EXPORT else (name,)
             # A short definition may be another name for something, here or in another file.
             is_short = node.end_byte - node.start_byte < _MAX_ALIAS_BYTES
+            is_short = is_short and not _OWN_VALUE.match(source.reader.source, node.start_byte)
             if is_short or not path or _is_relevant(source, node):
                 yield from _constants(source, path, binding.read())
 

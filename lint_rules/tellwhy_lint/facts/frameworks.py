@@ -283,7 +283,8 @@ def _carries_status(source: Source, call: ir.Call, name: str) -> bool:
         return True
     # `saveFailure(502)` only records one. What sends one is given the response, or makes it.
     use = next(up.type for up in ancestors(call.node) if "await" not in up.type)
-    return use in _HANDS_ON or any(is_response_object(source, each) for each in call.args[:2])
+    given = () if source.is_python else call.args[:2]
+    return use in _HANDS_ON or any(is_response_object(source, each) for each in given)
 
 
 def is_response_class(source: Source, class_: Node) -> bool:

@@ -50,6 +50,7 @@ _WRITES = [
     re.compile(rb"\." + _WRITTEN + rb"\s*[:=][^=]"),
     re.compile(rb"\[." + _WRITTEN + rb".\]\s*=[^=]"),
 ]
+_MAY_BE_A_STATUS = re.compile(rb"\d\d\d|[A-Z]{3}|tatus|code|jsonify")
 _STATUS_FIELD = re.compile(rb"tatus|TATUS|ode\b|ODE\b")
 _LAMBDA_HANDLER = re.compile(rb"(?i)\b(?:lambda_?)?handler\b ?[=(:]|\(event[,:)]")
 _RECORDS = ("object", "dictionary")
@@ -169,7 +170,12 @@ def _returns(source: Source, found: list[Response]) -> Iterator[Response]:
         in_route = bool(routes) and source.scopes.around(node) in routes
         code = source.reader.source[node.start_byte : node.end_byte]
         is_pair = b"," in code and node.children[1].type in ("expression_list", "tuple")
-        if in_route or is_pair or b"502" in code or b"BAD_GATEWAY" in code:
+        if (
+            in_route
+            or (is_pair and _MAY_BE_A_STATUS.search(code))
+            or b"502" in code
+            or b"BAD_GATEWAY" in code
+        ):
             result = source.reader.read_inner(node)
             for arm in result.options if isinstance(result, Choice) else [result]:
                 yield from _returned(source, node, arm, in_route)
