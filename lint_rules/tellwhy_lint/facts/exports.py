@@ -184,7 +184,7 @@ def _stands_for(source: Source, definition: ir.Definition) -> list[ir.Value]:
     """What a function returns, if that may be a 502 or a link."""
     code = source.reader.source[slice(*definition.node.byte_range)]
     is_short = len(code) < _MAX_FUNCTION_BYTES
-    is_wanted = b"502" in code or (is_short and "TW007" in source.settings.selected)
-    is_wanted = is_wanted or (is_short and _RETURNS_A_STATUS.search(code))
+    may_hold_one = "TW007" in source.settings.selected or _RETURNS_A_STATUS.search(code)
+    is_wanted = b"502" in code or (is_short and may_hold_one)
     scope = source.scopes.around(definition.node)
     return [value for _, value in scope.results] if is_wanted else []

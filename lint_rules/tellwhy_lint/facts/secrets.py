@@ -44,7 +44,7 @@ _WRAPPERS = re.compile(
 )
 _HOLDS_A_CREDENTIAL = re.compile(
     r"(?:^auth_headers?|db_pass|api_keys|(?:allowed|access|auth)_tokens|^(?:token|credentials?|oauth)_(?:response|json)"
-    r"|(?:database|postgres|redis|mongo)_ur[li]|connection_string)$"
+    r"|^credentials?_data|(?:database|postgres|redis|mongo)_ur[li]|connection_string)$"
 )
 _LABEL = re.compile(
     r"""(?ix)(?:(?:api|secret|private|access)[ _-]?key|(?:access|refresh|auth|bearer|session|api)

@@ -28,6 +28,8 @@ _STANDARD_BODY = re.compile(
 # All that a body says when it is only an error. With other keys, a 200 is a report that has one.
 _ERROR_KEYS = vocabulary("error message msg detail details code type ok success status")
 _HEALTH = vocabulary("health healthz healthcheck ready readyz readiness liveness")
+_WEBHOOKS = vocabulary("webhook callback")
+_MAX_OTHER_KEYS = 2
 _KEY = re.compile(r"""["'](\w+)["']\s*:""")
 
 
@@ -49,8 +51,11 @@ def check(source: Source) -> Iterator[ConstantUse]:
 
 
 def _is_a_report(source: Source, response: Response, keys: set[str]) -> bool:
-    """A health check or a connection test answers in a shape of its own, even when it fails."""
-    if "status" in keys and mentions(title_of(source, response), _HEALTH):
+    """Whether its reader expects another shape, as of a health check, a webhook or a chat."""
+    title = title_of(source, response)
+    if mentions(title, _WEBHOOKS) or ("status" in keys and mentions(title, _HEALTH)):
+        return True
+    if len(keys - _ERROR_KEYS) > _MAX_OTHER_KEYS:
         return True
     return not status_codes(source, response) - {200} and is_a_trial(source, response)
 

@@ -248,7 +248,7 @@ def _is_clean(source: Source, value: ir.Value) -> bool:
             return True
         case ir.Literal(str(text)):
             return not _LOOKS_RANDOM.fullmatch(text)
-        case ir.Literal() | ir.Imported(_, ()):  # A module, such as `jwt`.
+        case ir.Literal() | ir.Caught() | ir.Imported(_, ()):  # The last is a module, as is `jwt`.
             return True
         case ir.Call():
             name = name_of(value)
