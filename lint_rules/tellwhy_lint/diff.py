@@ -47,12 +47,9 @@ class Change:
 
     def old_targets(self, targets: Sequence[Path]) -> list[Path]:
         """The targets, and the old name of each file that was moved into them."""
-
-        def is_inside(path: str) -> bool:
-            return any(map(Path(path).is_relative_to, targets))
-
-        moved = [old for old, new in self._new_name.items() if is_inside(new)]
-        moved += self._deleted if any(map(is_inside, self._untracked)) else ()
+        inside = {new for new in self.before if any(map(Path(new).is_relative_to, targets))}
+        moved = [old for old, new in self._new_name.items() if new in inside]
+        moved += self._deleted if inside & self._untracked else ()
         return [*targets, *map(Path, moved)]
 
     def new_findings(self, before: Sequence[Finding], after: Sequence[Finding]) -> set[Finding]:

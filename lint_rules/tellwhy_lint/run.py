@@ -3,7 +3,7 @@
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,19 +76,19 @@ def check(
     closed = [p for p in files.unreadable if any(map(Path(p).is_relative_to, targets))]
     message = "This folder was not checked: it cannot be read."
     findings = [Location().finding(path, UNCHECKED.code, message) for path in closed]
-    summaries = Summaries(files, settings, cache)
-    summaries.read(paths)
-    graph = Graph(files, summaries, settings)
-    _apply_helpers(paths, graph, summaries)
-    exports, off = Exports(graph), RULES.keys() - settings.selected
-    crossed = defaultdict(list)
-    for finding in _bad_imports(paths, files, graph, settings):
-        crossed[finding.filename].append(finding)
-    for path in paths:
-        summary = summaries.of(path)
-        found = [*_findings_in(path, summary, exports, settings), *crossed[path]]
-        findings += apply_ignores(path, _distinct(found), summary.ignores, off)
-        warnings |= {path: summary.warning} if summary.warning else {}
+    with closing(Summaries(files, settings, cache)) as summaries:
+        summaries.read(paths)
+        graph = Graph(files, summaries, settings)
+        _apply_helpers(paths, graph, summaries)
+        exports, off = Exports(graph), RULES.keys() - settings.selected
+        crossed = defaultdict(list)
+        for finding in _bad_imports(paths, files, graph, settings):
+            crossed[finding.filename].append(finding)
+        for path in paths:
+            summary = summaries.of(path)
+            found = [*_findings_in(path, summary, exports, settings), *crossed[path]]
+            findings += apply_ignores(path, _distinct(found), summary.ignores, off)
+            warnings |= {path: summary.warning} if summary.warning else {}
     findings += set(dead_guards(files, settings, paths))
     cache.save()
     chosen = [_with_advice(f, settings) for f in findings if settings.reports(f.code, f.filename)]

@@ -19,14 +19,10 @@ class Location(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Reference(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=True):
-    """Something in another module. `path` leads to it, and is empty for the module itself.
-
-    What a function returns stands for the function as a constant does, and `is_result` marks that.
-    """
+    """Something in another module. `path` leads to it, and is empty for the module itself."""
 
     module: str
     path: tuple[str, ...] = ()
-    is_result: bool = False
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -11,6 +11,7 @@ from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import UNKNOWN, code_of, shapes_of, spell, texts_in
 from tellwhy_lint.facts.flow import SELF
+from tellwhy_lint.facts.names import name_of
 from tellwhy_lint.facts.source import Source
 from tellwhy_lint.summary import Export, Reference
 from tellwhy_lint.syntax import values as ir
@@ -30,7 +31,6 @@ _RELEVANT = [
     )
 ]
 _RETURNS_A_STATUS = re.compile(rb"(?:return|=>) .*(?:[A-Z]{3}|Gateway)")
-_OWN_VALUE = re.compile(rb"""class |[^=\n]*= (?:[\d\[]|"[^"]*"\n|True|False|None|re\.|TypeVar)""")
 _CALLEE = re.compile(rb"(?:new )?(([\w$]+)(?:\.[\w$]+){0,2})[(<]")
 _ERROR_SIGNS = (b"rror", b"err", b"exc", b"(e)", b"{e}", b"e.message", b".text", b"502", b"GATEWAY")
 _FAILURE_SIGNS = (b"except ", b"catch", b".ok", b'error"', b"error:", b"502")
@@ -128,7 +128,6 @@ def exports(source: Source) -> Iterator[tuple[str, Export]]:
             node, path = binding.node, () if name == DEFAULT_EXPORT else (name,)
             # A short definition may be another name for something, here or in another file.
             is_short = node.end_byte - node.start_byte < _MAX_ALIAS_BYTES
-            is_short = is_short and not _OWN_VALUE.match(source.reader.source, node.start_byte)
             if is_short or not path or _is_relevant(source, node):
                 yield from _constants(source, path, binding.read())
 
@@ -162,8 +161,9 @@ def _constants(
     for origin in (origin for each in values for origin in source.flow.origins(each)):
         if code := code_of(origin):
             yield name, code
-        elif isinstance(origin, ir.Imported):
-            yield name, Reference(origin.module, origin.path, is_result=origin not in itself)
+        # A function that returns a helper's result is no helper, so only its constants count.
+        elif isinstance(origin, ir.Imported) and (origin in itself or name_of(origin).isupper()):
+            yield name, Reference(origin.module, origin.path)
     links = texts_in(source, values) if "TW007" in source.settings.selected else ()
     for text in (*shapes_of(source, [value]), *(text for text, _ in links)):
         if isinstance(text, str) and any(each.search(text.lower().encode()) for each in _RELEVANT):

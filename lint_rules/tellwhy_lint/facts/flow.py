@@ -24,6 +24,7 @@ _LOOKUPS = vocabulary("get getenv pop header get_header getone getlist get_all")
 _MERGES = vocabulary("dict assign ordered_dict")
 SELF = ("self", "cls", "this")
 _FOLLOWED = {ir.Name, ir.Member, ir.Call}
+_MASK = re.compile(r"(?i)\*|redact|hidden|mask|xxx")
 _KEY = re.compile(r"[\w.$-]+")
 
 # Bounds on the work for one use, so that a file's cost stays in step with its size.
@@ -158,8 +159,8 @@ class Flow:
             yield from (ir.Member(args[0], self._key(args[1])), *args[2:])
         elif name in _LOOKUPS and args:
             yield from (ir.Member(receiver or ir.Value(), self._key(args[0])), *args[1:2])
-        elif name.startswith("replace") and args[1:] and self.strings(args[1]) not in ([""], [" "]):
-            yield ir.Derived()  # It puts a mask in the place of something.
+        elif name.startswith("replace") and args and _MASK.search("".join(self.strings(args[-1]))):
+            yield ir.Derived()
         elif name == "cast":
             yield from args[1:]
         elif name in _CONVERSIONS or name in _SAME_CONTENT or name_of(call.callee) == "_":

@@ -1,7 +1,6 @@
 """How the web frameworks spell a response in a call."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -50,10 +49,11 @@ _RESPONSE_CLASS = re.compile(
 )
 _ERROR_RESPONSE_CLASS = re.compile(r"HttpResponse(BadRequest|Forbidden|NotFound|Gone|ServerError)")
 _HTTP_ERROR = re.compile(r"\w*H(TTP|ttp)Exception|HttpError|APIException|abort|create(Http)?Error")
-_HTTP_ERROR_MODULE = re.compile(
-    r"werkzeug|rest_framework|aiohttp\.web|django\.http|tornado\.web|@nestjs/common|http-errors"
-    r"|(@hapi/)?boom|(litestar|sanic|falcon)\b"
-)
+_HTTP_ERROR_MODULES = vocabulary("""
+    werkzeug rest_framework aiohttp.web django.http tornado.web litestar sanic falcon
+    @nestjs/common http-errors @hapi/boom boom
+""")
+_LIBRARIES = [each.partition(".")[0].encode() for each in _HTTP_ERROR_MODULES]
 _RESPONSE_TYPE = re.compile(r"(Response|Reply)\b")
 _STATUS_LIKE = re.compile(r"[A-Z]{2}|^[A-Z]|(?i:status|code|gateway|opt|init)")
 _HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
@@ -199,15 +199,11 @@ def is_http_error(source: Source, value: ir.Value) -> bool:
         return name not in ("abort", "throw") or (
             receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
         )
-    if not source.facts(_http_error_modules):
+    if not any(map(source.has_text, _LIBRARIES)):  # Following each name to its import is slow.
         return False
     module = ".".join(source.flow.qualified(value))
-    return bool(_HTTP_ERROR_MODULE.match(module)) and (name[:1].isupper() or "boom" in module)
-
-
-def _http_error_modules(source: Source) -> Iterator[str]:
-    """Most files load none of them, and following each name to its import is slow."""
-    return filter(_HTTP_ERROR_MODULE.match, source.loaded_modules())
+    is_theirs = any(module.startswith(f"{each}.") for each in _HTTP_ERROR_MODULES)
+    return is_theirs and (name[:1].isupper() or "boom" in module)
 
 
 def _method(source: Source, call: ir.Call, method: ir.Member) -> Response | None:

@@ -82,13 +82,10 @@ def _validates(source: Source, scope: Scope, own: list[Response]) -> bool:
     """`require_team(team_id)` raises only if its check fails, and its argument is no message."""
     if not source.is_python and not scope.own("raise"):
         return False
-    given, body = (
-        [*scope.own("return"), *scope.own("yield")],
-        scope.node.child_by_field_name("body"),
-    )
+    given = [*scope.own("return"), *scope.own("yield")]
     return all(
         each.is_error
-        and (bool(given) or block_of(each.node) != body)
+        and (bool(given) or block_of(each.node) != scope.node.child_by_field_name("body"))
         and not any(contains(statement, each.node) for statement in given)
         for each in own
         if each.bodies

@@ -10,7 +10,6 @@ from tree_sitter import Node
 
 from tellwhy_lint.facts.constants import codes_of, has_error_body, tests_for_failure
 from tellwhy_lint.facts.errors import holds_exception
-from tellwhy_lint.facts.flow import is_construction
 from tellwhy_lint.facts.frameworks import (
     STATUS_KEYS,
     Response,
@@ -194,9 +193,6 @@ def _returned(source: Source, node: Node, result: Value, in_route: bool) -> Iter
         # `return { status: 502, message }` classifies a failure for its caller to send.
         case Record() if not in_route and _fields(result, _BODY_NAMES):
             yield Response(node, _fields(result, STATUS_KEYS))
-        case Call(_, _, keywords, call) if is_construction(result):
-            given = _fields(Record(keywords), frozenset({"status_code"}))
-            yield from [Response(call, given)] if codes_of(source, given) else ()
     if in_route:
         yield Response(node, [], [result])
 

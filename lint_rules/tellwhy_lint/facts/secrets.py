@@ -84,11 +84,7 @@ def is_harmless(name: str) -> bool:
     """Whether a name says that its value only describes something: `key_id`, `masked_token`."""
     words = snake(name).split("_")
     describes = words[-1] in _DESCRIBES and not _HOLDS_A_CREDENTIAL.search(snake(name))
-    return words[0] in _ASKS or describes or is_masked(name)
-
-
-def is_masked(name: str) -> bool:
-    return mentions(name, _MASKED)
+    return words[0] in _ASKS or describes or mentions(name, _MASKED)
 
 
 def is_secret_setting(name: str) -> bool:

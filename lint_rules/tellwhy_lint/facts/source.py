@@ -14,7 +14,7 @@ from tellwhy_lint.facts.scopes import GROWING_METHODS, Scope, Scopes
 from tellwhy_lint.settings import Settings
 from tellwhy_lint.summary import Helper
 from tellwhy_lint.syntax.parsing import parse, start_of
-from tellwhy_lint.syntax.values import Call, Definition, Imported, Member, Value
+from tellwhy_lint.syntax.values import Call, Definition, Member, Value
 
 T = TypeVar("T")
 
@@ -60,11 +60,6 @@ class Source:
             self._facts[find] = list(find(self))
         return cast(list[T], self._facts[find])
 
-    def fact_set(self, find: Callable[["Source"], Iterator[T]]) -> frozenset[T]:
-        if (key := (find, frozenset)) not in self._facts:
-            self._facts[key] = frozenset(find(self))
-        return cast(frozenset[T], self._facts[key])
-
     def calls(self, wanted: Callable[[str], object]) -> Iterator[Call]:
         """The calls whose callee has a wanted name. No other call is ever read."""
         for node in self.call_nodes(wanted):
@@ -82,12 +77,6 @@ class Source:
         for hit in re.compile(re.escape(text)).finditer(self.reader.source, *inside.byte_range):
             if node := inside.descendant_for_byte_range(*hit.span()):
                 yield node
-
-    def loaded_modules(self) -> Iterator[str]:
-        for statement in self.scopes.imports.values():
-            yield from (".".join([each.target.module, *each.target.path]) for each in statement)
-        loaded = map(self.reader.value, self._calls.get("require", ()))
-        yield from (each.module for each in loaded if isinstance(each, Imported))
 
     def has_text(self, text: bytes) -> bool:
         if text not in self._facts:

@@ -44,9 +44,8 @@ _LOGGERS = vocabulary(
 # winston and loguru let a project add levels, as in `logger.security(...)`.
 _OWN_LEVEL = re.compile(rb"logger\.([a-z]+)\(")
 _NO_LEVELS = vocabulary("add remove configure on init start opt patch catch")
-# In a command, `print` talks to a person, unless it goes to stderr or has a tag like `[auth]`.
+# `print` talks to a person, unless it writes to stderr or starts with a tag like `[auth]`.
 _PRINTED_LOG = re.compile(r"""(?s)print\(\s*(?:f?["'](?:\[[\w -]+\]|DEBUG)|.*file=[\w.]*stderr)""")
-_OF_A_COMMAND = (b"__main__", b"argparse", b"click", b"typer", b"input(", b"BaseCommand")
 _USER_NOTICES = vocabulary("messages message toast notification st response next_response parser")
 
 _SPAN_METHODS = vocabulary("""
@@ -100,9 +99,7 @@ def _channel(source: Source, call: ir.Call, name: str) -> Channel | None:
 
 def _is_log(source: Source, call: ir.Call, name: str) -> bool:
     if name == "print":
-        is_in_a_function = source.scopes.around(call.node).parent and chain_of(call) == ["print"]
-        is_a_servers = is_in_a_function and not any(map(source.has_text, _OF_A_COMMAND))
-        return bool(is_a_servers or _PRINTED_LOG.match(source.reader.text(call.node)))
+        return _PRINTED_LOG.match(source.reader.text(call.node)) is not None
     if not isinstance(call.callee, ir.Member):
         is_sure = name in _LOG_FUNCTIONS or name in _SURE_LEVELS - {"fatal", "critical"}
         return is_sure or (name in _LOGGER_METHODS and _belongs(source, call, _LOGGERS))

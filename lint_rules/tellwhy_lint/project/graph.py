@@ -112,18 +112,16 @@ class Exports:
         return f"`{'.'.join(names) or 'default'}` of {self._graph.short(loaded[-1])}"
 
     def _search(self, start: tuple[str, Names]) -> Iterator[int | str | Helper]:
-        waiting = [(*start, False)]
-        seen = set(waiting)
-        for path, names, is_result in waiting:
+        waiting, seen = [start], {start}
+        for path, names in waiting:
             for found in self._look_up(path, names):
                 if isinstance(found, Reference):
                     loaded, rest = self._graph.find(path, found)
                     if loaded and len(rest) < _MAX_PATH_LENGTH and len(seen) < _MAX_LOOKUPS:
-                        if (place := (loaded[-1], rest, is_result or found.is_result)) not in seen:
+                        if (place := (loaded[-1], rest)) not in seen:
                             seen.add(place)
                             waiting.append(place)
-                # A function that returns a helper's result does not take the helper's arguments.
-                elif not (is_result and isinstance(found, Helper)):
+                else:
                     yield found
 
     def _look_up(self, path: str, names: Names) -> Iterator[Export]:

@@ -113,6 +113,12 @@ class Summaries:
         self._settings = settings
         self._cache = cache
         self._known: dict[str, Summary] = {}
+        self._pool: ProcessPoolExecutor | None = None
+        self._pool_size = 0
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
     def of(self, path: str) -> Summary:
         if path not in self._known:
@@ -153,14 +159,15 @@ class Summaries:
             return
         count = min(processes * 16, len(jobs))
         batches = [jobs[start::count] for start in range(count)]
-        pool = ProcessPoolExecutor(processes, initializer=_prepare_process)
-        try:
-            packed = pool.map(partial(_summarise_batch, self._settings), batches)
-            for batch, data in zip(batches, packed, strict=True):
-                found = msgspec.msgpack.decode(data, type=list[tuple[bytes, Summary]])
-                yield from ((job[0], *each) for job, each in zip(batch, found, strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        # The pool is kept: a later fork would start cold, and with a copy of every summary.
+        if not self._pool or processes > self._pool_size:
+            self.close()
+            self._pool = ProcessPoolExecutor(processes, initializer=_prepare_process)
+            self._pool_size = processes
+        packed = self._pool.map(partial(_summarise_batch, self._settings), batches)
+        for batch, data in zip(batches, packed, strict=True):
+            found = msgspec.msgpack.decode(data, type=list[tuple[bytes, Summary]])
+            yield from ((job[0], *each) for job, each in zip(batch, found, strict=True))
 
 
 def _cores() -> int:

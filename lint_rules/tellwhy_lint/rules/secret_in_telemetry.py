@@ -14,7 +14,6 @@ from tellwhy_lint.facts.secrets import (
     HEADERS,
     announces_a_credential,
     is_harmless,
-    is_masked,
     is_secret_setting,
     sensitivity,
 )
@@ -22,14 +21,13 @@ from tellwhy_lint.facts.source import Source
 from tellwhy_lint.facts.telemetry import Channel, Emission, emissions
 from tellwhy_lint.rules.rule import Rule, Violation
 from tellwhy_lint.syntax import values as ir
-from tellwhy_lint.syntax.control_flow import conditions, contains
+from tellwhy_lint.syntax.control_flow import conditions
 from tellwhy_lint.syntax.reader import fill
 
 _MEASURES = {"len", "bool", "boolean", "type", "isinstance", "keys", "sorted", "list", "sum", "id"}
 _GETTER = re.compile(
     r"(get|read|load|fetch|resolve|decrypt|extract|create|generate|issue|mint)_|headers$|cookies$"
 )
-_ADDRESS = re.compile(r"[\w.+-]{1,64}@[\w-]+\.[a-z]{2,}")
 # Other text that is written in the source is a mask, a name or a default that everyone knows.
 _LOOKS_RANDOM = re.compile(r"(?=\D*\d)[\w.+/=-]{16,}")
 _ENVIRONMENT = (["os", "environ"], ["process", "env"], ["environ"])
@@ -50,7 +48,7 @@ _ONE_OF_A_POOL = re.compile("(?:current|next|new|old|previous|selected|chosen|fa
 _SETS_A_PROFILE = re.compile(r"identify|people_set|set(?:_once|_\w+_properties)?")
 # A server that makes its own first password has no other way to tell its operator.
 _HANDED_OVER = re.compile(
-    r"(?i)\b(?:(?:generated|initial|temporary|default) (?:\w+ ){0,2}password|bootstrap|your)\b"
+    r"(?i)\b(?:(?:generated|initial|temporary|default) (?:\w+ ){0,2}password|bootstrap token)\b"
 )
 _COMMAND_LINE = re.compile(r"(?:^|/)(?:scripts?|bin|cli|commands|tools)[/.]")
 
@@ -59,13 +57,10 @@ def check(source: Source) -> Iterator[Violation]:
     for emission in source.facts(emissions):
         found = (*_sensitive(source, emission.payload), *_labelled(source, emission))
         for name, kind, value in found:
-            if not _is_on_purpose(source, emission, kind) and not _is_masked(
-                source, emission, name, value
-            ):
-                if not _is_misnamed(source, emission, name, kind, value):
-                    yield Violation(
-                        emission.node, f"`{name}`, {kind}, is given to {emission.channel}."
-                    )
+            if _is_on_purpose(source, emission, kind):
+                continue
+            if not _is_misnamed(source, emission, name, kind, value):
+                yield Violation(emission.node, f"`{name}`, {kind}, is given to {emission.channel}.")
 
 
 def _is_on_purpose(source: Source, emission: Emission, kind: str) -> bool:
@@ -133,26 +128,10 @@ def _is_misnamed(source: Source, emission: Emission, name: str, kind: str, value
         return not mentions("_".join(chain_of(value)), _CARRIERS)
     if snake(name) != "token":
         return False
-    function = source.scopes.around(emission.node).node
-    # Deep in some other function, a token is as often a piece of text.
-    home = source.scopes.around(value.node).node if isinstance(value, ir.Name) else function
-    if not contains(home, emission.node):
-        return True
     # A program that hashes its tokens keeps the hash in its rows.
     if isinstance(value, ir.Member) and re.search(rb"hash(?:ed)?_?[tT]oken", source.reader.source):
         return not mentions("_".join(chain_of(value)), _CARRIERS)
     return all(mentions("_".join(chain_of(each)), _MARKING) for each in origins)
-
-
-def _is_masked(source: Source, emission: Emission, name: str, secret: ir.Value) -> bool:
-    """In `{...headers, Authorization: "[redacted]"}`, the mask replaces the field that held it."""
-    shown = source.flow.reach(emission.payload, inside=True)
-    records = [each.fields for each in shown if isinstance(each, ir.Record)]
-    copies = (fields for fields in records if ir.SPREAD in dict(fields))
-    masked = {key for fields in copies for key, field in fields if _is_a_mask(source, field)}
-    hidden = [field for fields in records for key, field in fields if key in masked]
-    is_hidden = secret in source.flow.reach(hidden, inside=True)
-    return is_hidden or (name.endswith("eaders") and any(map(sensitivity, masked)))
 
 
 def _is_a_mask(source: Source, value: ir.Value) -> bool:
@@ -161,24 +140,22 @@ def _is_a_mask(source: Source, value: ir.Value) -> bool:
     return isinstance(value, ir.Literal) or (isinstance(value, ir.Call) and source.redacts(value))
 
 
-def _is_masked_if_long(source: Source, value: ir.Value) -> bool:
-    """`key[:4] + "..." if len(key) > 8 else key`, in one expression or in two statements."""
+def _is_made_harmless(source: Source, value: ir.Value) -> bool:
+    """By its name, or as in `key[:4] + "..." if len(key) > 8 else key`."""
+    if isinstance(value, ir.Name | ir.Member) and is_harmless(value.name):
+        return True
     arms = source.flow.step(value) if isinstance(value, ir.Name | ir.Choice) else ()
     return any(_is_a_mask(source, each) for each in arms if not isinstance(each, ir.Literal))
 
 
 def _sensitive(source: Source, payload: list[ir.Value]) -> Iterator[tuple[str, str, ir.Value]]:
     for value in source.flow.reach(payload, inside=True, stop=partial(_is_opaque, source)):
-        if isinstance(value, ir.Literal) and "@" not in str(value.value):
-            continue
         name = name_of(value)
         if isinstance(value, ir.Record):
             for key, field in value.fields:
                 kind = None if isinstance(field, ir.Call) else sensitivity(key)
                 if kind and not _is_safe(source, field):
                     yield key, kind, field
-        elif isinstance(value, ir.Literal) and _ADDRESS.fullmatch(str(value.value)):
-            yield "a literal", EMAIL, value
         elif isinstance(value, ir.Member) and chain_of(value) in _ENVIRONMENT:
             yield name, "the whole environment", value
         elif isinstance(value, ir.Member) and chain_of(value.owner) in (*_ENVIRONMENT, ["os"]):
@@ -216,16 +193,15 @@ def _kind_by_name(value: ir.Value) -> str | None:
 
 def _is_opaque(source: Source, value: ir.Value) -> bool:
     """A function or an object may hide what it is given, but a URL may end in `?key=...`."""
-    if last_word(name := name_of(value)) == "url":
-        return is_masked(name)
+    start, _, last = snake(name_of(value)).rpartition("_")
+    if last == "url":
+        return is_harmless(start)
     if isinstance(value, ir.Call) and is_construction(value):
-        return last_word(name) not in ("error", "headers", "params")
-    is_hidden = source.flow.is_a_result(value) or _is_masked_if_long(source, value)
-    return is_hidden or _says_it_is_harmless(value)
-
-
-def _says_it_is_harmless(value: ir.Value) -> bool:
-    return isinstance(value, ir.Name | ir.Member) and is_harmless(value.name)
+        return last not in ("error", "headers", "params")
+    if isinstance(value, ir.Record) and ir.SPREAD in dict(value.fields):
+        # `{...headers, Authorization: "[redacted]"}`
+        return any(sensitivity(key) and _is_a_mask(source, field) for key, field in value.fields)
+    return source.flow.is_a_result(value) or _is_made_harmless(source, value)
 
 
 def _is_safe(source: Source, value: ir.Value) -> bool:
@@ -242,9 +218,7 @@ def _is_safe(source: Source, value: ir.Value) -> bool:
 
 def _is_clean(source: Source, value: ir.Value) -> bool:
     match value:
-        case (
-            ir.Derived() | ir.Record() | ir.Items() | ir.Text()
-        ):  # What they hold is judged by itself.
+        case ir.Derived() | ir.Record() | ir.Items() | ir.Text():  # Their parts are judged alone.
             return True
         case ir.Literal(str(text)):
             return not _LOOKS_RANDOM.fullmatch(text)
@@ -255,7 +229,7 @@ def _is_clean(source: Source, value: ir.Value) -> bool:
             return source.redacts(value) or snake(name) in _MEASURES or is_harmless(name)
         case ir.Parameter(annotation=annotation):
             return annotation in ("bool", "boolean", "int", "number")
-    return _says_it_is_harmless(value) or _is_masked_if_long(source, value)
+    return _is_made_harmless(source, value)
 
 
 RULE = Rule(
