@@ -21,7 +21,8 @@ _KEY_KINDS = vocabulary("""
 _TOKEN_KINDS = vocabulary("""
     access refresh auth oauth authorization api bearer session id jwt secret admin master user
     client service app bot allowed provided expected valid raw personal sso csrf webhook gateway
-    hf hub huggingface github gh gitlab slack discord telegram copilot
+    setup login invite invitation verification registration device worker vault upstream provider
+    hf hub huggingface github gh gitlab slack discord telegram copilot notion
 """)
 # Other maps are named for what they leave out, or hold only the names of headers.
 _HEADER_KINDS = vocabulary("request req client raw all incoming outgoing upstream auth http final")
