@@ -34,6 +34,8 @@ ERROR_CODE = "tellwhy.error.code"
 ERROR_KIND = "tellwhy.error.kind"
 ERROR_CAUSE = "tellwhy.error.cause"
 ERROR_SENTENCE = "tellwhy.error.sentence"
+# The app caught the failure and answered in its own words, so the sentence did not go out.
+ERROR_CAUGHT = "tellwhy.error.caught"
 ERROR_DETAIL = "tellwhy.error.detail"
 ERROR_FAULT = "tellwhy.error.fault"
 ERROR_LASTING = "tellwhy.error.lasting"

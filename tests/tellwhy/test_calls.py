@@ -70,6 +70,14 @@ def test_a_caught_error_fails_the_request_whatever_went_out(recorded, upstream):
     assert (work["http.response.status_code"], call["http.response.status_code"]) == (502, 429)
     assert (call["gen_ai.request.model"], call["server.address"]) == ("small", "127.0.0.1")
     assert [event["event"] for event in recorded.events] == ["pro_inference_cap_exhausted"]
+    assert work["tellwhy.error.caught"] is True
+
+
+def test_an_error_that_escapes_is_answered_with_its_sentence(recorded, upstream):
+    upstream.script(NO_QUOTA)
+    error, work = serve(lambda _: ask(upstream.url)).json()["error"], work_in(recorded)
+    assert work["tellwhy.error.sentence"].startswith(error["message"])
+    assert "tellwhy.error.caught" not in work
 
 
 def test_an_error_that_the_app_catches_inside_its_stream_fails_the_request(recorded, upstream):

@@ -128,7 +128,7 @@ def test_a_key_in_an_apps_own_words_does_not_leave():
 def test_a_body_follows_an_early_hint_or_a_templates_debug_message():
     async def app(scope, receive, send):
         await send({"type": "http.response.early_hint", "links": []})
-        await send({"type": "http.response.debug", "info": {}})
+        await send({"type": "http.response.debug", "info": {"template": "", "context": {}}})
         await PlainTextResponse("The page.")(scope, receive, send)
 
     assert TestClient(tellwhy.Middleware(app)).get("/").text == "The page."

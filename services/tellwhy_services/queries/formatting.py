@@ -110,15 +110,15 @@ def statuses(story: Story) -> str | None:
 
 
 def was_sentence_sent(story: Story) -> bool:
-    """True only where that is certain. A job answers nobody.
-
-    A service may catch a failed call's error and answer in its own words, even with the status
-    of our envelope. Its spans are then the same as if the envelope had gone out.
-    """
+    """True only where that is certain. A job answers nobody."""
     if story.verdict_from == "gateway":
         return True
     has_status_of_code = any(story.code == code and story.status == code.status for code in Code)
-    return has_status_of_code and not any(call.outcome == "failed" for call in story.calls)
+    return has_status_of_code and any(
+        names.ERROR_SENTENCE in span.attributes and names.ERROR_CAUGHT not in span.attributes
+        for span in story.spans
+        if span.kind == "server"
+    )
 
 
 def callers_key(story: Story) -> str | None:

@@ -106,7 +106,10 @@ class Lifecycle:
         if work.finished:
             return
         work.finished = True
-        failure = work.failure = work.failure or work.call_failure
+        if work.call_failure and not work.failure:
+            work.failure = work.call_failure
+            span.set_attribute(attributes.ERROR_CAUGHT, True)
+        failure = work.failure
         # A caller may close as soon as it has a stream's end mark.
         is_whole = work.stream and work.stream.completion.ended and not work.is_inside_event
         cancelled = self.is_cancelled and not (is_whole or failure)

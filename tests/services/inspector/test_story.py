@@ -181,25 +181,28 @@ def test_a_request_and_its_job_say_how_the_later_ended(client, store, job_is_sto
     assert f"The latest {latest}" in client.get(f"/requests/{shared_id}").text
 
 
+STATED = {"tellwhy.error.code": "upstream_unavailable", "tellwhy.error.sentence": "Try again."}
+
+
 @pytest.mark.parametrize(
-    ("service", "status", "call", "was_sent"),
+    ("status", "on_the_server_span", "was_sent"),
     [
-        (None, 200, "failed", True),
-        ("shop", 503, "served", True),
-        ("shop", 503, "failed", False),
-        ("shop", 200, "served", False),
-        ("shop", 500, "served", False),
-        ("a job", None, "served", False),
+        (503, STATED, True),
+        (503, STATED | {"tellwhy.error.caught": True}, False),
+        (503, {}, False),
+        (200, STATED, False),
+        (500, STATED, False),
     ],
 )
 def test_a_sentence_is_what_the_customer_saw_only_if_it_went_out(
-    client, store, service, status, call, was_sent
+    client, status, on_the_server_span, was_sent
 ):
-    verdict = judge(Evidence("provider", reason="overloaded")) if call == "failed" else None
-    fields = {"service": service, "status": status, "sentence": "Try again shortly."}
-    fields |= {"calls": (Call(START, 1, call, verdict=verdict),)}
-    request_id = record_request(store, START, "upstream_unavailable", **fields)
-    page = client.get(f"/requests/{request_id}").text
+    trace = otlp.Trace()
+    server = trace.server(status, on_the_server_span)
+    call = trace.call(server, 529, STATED | {"tellwhy.call.outcome": "failed"})
+    client.post("/v1/traces", json=otlp.export_request(server, call)).raise_for_status()
+    page = client.get(f"/requests/{trace.id}").text
+    assert "Try again." in page
     assert ("Customer saw" in page, "already told" in page) == (was_sent, was_sent)
 
 
