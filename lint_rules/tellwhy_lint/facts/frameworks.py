@@ -53,7 +53,7 @@ _HTTP_ERROR_MODULES = vocabulary("""
     werkzeug rest_framework aiohttp.web django.http tornado.web litestar sanic falcon
     @nestjs/common http-errors @hapi/boom boom
 """)
-_LIBRARIES = [each.partition(".")[0].encode() for each in _HTTP_ERROR_MODULES]
+_LIBRARIES = {each.partition(".")[0] for each in _HTTP_ERROR_MODULES}
 _RESPONSE_TYPE = re.compile(r"(Response|Reply)\b")
 _STATUS_LIKE = re.compile(r"[A-Z]{2}|^[A-Z]|(?i:status|code|gateway|opt|init)")
 _HTTP_CLIENTS = vocabulary("httpx httpx2 requests urllib3 responses respx")
@@ -199,7 +199,7 @@ def is_http_error(source: Source, value: ir.Value) -> bool:
         return name not in ("abort", "throw") or (
             receiver in ([], ["flask"], ["ctx"]) and (source.is_python or name == "throw")
         )
-    if not any(map(source.has_text, _LIBRARIES)):  # Following each name to its import is slow.
+    if source.is_python and source.packages.isdisjoint(_LIBRARIES):  # Following a name is slow.
         return False
     module = ".".join(source.flow.qualified(value))
     is_theirs = any(module.startswith(f"{each}.") for each in _HTTP_ERROR_MODULES)

@@ -41,6 +41,8 @@ class Source:
         self.is_python = language == "python"
         self.root, self.nodes, self.reader = parsed.root, parsed.nodes, parsed.reader
         self.scopes = Scopes(parsed)
+        imported = (each.target for found in self.scopes.imports.values() for each in found)
+        self.packages = {each.module.partition(".")[0] for each in imported}
         self.flow = Flow(
             self.scopes, lambda call: self.redacts(call) or self._is_named_envelope(call)
         )

@@ -36,6 +36,7 @@ _MARKING = vocabulary("uuid uuid4 nanoid time now monotonic counter lock acquire
 # `for token in stream` walks a model's output.
 _OUTPUT = re.compile("^tokens$|stream|chunk|complet|generat|output|split|tokenize|encode|delta")
 _OF_A_RESPONSE = re.compile(r"(?i)(?![^,]*request)[^,]*response")
+_HOLE = re.compile(r"%[-.\d]*[a-z]|\{\}")
 _CARRIERS = vocabulary("request req self this session config settings body data")
 # After "API key: ", a name with another ending says what else the value is.
 _SAYS_NOTHING = vocabulary("key k token item entry value val given provided received candidate")
@@ -79,12 +80,11 @@ def _is_on_purpose(source: Source, emission: Emission, kind: str) -> bool:
 
 def _labelled(source: Source, emission: Emission) -> Iterator[tuple[str, str, ir.Value]]:
     """Variables with no telling name, which the log line's words or their use show to be keys."""
-    texts: list[ir.Value] = [ir.Text(emission.payload), *source.flow.reach(emission.payload)]
     match emission.payload:
-        case [ir.Literal(str(form)) as template, *given] if given and re.search(
-            r"%[sr]|\{\}", form
-        ):
-            texts = [fill(template, given, r"%[-.\d]*[a-z]|\{\}")]
+        case [ir.Literal(str(form)) as template, *given] if given and _HOLE.search(form):
+            texts = [fill(template, given, _HOLE.pattern)]
+        case payload:
+            texts = [ir.Text(payload), *source.flow.reach(payload)]
     for text in texts:
         for before, value in pairwise(text.parts) if isinstance(text, ir.Text) else ():
             if not isinstance(value, ir.Name | ir.Member) or not isinstance(before, ir.Literal):

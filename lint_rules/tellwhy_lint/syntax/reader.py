@@ -36,13 +36,13 @@ class Reader(ABC):
     def value(self, node: Node | None) -> ir.Value:
         if node is None:
             return ir.Value()
-        if known := self._values.get(node.id):
+        if known := self._values.get(key := node.id):
             return known
         read = self.READERS.get(node.type)
         if read is None or self._depth > _MAX_EXPRESSION_DEPTH:
             return ir.Value()
         self._depth += 1
-        value = self._values[node.id] = read(self, node)
+        value = self._values[key] = read(self, node)
         self._depth -= 1
         return value
 
