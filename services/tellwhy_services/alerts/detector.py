@@ -233,9 +233,6 @@ class Detector(Struct, omit_defaults=True):
                 change = "wider"
         incident.models = sorted({*incident.models, *(name for name, *_ in troubled)})
         update = _take_harm(incident, troubled, minute, now)
-        if incident.why.fault not in incident.faults:
-            incident.faults.append(incident.why.fault)
-            update = "cause"
         # A new cause outranks "wider", because chats are told of no other update.
         if change is None or (change, update) == ("wider", "cause"):
             change = update
@@ -271,15 +268,20 @@ def _take_harm(
         incident.harm.calls = incident.harm.hit = 0
         incident.share, incident.recent = 0, (0, 0)
     harm, is_ongoing = Harm(), False
+    is_refused = any(name == "refused" and one.harm and one.harm.hit for _, name, one in troubled)
     for _, name, monitor in troubled:
         if part := monitor.harm:
+            # A dead key outranks passing errors, however many: somebody must mend it.
+            if is_refused and name != "refused":
+                part.whys = []
             is_ongoing = is_ongoing or (part.hit > 0 and monitor.score > _ONGOING_ABOVE)
             if SYMPTOMS[name].kind != incident.kind:
                 part.calls = part.hit = 0
             harm.add(part)
             monitor.harm = None
-    has_new_cause = is_ongoing and _follow_cause(incident, harm)
+    has_changed = is_ongoing and _follow_cause(incident, harm)
     incident.add_harm(harm)
+    has_new_cause = _announce_cause(incident, has_changed=has_changed)
     if is_ongoing or not incident.overall_share:
         incident.last_harm_at = max(incident.last_harm_at, minute + 60)
         incident.overall_share = _share(incident.harm.hit, incident.harm.calls)
@@ -304,6 +306,17 @@ def _follow_cause(incident: Incident, harm: Harm) -> bool:
         return False
     incident.harm.whys, incident.other_failures = [], 0
     return True
+
+
+def _announce_cause(incident: Incident, *, has_changed: bool) -> bool:
+    """A fault's causes are news only once each, so throttling and 5xx in turns do not flap."""
+    _, fault = current = incident.why.cause, incident.why.fault
+    is_news = fault not in incident.faults or (
+        has_changed and (current not in incident.announced or fault != incident.announced[-1][1])
+    )
+    if is_news:
+        incident.announced.append(current)
+    return is_news
 
 
 def _share(hits: float, calls: float) -> float:

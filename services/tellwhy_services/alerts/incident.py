@@ -68,8 +68,8 @@ class Incident(Struct, kw_only=True):
     models: list[str]
     started_at: float
     opened_at: float
-    # Every fault that it has had. A sink that is limited to one hears of it from then to its end.
-    faults: list[str] = []
+    # Each cause that has been announced, with its fault, in order.
+    announced: list[tuple[str, str]] = []
     resolved_at: float | None = None
     last_harm_at: float = 0
     requests: int = 0
@@ -92,8 +92,17 @@ class Incident(Struct, kw_only=True):
 
     @property
     def why(self) -> Why:
-        """The cause and reason of its commonest failure, since its cause last changed."""
-        return self.harm.whys[0][0] if self.harm.whys else _SLOW
+        """The commonest reason of its commonest cause, since its cause last changed."""
+        by_cause = Counter[str]()
+        for why, count in self.harm.whys:
+            by_cause[why.cause] += count
+        whys = (why for why, _ in self.harm.whys)
+        return max(whys, key=lambda why: by_cause[why.cause], default=_SLOW)
+
+    @property
+    def faults(self) -> list[str]:
+        """All that it has had. A sink that is limited to one hears of it from then to its end."""
+        return list(dict.fromkeys(fault for _, fault in self.announced))
 
     @property
     def first_output_s(self) -> float | None:

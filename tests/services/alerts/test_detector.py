@@ -164,6 +164,32 @@ def test_an_incident_follows_a_cause_that_changes_but_not_a_mix_of_causes():
     assert [change for _, change in mixed.timeline] == ["opened", "resolved"]
 
 
+def test_causes_that_take_turns_are_announced_once_each():
+    records = [
+        record
+        for turn, reason in enumerate(["throttled", "overloaded"] * 4)
+        for record in traffic(T + turn * 240, T + turn * 240 + 240, 60, share=0.5, reason=reason)
+    ]
+    (incident,) = raised(records)
+    assert [change for _, change in incident.timeline] == ["opened", "cause", "resolved"]
+    assert incident.why.reason == "overloaded"
+
+
+def test_the_cause_of_a_mix_is_the_commonest_over_all_its_reasons():
+    mix = {"throttled": 12, "overloaded": 10, "server_error": 8}
+    records = [one for why, n in mix.items() for one in traffic(T, T + 600, n, share=1, reason=why)]
+    (incident,) = raised(records)
+    assert incident.why.reason == "overloaded"
+
+
+def test_a_shared_key_that_dies_during_an_outage_is_not_hidden_by_its_errors():
+    own = traffic(T, T + HOUR, 200, accounts=100, share=0.4, own_key=True)
+    (incident,) = raised(own + traffic(T + 1200, T + HOUR, 10, share=1, reason="bad_key"))
+    assert (incident.why.reason, incident.faults) == ("bad_key", ["upstream", "operator"])
+    assert [change for _, change in incident.timeline] == ["opened", "cause", "resolved"]
+    assert incident.timeline[1].at < T + 1200 + 6 * MINUTE
+
+
 def test_models_that_each_have_few_calls_are_judged_together():
     records = traffic(T - HOUR, T, 20) + traffic(T, T + 600, 20, share=0.4)
     spread = [
