@@ -50,8 +50,12 @@ class SpanError(NamedTuple):
 
     @property
     def detail(self) -> str | None:
-        said = self.message or self.type
-        return text_of(f"status {self.status}: {said or 'no message'}" if self.status else said)
+        """In the gateway's form, where only the provider's own words follow `status N: `."""
+        if not self.status:
+            return text_of(self.message or self.type)
+        said = re.sub(rf"^(?:Error code: )?{self.status}(?: - | |$)", "", self.message)
+        rest = f": {said}" if said else f", with no message{self.type and f' ({self.type})'}"
+        return text_of(f"status {self.status}{rest}")
 
     @property
     def is_from_sdk(self) -> bool:

@@ -1,5 +1,7 @@
 """What a received request's record says of its outcome."""
 
+import tomllib
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from tellwhy import Cause, Code
 from tellwhy._internal import attributes
 from tellwhy_services.queries.story import story_of_request
+from tellwhy_services.queries.unrecognised import list_unrecognised
 from tests.support.otlp import Trace, log_record
 
 CAPPED = "Key limit exceeded (total limit)."
@@ -333,3 +336,21 @@ def test_errors_that_differ_only_in_an_id_keep_their_own_words_and_rules(inspect
         *(("throttled", ids[0]), ("throttled", ids[1])),
         *(("throttled", ids[0]), ("account_blocked", ids[1])),
     ]
+
+
+@pytest.mark.parametrize(
+    ("message", "says"),
+    [
+        ("Error code: 418 - Ei käy", ["Ei käy"]),
+        ("418 Ei käy", ["Ei käy"]),
+        ("Error code: 418", None),
+        ("", None),
+    ],
+)
+def test_a_proposed_rule_holds_only_the_providers_own_words(inspector, message, says):
+    trace = Trace()
+    server = trace.server(502)
+    inspector.send(server, trace.call(server, 418, raised=("openai.APIStatusError", message)))
+    (guess,) = list_unrecognised(inspector.store)
+    (rule,) = tomllib.loads(guess.rule)["diagnosis"]["rules"]
+    assert (rule["statuses"], rule.get("says")) == ([418], says)
