@@ -39,6 +39,7 @@ def load(tmp_path):
         (PAGER + 'faults = ["operator"]\nevents = ["incident_opened"]', "add incident_updated"),
         ("data_dir = \u201cx\u201d", "is not valid TOML"),
         ('data_dir = "x"'.encode("utf-16"), "is not UTF-8"),
+        ("[alerts]\n[alerts]", "merge this one into the earlier one"),
         ("a = " + "[" * 5000, "nested too deeply"),
     ],
 )

@@ -119,10 +119,10 @@ def load_settings(path: Path | None = None, *, required: bool = True) -> Setting
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8. Save it with that encoding.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
-            "and a path with backslashes in single ones."
-        ) from None
+        advice = "Text goes in straight quotes, and a path with backslashes in single ones."
+        if str(error).startswith(("Cannot declare", "Cannot overwrite")):
+            advice = "Write each table and each key once: merge this one into the earlier one."
+        raise SetupError(f"{path} is not valid TOML: {error}. {advice}") from None
     except RecursionError:
         raise SetupError(f"{path} is nested too deeply to be read.") from None
     except ValidationError as error:
