@@ -36,6 +36,11 @@ class Call(Struct, frozen=True, gc=False, omit_defaults=True):
     transport_code: str | None = None
     detail: str | None = None
 
+    def makes_up_for(self, operation: str | None) -> bool:
+        """For an earlier failure. An embedding or a ranking is no backup for another operation."""
+        is_retrieval = self.operation in ("embeddings", "rerank")
+        return self.outcome == "served" and (self.operation == operation or not is_retrieval)
+
 
 class RequestRecord(Struct, frozen=True, gc=False):
     """A value, made once. Its text is scrubbed before it is put here.

@@ -125,6 +125,18 @@ def test_a_fallback_makes_up_for_a_call_which_still_counts(recorded, upstream):
     assert recorded.events == recorded.logs == []
 
 
+def test_an_embedding_does_not_make_up_for_a_chat(recorded, upstream):
+    def view(_):
+        with contextlib.suppress(openai.APIError):
+            ask(upstream.url)
+        httpx.post(f"{upstream.url}/embeddings", json={"model": "small", "input": "Hi"})
+
+    upstream.script(NO_QUOTA, Reply.completion(route="/v1/embeddings"))
+    serve(view)
+    assert [call["tellwhy.call.outcome"] for call in calls_in(recorded)] == ["failed", "served"]
+    assert work_in(recorded)["tellwhy.error.code"] == "allowance_exhausted"
+
+
 def raises(error):
     raise error
 

@@ -106,6 +106,8 @@ class RecordMaker:
 
         A call that only the work's own exception shows is added to `attempts`.
         """
+        if len(attempts) > 1:
+            _put_standing_failure_last(attempts)
         last = attempts[-1] if attempts else None
         failed = next(filter(_is_failed, work.answering), None)
         if stating := _stating_span(work, attempts, has_failed=bool(failed)):
@@ -234,6 +236,17 @@ def _of_call(attempt: Attempt) -> dict[str, Any]:
         "source": call.source,
         "transport_code": call.transport_code,
     }
+
+
+def _put_standing_failure_last(attempts: list[Attempt]) -> None:
+    """The latest failed call decides, if only calls that are no backup for it were served since."""
+    failed = [at for at, one in enumerate(attempts) if one.call.verdict]
+    if failed:
+        operation, later = attempts[failed[-1]].call.operation, attempts[failed[-1] + 1 :]
+        if not any(
+            one.call.outcome != "served" or one.call.makes_up_for(operation) for one in later
+        ):
+            attempts.append(attempts.pop(failed[-1]))
 
 
 def _unrecovered(attempts: list[Attempt]) -> Attempt | None:

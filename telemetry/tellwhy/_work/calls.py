@@ -160,9 +160,8 @@ class ModelCall:
         elif not (is_whole or (completion and (completion.finished or completion.ended))):
             waited_s = 0 if self.waiting_since is None else now - self.waiting_since
             call = replace(call, outcome="abandoned", silent_s=self._silent_s + waited_s)
-        # An abandoned call is no success, so it must not clear another call's failure.
-        if call.outcome != "abandoned":
-            work.call_failure = failure
+        if failure or call.makes_up_for(work.failed_operation):
+            work.call_failure, work.failed_operation = failure, call.operation
         work.upstream_request_id = call.request_id
         known = attributes.call_attributes(call, failure) | account_attributes(work)
         if work.id:

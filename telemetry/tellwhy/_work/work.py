@@ -47,8 +47,9 @@ class Work(WorkContext):
     body_bytes: int = 0
     # Our gateway's attempts. A service's calls reach the inspector as spans, so are not kept.
     calls: list[Call] = field(default_factory=list)
-    # The failure of the call that ended last. It is the work's, unless the work states its own.
+    # The last failed call's, until another makes up for it. The work's own failure outranks it.
     call_failure: Failure | None = None
+    failed_operation: str | None = None
     upstream_request_id: str | None = None
     failure: Failure | None = None
     # If our gateway made no call: where the failure showed, and which connection was cooling down.

@@ -149,6 +149,25 @@ def test_a_call_that_a_retry_overcame_is_not_blamed(inspector):
     assert verdict(inspector) == ("upstream_unavailable", "outage", "crash")
 
 
+@pytest.mark.parametrize(
+    ("failed", "served", "code"),
+    [
+        ("chat", "embeddings", "rate_limited"),
+        ("chat", "rerank", "rate_limited"),
+        ("chat", "generate_content", None),
+        ("embeddings", "embeddings", None),
+        ("embeddings", "chat", None),
+    ],
+)
+def test_an_embedding_makes_up_only_for_an_embedding(inspector, failed, served, code):
+    trace = Trace()
+    server = trace.server(200, path="/ask", took=9)
+    first, second = ({"gen_ai.operation.name": name} for name in (failed, served))
+    inspector.send(server, trace.call(server, 429, first), trace.call(server, 200, second, at=3))
+    (record,) = inspector.records()
+    assert (record.code, record.operation) == (code, failed if code else served)
+
+
 def test_a_models_name_is_not_taken_for_the_error(inspector):
     model = {"gen_ai.request.model": "key limit exceeded"}
     inspector.send(Trace().server(400, model, raised=("Error", "No model key limit exceeded.")))
