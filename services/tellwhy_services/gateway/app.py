@@ -188,7 +188,7 @@ class Gateway:
                 if request.route.method != "GET":
                     headers = dict(scope["headers"])
                     body = await read_body(receive, headers, reservation, limits.client_timeout_s)
-                    request = _with_body(request, body, context)
+                    request = _with_body(request, body, context, identity.is_forwarded)
                 admitted = AdmittedRequest(
                     context, request, downstream, generation.rules, limits.timeout_s
                 )
@@ -302,11 +302,13 @@ def _size_in_memory(headers: RawHeaders) -> int:
     return sum(map(len, chain.from_iterable(headers))) + len(headers) * _HEADER_OVERHEAD_BYTES
 
 
-def _with_body(request: ClientRequest, body: bytes, context: Work) -> ClientRequest:
+def _with_body(
+    request: ClientRequest, body: bytes, context: Work, is_forwarded: bool
+) -> ClientRequest:
     context.body_bytes = len(body)
     if not request.route.names_model:
         return request._replace(body=body or None)
-    request = parse_request(request, body)
+    request = parse_request(request, body, is_forwarded)
     context.model = request.model and scrubbed_excerpt(request.model)
     context.asks_for_stream = request.stream
     return request

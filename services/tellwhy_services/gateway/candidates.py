@@ -62,18 +62,21 @@ def for_request(access: Access, request: ClientRequest, holder: Owner | None = N
     if not (speaking := [one for one in serving if one.section.speaks(protocol)]):
         detail = f"no connection that lists this model speaks {protocol.name}"
         raise refusal(Reason.UNKNOWN_MODEL, detail)
-    if holder and not (speaking := [one for one in speaking if one.name == holder.connection]):
-        detail = f'what it names is kept at "{holder.connection}", which cannot serve this'
-        raise refusal(Reason.UNKNOWN_MODEL if model else GatewayReason.UNKNOWN_RESPONSE, detail)
     return Access(speaking, access.own, access.own_key) if is_own else Access(speaking)
 
 
 def for_follow_up(access: Access, request: ClientRequest, owners: Mapping[str, Owner]) -> Access:
     """The same for a request that names stored state, or holds what one connection can read."""
     references = request.references
-    holder = next((owners[one] for one in references.ids if one in owners), None)
-    found = for_request(access, request, holder)
+    held_id = next((one for one in references.ids if one in owners), "")
+    found = for_request(access, request, holder := owners.get(held_id))
     usable = found.upstreams
+    if holder and not (usable := [one for one in usable if one.name == holder.connection]):
+        why = f'it is kept at "{holder.connection}", which cannot serve this'
+        # Another model helps only while the account can still reach that connection.
+        if request.model and any(one.name == holder.connection for one in access.upstreams):
+            raise unknown_id(references, held_id, why, Reason.UNKNOWN_MODEL)
+        raise unknown_id(references, held_id, why)
     # What an account made elsewhere with its own key is its own business.
     for stored_id in () if found.own_key else references.ids:
         if stored_id not in owners:
@@ -85,6 +88,6 @@ def for_follow_up(access: Access, request: ClientRequest, owners: Mapping[str, O
     if maker := next((owners[one].connection for one in repeated if one in owners), None):
         usable = [one for one in usable if one.name == maker] or usable
     elif references.encrypted:
-        # It dates from before there was a backup, or from before the caller came through us.
+        # It dates from before the caller came through us.
         usable = usable[:1]
     return found._replace(upstreams=usable)

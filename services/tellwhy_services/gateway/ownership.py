@@ -110,8 +110,13 @@ def store_unavailable() -> Failure:
     return refusal(GatewayReason.STORE_UNAVAILABLE, detail)
 
 
-def unknown_id(references: References, stored_id: str, why: str) -> Failure:
-    """The caller reads the same words whatever the reason, so it cannot probe for others' ids."""
-    failure = refusal(GatewayReason.UNKNOWN_RESPONSE, f"the request names stored state, but {why}")
+def unknown_id(
+    references: References,
+    stored_id: str,
+    why: str,
+    reason: Reason | GatewayReason = GatewayReason.UNKNOWN_RESPONSE,
+) -> Failure:
+    """The caller never reads `why`, so it cannot probe for others' ids."""
+    failure = refusal(reason, f"the request names stored state, but {why}")
     failure.details = references.details_if_unknown.get(stored_id)
     return failure

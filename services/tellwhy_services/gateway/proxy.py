@@ -89,10 +89,9 @@ class Proxy:
         request, context = admitted.request, admitted.context
         access = self.access_of(identity)
         usable, references = candidates.for_request(access, request), request.references
-        has_backup = len(usable.upstreams) > 1
         # The upstream that knows a forwarded key also knows what that key has stored.
         account = None if identity.is_forwarded else identity.account
-        needs_maker, was_read = bool(references.encrypted) and has_backup, True
+        needs_maker, was_read = bool(references.encrypted) and len(usable.upstreams) > 1, True
         if account and (
             references.ids or references.bare_items or references.labels or needs_maker
         ):
@@ -101,7 +100,7 @@ class Proxy:
         admitted.own_key = usable.own_key
         context.own_key = bool(usable.own_key) or identity.is_forwarded
         try:
-            await _Attempts(self, admitted, identity, usable.upstreams, has_backup).run()
+            await _Attempts(self, admitted, identity, usable.upstreams).run()
         except Failure as failure:
             if needs_maker and not was_read and failure.code is Code.BAD_REQUEST:
                 # The connection was a guess, and another one may be able to decrypt the request.
@@ -160,14 +159,12 @@ class _Attempts:
         admitted: AdmittedRequest,
         identity: Identity,
         upstreams: Sequence[Upstream],
-        has_backup: bool,
     ) -> None:
         context = admitted.context
         self._proxy = proxy
         self._admitted = admitted
         self._identity = identity
         self._upstreams = upstreams
-        self._has_backup = has_backup
         self._noted: set[str] = set()
         route, model = admitted.request.route, context.model
         self._routing = Routing(context.id, context.account_id, route, model, context.own_key)
@@ -220,7 +217,8 @@ class _Attempts:
     def _note_state(self, upstream: Upstream, completion: Completion) -> bool:
         """Notes what the answer has made as the account's. False if there is nothing new."""
         account, references = self._identity.account, self._admitted.request.references
-        made = [*completion.made_ids, *(completion.encrypted if self._has_backup else ())]
+        # Even with no backup now, since a reload or another model may give the next turn one.
+        made = [*completion.made_ids, *completion.encrypted]
         if references.stores and not completion.is_stateless:
             made += completion.stored_ids
         if not (made and account) or self._identity.is_forwarded:

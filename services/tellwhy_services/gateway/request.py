@@ -30,7 +30,7 @@ class ClientRequest(NamedTuple):
     references: References = References()
 
 
-def parse_request(request: ClientRequest, body: bytes) -> ClientRequest:
+def parse_request(request: ClientRequest, body: bytes, is_forwarded: bool) -> ClientRequest:
     body = body.removeprefix(BOM_UTF8)
     try:
         model, stream, references = request.route.protocol.read_request(request.route, body)
@@ -45,6 +45,9 @@ def parse_request(request: ClientRequest, body: bytes) -> ClientRequest:
         raise refusal(Reason.INVALID_PARAMETER, detail, parameter=field[1]) from None
     except ValueError:
         raise unparseable("it is not valid JSON" if body else "it is empty") from None
+    if is_forwarded:
+        # Its gateway may have a default model, or read one from the query, as LiteLLM does.
+        model = model or None
     if model is not None and (len(model) > _MAX_MODEL_LENGTH or not model.strip()):
         raise refusal(Reason.INVALID_PARAMETER, "the body names no model", parameter="model")
     return request._replace(body=body, model=model, stream=stream, references=references)

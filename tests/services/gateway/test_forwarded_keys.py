@@ -64,6 +64,15 @@ def test_a_key_goes_to_that_connection_as_it_came_and_is_written_nowhere(front, 
     assert THEIRS not in str([front.rows(table) for table in tables])
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_only_a_forwarded_key_may_leave_the_model_to_its_gateway(front, upstream, spare, route):
+    asked = {"messages": CHAT["messages"]}
+
+    assert front.ask("POST", route, THEIRS, json=asked).status_code == 200
+    assert upstream.requests[0].json() == asked
+    assert (front.ask("POST", route, json=asked).status_code, spare.requests) == (400, [])
+
+
 SPELLINGS = [
     {"authorization": "bearer {}"},
     {"authorization": "Basic {}"},

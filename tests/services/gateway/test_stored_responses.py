@@ -211,6 +211,39 @@ def test_encrypted_reasoning_stays_where_it_can_be_read(pair, upstream, spare, s
     assert turn("of spare") == ("main", "true")
 
 
+def test_encrypted_reasoning_stays_when_another_connection_is_put_first(start, upstream, spare):
+    alone = start(connection("spare", spare.url))
+    spare.script(reasoning("of spare", stream=False))
+    made = alone.sdk().responses.create(model="m", input="Hi.", store=False)
+
+    both = start(connection("main", upstream.url) + connection("spare", spare.url))
+    both.sdk(alone.key).responses.create(model="m", input=made.output, store=False)
+
+    assert (len(upstream.requests), len(spare.requests)) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("later", "reason"), [("", "unknown_response"), ('models = ["other"]', "unknown_model")]
+)
+def test_a_thread_is_replayed_when_its_connection_cannot_serve_it(
+    start, upstream, spare, later, reason
+):
+    before = start(connection("spare", spare.url))
+    response = store_one(before)
+    sdk = before.anthropic()
+    thread = sdk.beta.messages.thread(model="m", max_tokens=9)
+    thread.send({"role": "user", "content": "One."})
+    narrowed = later and connection("spare", spare.url) + later
+    after = start(connection("main", upstream.url) + narrowed)
+    sdk.base_url = after.url
+
+    assert thread.send({"role": "user", "content": "Two."}).content[0].text == "Hello there."
+    assert len(upstream.requests[-1].json()["messages"]) == 3
+    follow_up = {"model": "m", "previous_response_id": response.id}
+    refused = after.ask("POST", "/v1/responses", before.key, json=follow_up)
+    assert refused.json()["error"]["reason"] == reason
+
+
 @pytest.mark.parametrize(
     ("status", "details"),
     [
