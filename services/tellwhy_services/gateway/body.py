@@ -4,7 +4,6 @@ import asyncio
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import AsyncExitStack
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -72,26 +71,37 @@ async def _receive_all(receive: Receive, reservation: Reservation) -> bytes:
 async def _decompress(body: bytes, encoding: bytes, reservation: Reservation) -> bytes:
     """In steps on the event loop, so that it takes no thread, and no memory that is not counted.
 
-    An account's bodies that grow unusually are decompressed one at a time.
+    An account's bodies that grow unusually are decompressed one at a time. One that waits for its
+    turn starts again, because a zstd decoder would keep a window of megabytes meanwhile.
     """
     if encoding not in (b"gzip", b"x-gzip", b"deflate", b"zstd"):
         raise unparseable("its Content-Encoding is none of gzip, deflate and zstd")
-    pieces, size, is_locked = [], 0, False
-    async with AsyncExitStack() as stack:
-        try:
-            for piece in _unzstd(body) if encoding == b"zstd" else _inflate(body):
-                if (size := size + len(piece)) > MAX_REQUEST_BYTES:
-                    raise _too_large()
-                reservation.hold(len(piece))
-                pieces.append(piece)
-                if not is_locked and size > _STEP_BYTES + _USUAL_RATIO * len(body):
-                    await stack.enter_async_context(reservation.decompression_lock())
-                    is_locked = True
-                await asyncio.sleep(0)
-        except (zlib.error, zstd.ZstdError):
-            raise unparseable("it is not compressed as its Content-Encoding says") from None
+    decode = _unzstd if encoding == b"zstd" else _inflate
+    usual_size = min(_STEP_BYTES + _USUAL_RATIO * len(body), MAX_REQUEST_BYTES)
+    whole = await _join_up_to(usual_size, decode(body), reservation)
+    if whole is None:
+        async with reservation.decompression_lock():
+            whole = await _join_up_to(MAX_REQUEST_BYTES, decode(body), reservation)
+    if whole is None:
+        raise _too_large()
     reservation.raise_if_evicted()
     reservation.free(len(body))
+    return whole
+
+
+async def _join_up_to(limit: int, steps: Iterator[bytes], reservation: Reservation) -> bytes | None:
+    """Past the limit it gives None, and holds nothing any more."""
+    pieces, size = [], 0
+    try:
+        for piece in steps:
+            reservation.hold(len(piece))
+            if (size := size + len(piece)) > limit:
+                reservation.free(size)
+                return None
+            pieces.append(piece)
+            await asyncio.sleep(0)
+    except (zlib.error, zstd.ZstdError):
+        raise unparseable("it is not compressed as its Content-Encoding says") from None
     return b"".join(pieces)
 
 

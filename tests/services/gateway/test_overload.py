@@ -6,6 +6,7 @@ import gzip
 import json
 import select
 import socket
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event, get_ident
@@ -16,6 +17,7 @@ import pytest
 from tellwhy._internal import ResponseReader
 from tellwhy.testing import Reply
 from tellwhy_services.gateway import app, capacity
+from tellwhy_services.gateway import body as bodies
 from tellwhy_services.gateway.body import MAX_REQUEST_BYTES
 from tellwhy_services.gateway.request import ClientRequest
 from tellwhy_services.settings.gateway import Rate
@@ -204,3 +206,26 @@ def test_a_request_is_freed_without_the_garbage_collector(start, upstream, reply
         gateway.story(gateway.chat(gateway.key))
 
     eventually(lambda: not any(type(one) is ClientRequest for one in gc.get_objects()))
+
+
+def test_a_compressed_body_keeps_no_decoder_while_it_waits_for_its_turn(gateway, monkeypatch):
+    alive, alive_at_each_step = set(), []
+
+    def counted(body):
+        alive.add(decoder := object())
+        try:
+            for piece in unzstd(body):
+                alive_at_each_step.append(len(alive))
+                yield piece
+        finally:
+            alive.remove(decoder)
+
+    unzstd = bodies._unzstd
+    monkeypatch.setattr(bodies, "_unzstd", counted)
+    bomb, extra = bodies.zstd.compress(b" " * (MAX_REQUEST_BYTES + 1)), "content-encoding: zstd\r\n"
+
+    with contextlib.ExitStack() as stack:
+        flood = [begin_upload(gateway, gateway.key, bomb, extra=extra) for _ in range(8)]
+        assert {stack.enter_context(caller).recv(12) for caller in flood} == {b"HTTP/1.1 400"}
+
+    assert statistics.median(alive_at_each_step) == 1
