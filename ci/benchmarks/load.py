@@ -1,13 +1,13 @@
 """The upstreams and the load of the gateway benchmark."""
 
 import asyncio
-import functools
 import itertools
 import json
 import re
 import statistics
 import subprocess
 import time
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ function done(s, latency)
 end
 """
 SENT_AT = re.compile(rb"at ([\d.]+) ")
+_STORED_ID = re.compile(rb'("resp_|"msg_)[0-9a-f]{8}')
 
 
 class Load(NamedTuple):
@@ -77,14 +78,20 @@ def serve_paced(port: int) -> None:
     from the user `timed` gets 30 events a second apart, and each says when it was sent.
     """
 
-    @functools.cache
+    @cache
     def samples(path: str) -> tuple[bytes, list[bytes]]:
         events = Reply.streamed_completion("word " * 199 + "word", route=path).body
         return Reply.completion("word " * 160, route=path).body.encode(), [*map(str.encode, events)]
 
+    numbers = itertools.count()
+
     async def answer(request: web.Request) -> web.StreamResponse:
         asked = await request.read()
         whole, events = samples(request.path)
+        if "responses" in request.path:
+            # Each has ids of its own, so that the gateway must store their owner.
+            own = partial(_STORED_ID.sub, rb"\g<1>%08x" % next(numbers))
+            whole, events = own(whole), map(own, events)
         if not re.search(rb'"stream": ?true', asked):
             return web.Response(body=whole, content_type="application/json")
         limit = re.search(rb'"max_\w*tokens": ?(\d+)', asked)

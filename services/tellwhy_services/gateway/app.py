@@ -51,6 +51,12 @@ _STORED_REFUSALS = Rate(1000, 100)
 _HEADER_OVERHEAD_BYTES = 128
 _STATUS_RATE = Rate(600, 60)
 _PROBES = ("/healthz", "/readyz")
+# LiteLLM's paths for them, which load balancers and monitors go on asking after a cutover.
+_PROBE_OF_ALIAS = {
+    "/health/liveliness": "/healthz",
+    "/health/liveness": "/healthz",
+    "/health/readiness": "/readyz",
+}
 
 
 class _Generation:
@@ -96,8 +102,8 @@ class Gateway:
     def app(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["method"] == "GET" and _asks_for_websocket(scope):
             return _decline_websocket(scope, receive, send)
-        if not scope["path"].startswith("/v1/"):
-            scope["path"] = with_version(scope["method"], scope["path"])
+        if not (path := scope["path"]).startswith("/v1/"):
+            scope["path"] = _PROBE_OF_ALIAS.get(path) or with_version(scope["method"], path)
         if scope["query_string"]:
             move_key_out_of_query(scope)
         return self._app(scope, receive, send)

@@ -178,7 +178,9 @@ class _HttpProtocol(HttpToolsProtocol):
         try:
             # In slices that end where a head does: one read can hold ten thousand requests.
             while at < len(data) and len(self._unanswered) <= _MAX_READ_AHEAD:
-                end = data.find(b"\r\n\r\n", at + _MIN_SLICE_BYTES)
+                # A JSON body has no CR, and searching for one byte is many times as quick.
+                if (end := data.find(b"\r", at + _MIN_SLICE_BYTES)) > 0:
+                    end = data.find(b"\r\n\r\n", end)
                 piece = data[at : end + 4] if end > 0 else data[at:]
                 at += len(piece)
                 # The parser's callbacks reset this, so it counts an unfinished head or trailers.

@@ -178,7 +178,7 @@ class HttpServer:
 
     def _on_request(self, path: str) -> bool:
         """Whether the client may keep its connection after this request."""
-        if path == "/readyz":
+        if path in ("/readyz", "/health/readiness"):
             self._status.note_probe()
         is_nearly_full = self._status.connections > 0.9 * self._max_connections
         return not (is_nearly_full or self._draining_since)

@@ -128,7 +128,7 @@ class GatewayReason(AnyReason):
     MISSING_KEY = _not_admitted("missing_key", "The request has no API key", "key_invalid")
     UNKNOWN_KEY = _not_admitted("unknown_key", "The API key is not recognised", "key_invalid")
     ROTATED_KEY = _not_admitted(
-        "rotated_key", "The caller still uses a key that was replaced", "key_invalid"
+        "rotated_key", "The caller still uses a replaced or revoked key", "key_invalid"
     )
     SUBSCRIPTION_PAST_DUE = _not_admitted("subscription_past_due", "The subscription is past due")
     SUBSCRIPTION_CANCELLED = _not_admitted(

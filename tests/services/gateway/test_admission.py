@@ -155,7 +155,8 @@ def test_an_unreadable_store_is_never_called_a_bad_key(gateway):
 
     gateway.clock.advance(61)
     assert code(gateway.chat(gateway.key)) == "upstream_unavailable"
-    assert gateway.http.get(f"{gateway.url}/readyz").status_code == 503
+    probes = {"readyz": 503, "health/readiness": 503, "healthz": 200, "health/liveliness": 200}
+    assert {one: gateway.http.get(f"{gateway.url}/{one}").status_code for one in probes} == probes
 
     rename("away", "accounts")
     assert gateway.chat(gateway.key).status_code == 200
