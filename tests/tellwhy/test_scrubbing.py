@@ -239,3 +239,9 @@ def test_the_argument_after_a_credentials_flag_is_removed(sequence, flag):
     arguments = sequence(["serve", flag, "X", "--max-tokens", "5"])
     (cleaned,) = scrub_attributes({"process.command_args": arguments}).values()
     assert cleaned == sequence(["serve", flag, "[redacted]", "--max-tokens", "5"])
+
+
+def test_a_key_that_is_all_hex_digits_is_not_taken_for_an_id():
+    request_id = "cd613efc-d8fc-4afc-91fc-584a2265b1f5"
+    assert scrub("fc-" + "a1" * 16) == "[redacted]"
+    assert scrub(f"{request_id} fc-{'a1' * 16}") == f"{request_id} [redacted]"

@@ -101,9 +101,14 @@ def _key(kind: str, prefixes: str, shortest: int) -> Shape:
     )
 
 
-_FLAG_WORDS = ("key", "keys", "token", "secret", "password")
+_FLAG_KINDS = ("api", "access", "secret", "private", "master", "admin", "auth")
+# With the character before them, because "key" and "token" alone are in many errors.
+_FLAG_WORDS = (
+    *(f"{kind[-1]}{word}" for kind in (*_FLAG_KINDS, *"_-") for word in ("key", "keys")),
+    *("-token", "_token", "secret", "password"),
+)
 _SECRET_FLAG = (
-    r"[\w-]{0,40}?(?:(?:api|access|secret|private|master|admin|auth)[_-]?keys?|secret|password)"
+    rf"[\w-]{{0,40}}?(?:(?:{'|'.join(_FLAG_KINDS)})[_-]?keys?|secret|password)"
     r"|(?:[\w-]{0,40}?(?:api|access|auth|hf|bot)[_-])?token"
 )
 
@@ -219,7 +224,8 @@ SHAPES = (
 
 
 _BY_HINT = tuple((hint, shape) for shape in SHAPES for hint in shape.hints)
-_MAY_HAVE_SHAPE = screen(hint for hint, _ in _BY_HINT)
+# Not at the end of a UUID's group, which spells `fc-` once in 64 ids.
+_MAY_HAVE_SHAPE = screen((hint for hint, _ in _BY_HINT), followed_by="(?<![0-9a-f]{4}-)")
 
 
 # A provider that we have not heard of: a short prefix and 40 characters of base62, which is more
@@ -232,14 +238,15 @@ _UNKNOWN_KEY = Shape(
     r"|[0-9a-f]{32}\.[\w-]{16,}+)",
     _is_mixed,
 )
-_LONG_RUN = re.compile(r"[a-z0-9]{32}")
+# Its prefilter begins at the separator, so that `re` skips ahead and a trace id does not pass.
+_MAY_BE_UNKNOWN_KEY = re.compile(r"[_.-](?:[a-z0-9]{40}|(?<=[0-9a-f]{32}\.))")
 
 
 def find_shapes(text: str, lowered: str) -> list[Found]:
     hinted: dict[int, Shape] = {}
     if _MAY_HAVE_SHAPE.search(lowered):
         hinted = {id(shape): shape for hint, shape in _BY_HINT if hint in lowered}
-    if len(text) > 42 and lowered != text and _LONG_RUN.search(lowered):
+    if len(text) > 42 and lowered != text and _MAY_BE_UNKNOWN_KEY.search(lowered):
         hinted[0] = _UNKNOWN_KEY
     if not hinted:
         return []

@@ -23,7 +23,8 @@ _MAX_CACHED_LENGTH = 400
 # How far past the end of an excerpt a secret that begins inside it is followed.
 _EXCERPT_MARGIN = 300
 
-_ID = re.compile(r"(?:acct_|req_)?[0-9a-f-]*+")
+# Ids need no scan. One provider's keys look like them, but for their prefix.
+_ID = re.compile(r"(?!fc-)(?:acct_|req_)?[0-9a-f-]*+")
 _EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]+?(?:@|%40)(?:[\w-]++\.)+[^\W\d_]{2,}")
 _ESCAPE = re.compile(
     r"(%[0-7][0-9A-Fa-f]|%[C-Fc-f][0-9A-Fa-f](?:%[89ABab][0-9A-Fa-f]){1,3}"
