@@ -206,6 +206,23 @@ class Scripted(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
+def test_an_export_that_was_given_up_on_says_nothing_afterwards(recorded, caplog, lost):
+    may_go_on, threads = threading.Event(), []
+
+    def hang(_):
+        threads.append(threading.current_thread())
+        may_go_on.wait(60)
+
+    tellwhy.configure("tests", span_exporters=[Scripted(hang)])
+    end_span("stuck")
+    tellwhy.unconfigure()
+    assert lost() == {("spans", "export_failed"): 1}
+    caplog.clear()
+    may_go_on.set()
+    threads[0].join(60)
+    assert caplog.messages == []
+
+
 def test_successes_are_shed_before_failures_and_counted(recorded, monkeypatch, lost):
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "20")
     may_go_on = threading.Event()

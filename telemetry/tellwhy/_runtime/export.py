@@ -126,7 +126,7 @@ class _Sender:
         self._exporter: Any = None
         self._timeout_s = timeout_s
         self._lost = self._lost_at_last_flush = 0
-        self._is_failing = False
+        self._muted = threading.Event()
         self._is_closed = threading.Event()
         self._flusher: threading.Thread | None = None
         self.processor = make_processor(self)
@@ -148,11 +148,11 @@ class _Sender:
         """An exporter says only that it failed. It gives up at once on a final answer, such as a
         400, and after most of its timeout on a backend that is busy or unreachable.
         """
-        RUNTIME.thread.exporter_is_muted, started_at, cause = self._is_failing, time.monotonic(), ""
+        RUNTIME.thread.exporter_muted, started_at, cause = self._muted, time.monotonic(), ""
         try:
             self._exporter = self._exporter or self._make_exporter()
             if getattr(self._exporter.export(batch), "name", None) != "FAILURE":
-                self._is_failing = False
+                self._muted.clear()
                 return "accepted"
             is_unavailable = time.monotonic() - started_at > self._timeout_s * 0.3
         except Exception as error:
@@ -161,8 +161,8 @@ class _Sender:
                 isinstance(error, OSError),
                 f" ({type(error).__name__}: {error})",
             )
-        if not self._is_failing:
-            self._is_failing = True
+        if not self._muted.is_set():
+            self._muted.set()
             fate = (
                 "are waiting for their backend"
                 if is_unavailable
@@ -195,6 +195,8 @@ class _Sender:
         def wait(timeout_s: float) -> None:
             self._closer.join(timeout_s)
             if left := self.added - self.done:
+                # A try that is still under way must not say later that these are waiting.
+                self._muted.set()
                 why = "the process ended before the backend took them"
                 report_drop(self._signal, "export_failed", why, left)
 

@@ -94,7 +94,10 @@ def _is_repeat(record: logging.LogRecord) -> bool:
 def _scrubbing_first(handle: Callable[..., None]) -> object:
     @wraps(handle)
     def scrub_and_handle(self: logging.Logger, record: logging.LogRecord) -> None:
-        if RUNTIME.thread.exporter_is_muted and self.name.startswith("opentelemetry.exporter."):
+        if (
+            self.name.startswith("opentelemetry.exporter.")
+            and RUNTIME.thread.exporter_muted.is_set()
+        ):
             return
         # Asked first, because scrubbing may take the exception out of the record.
         is_repeat = _is_repeat(record)

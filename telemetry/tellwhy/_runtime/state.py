@@ -79,8 +79,8 @@ class _ThreadFlags(threading.local):
     reporting_drop = False
     # What an export logs is not exported, or each failure would cause the next.
     exporting = False
-    # This exporter has already logged why it fails, so its next lines would be repeats.
-    exporter_is_muted = False
+    # Set once this thread's exporter has been reported as failing. Its next lines are repeats.
+    exporter_muted = threading.Event()
 
 
 class Runtime:
