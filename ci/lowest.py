@@ -14,6 +14,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 ROOT = Path(__file__).resolve().parents[1]
+# Before any thread starts: the first use of `sysconfig` is not thread-safe.
+UV = find_uv_bin()
 MAX_LIBRARY_PACKAGES = 25
 
 # Each is installed at the newest version that goes with ours.
@@ -59,14 +61,14 @@ class Environment:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.log = ""
-        self._run(find_uv_bin(), "venv", "--quiet", "--python", sys.executable, folder)
+        self._run(UV, "venv", "--quiet", "--python", sys.executable, folder)
 
     def install(self, *requirements: str | Path) -> None:
         options = ("--quiet", "--compile-bytecode", "--python", self.folder)
-        self._run(find_uv_bin(), "pip", "install", *options, *requirements)
+        self._run(UV, "pip", "install", *options, *requirements)
 
     def uninstall(self, name: str) -> None:
-        self._run(find_uv_bin(), "pip", "uninstall", "--quiet", "--python", self.folder, name)
+        self._run(UV, "pip", "uninstall", "--quiet", "--python", self.folder, name)
 
     def run(self, program: str, *args: str | Path, cwd: Path | None = None) -> None:
         self._run(self.folder / "bin" / program, *args, cwd=cwd or self.folder)
