@@ -11,6 +11,13 @@ MAX_HEAD_BYTES = 256 << 10
 HANG_UP = "tellwhy.hang_up"
 WRITE_CHUNK = "tellwhy.write_chunk"
 
+# LiteLLM's paths for our probes, which load balancers and monitors go on asking after a cutover.
+PROBE_OF_ALIAS = {
+    "/health/liveliness": "/healthz",
+    "/health/liveness": "/healthz",
+    "/health/readiness": "/readyz",
+}
+
 MAX_REDIRECTS = 5
 # Such an address is sent exactly as it came, because it may be signed.
 _SENDABLE = re.compile(r"[!-~]+")

@@ -39,6 +39,7 @@ from tellwhy_services.gateway.request import ClientRequest, RawHeaders, parse_re
 from tellwhy_services.gateway.routes import OTHER, STATUS, Routes, is_passed_through, with_version
 from tellwhy_services.gateway.status import Statuses
 from tellwhy_services.gateway.tracer import server_tracer
+from tellwhy_services.network import PROBE_OF_ALIAS
 from tellwhy_services.settings import Settings
 from tellwhy_services.settings.gateway import Rate
 from tellwhy_services.store import Store
@@ -51,12 +52,6 @@ _STORED_REFUSALS = Rate(1000, 100)
 _HEADER_OVERHEAD_BYTES = 128
 _STATUS_RATE = Rate(600, 60)
 _PROBES = ("/healthz", "/readyz")
-# LiteLLM's paths for them, which load balancers and monitors go on asking after a cutover.
-_PROBE_OF_ALIAS = {
-    "/health/liveliness": "/healthz",
-    "/health/liveness": "/healthz",
-    "/health/readiness": "/readyz",
-}
 
 
 class _Generation:
@@ -103,7 +98,7 @@ class Gateway:
         if scope["method"] == "GET" and _asks_for_websocket(scope):
             return _decline_websocket(scope, receive, send)
         if not (path := scope["path"]).startswith("/v1/"):
-            scope["path"] = _PROBE_OF_ALIAS.get(path) or with_version(scope["method"], path)
+            scope["path"] = PROBE_OF_ALIAS.get(path) or with_version(scope["method"], path)
         if scope["query_string"]:
             move_key_out_of_query(scope)
         return self._app(scope, receive, send)

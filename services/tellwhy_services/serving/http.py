@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tellwhy import describe_failure
 from tellwhy_services.background import Outage
 from tellwhy_services.errors import SetupError
-from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_HEAD_BYTES
+from tellwhy_services.network import KEEP_ALIVE_OPTIONS, MAX_HEAD_BYTES, PROBE_OF_ALIAS
 from tellwhy_services.serving.workers import WorkerStatus
 from tellwhy_services.settings.base import Address
 from tellwhy_services.settings.gateway import GatewaySection
@@ -178,7 +178,7 @@ class HttpServer:
 
     def _on_request(self, path: str) -> bool:
         """Whether the client may keep its connection after this request."""
-        if path in ("/readyz", "/health/readiness"):
+        if PROBE_OF_ALIAS.get(path, path) == "/readyz":
             self._status.note_probe()
         is_nearly_full = self._status.connections > 0.9 * self._max_connections
         return not (is_nearly_full or self._draining_since)
