@@ -59,9 +59,8 @@ class Change:
             groups[self._identity(each)].append(each)
         new: set[Finding] = set()
         for key, alike in groups.items():
-            if key[0] and 0 < old[key] < len(
-                alike
-            ):  # Of lines that read alike, blame the added ones.
+            # Of lines that read alike, blame the added ones.
+            if key[0] and 0 < old[key] < len(alike):
                 added = self._added_rows(key[0])
                 alike.sort(key=lambda each: each.span.row in added)
             new.update(alike[old[key] :])

@@ -53,7 +53,7 @@ def is_exception(source: Source, value: ir.Value) -> bool:
         case ir.Parameter(name, position, annotation, function):
             if annotation not in ("", "any", "unknown", "Any", "object") and name != "exc":
                 return bool(_ERROR_TYPE.search(annotation.partition("|")[0]))
-            if (function.id, position) in source.facts(_error_parameters)[0]:
+            if (function.id, position) in source.fact_set(_error_parameters):
                 return True
             # A parameter named `error` is as often a message, unless it is used as an exception.
             if last_word(name) in ("err", "exc", "ex", "exception"):
@@ -80,14 +80,15 @@ def takes_an_exception(source: Source, function: Scope) -> bool:
     return any(is_exception(source, each) for each in given)
 
 
-def _error_parameters(source: Source) -> Iterator[set[tuple[int, int]]]:
+def _error_parameters(source: Source) -> Iterator[tuple[int, int]]:
     """The function and position of each parameter that a framework fills with an error."""
-    found = {(handler.node.id, 0) for handler in source.facts(handlers)}
+    for handler in source.facts(handlers):
+        yield handler.node.id, 0
     for call in source.calls(("on", "once").__contains__):
         match call.args:
             case [ir.Literal("error"), ir.Definition(node)]:
-                found.add((node.id, 0))
-    yield found.union(source.facts(app_error_handlers))
+                yield node.id, 0
+    yield from source.facts(app_error_handlers)
 
 
 def app_error_handlers(source: Source) -> Iterator[tuple[int, int]]:

@@ -169,12 +169,8 @@ def _returns(source: Source, found: list[Response]) -> Iterator[Response]:
         in_route = bool(routes) and source.scopes.around(node) in routes
         code = source.reader.source[node.start_byte : node.end_byte]
         is_pair = b"," in code and node.children[1].type in ("expression_list", "tuple")
-        if (
-            in_route
-            or (is_pair and _MAY_BE_A_STATUS.search(code))
-            or b"502" in code
-            or b"BAD_GATEWAY" in code
-        ):
+        names_502 = b"502" in code or b"BAD_GATEWAY" in code
+        if in_route or names_502 or (is_pair and _MAY_BE_A_STATUS.search(code)):
             result = source.reader.read_inner(node)
             for arm in result.options if isinstance(result, Choice) else [result]:
                 yield from _returned(source, node, arm, in_route)

@@ -62,6 +62,11 @@ class Source:
             self._facts[find] = list(find(self))
         return cast(list[T], self._facts[find])
 
+    def fact_set(self, find: Callable[["Source"], Iterator[T]]) -> frozenset[T]:
+        if (key := (find, frozenset)) not in self._facts:
+            self._facts[key] = frozenset(find(self))
+        return cast(frozenset[T], self._facts[key])
+
     def calls(self, wanted: Callable[[str], object]) -> Iterator[Call]:
         """The calls whose callee has a wanted name. No other call is ever read."""
         for node in self.call_nodes(wanted):

@@ -12,9 +12,8 @@ from tellwhy_lint.syntax.values import Imported
 
 def check(source: Source) -> Iterator[ConstantUse]:
     for response in source.facts(responses):
-        for origin in (
-            each for status in response.statuses for each in source.flow.origins(status)
-        ):
+        origins = (each for status in response.statuses for each in source.flow.origins(status))
+        for origin in origins:
             if code := code_of(origin):
                 yield ConstantUse(response.node, code)
             elif isinstance(origin, Imported):

@@ -157,10 +157,8 @@ class _Sender:
             is_unavailable = time.monotonic() - started_at > self._timeout_s * 0.3
         except Exception as error:
             # Older exporters let a connection error through.
-            is_unavailable, cause = (
-                isinstance(error, OSError),
-                f" ({type(error).__name__}: {error})",
-            )
+            is_unavailable = isinstance(error, OSError)
+            cause = f" ({type(error).__name__}: {error})"
         if not self._muted.is_set():
             self._muted.set()
             fate = (
