@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tellwhy import Failure, register_pattern, register_secret, scrub
 from tellwhy._errors.catalogue import ENTRIES
 from tellwhy._scrubbing import scrub_attributes, scrub_emails, scrubbed_excerpt
-from tellwhy._scrubbing.shapes import SHAPES, lower_case, screen
+from tellwhy._scrubbing.shapes import _MAY_HAVE_SHAPE, SHAPES, lower_case, screen
 from tellwhy._work.work import Work, current_work
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
@@ -175,6 +175,7 @@ def test_the_quick_screen_lets_every_hint_through(shape, data):
     hint = data.draw(st.sampled_from(shape.hints))
     text = data.draw(st.text()) + hint.upper() + data.draw(st.text())
     assert screen(other for one in SHAPES for other in one.hints).search(lower_case(text))
+    assert _MAY_HAVE_SHAPE.search(f" {hint}")
     assert len(lower_case(text)) == len(text)
 
 

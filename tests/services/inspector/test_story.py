@@ -206,6 +206,17 @@ def test_a_sentence_is_what_the_customer_saw_only_if_it_went_out(
     assert ("Customer saw" in page, "already told" in page) == (was_sent, was_sent)
 
 
+@pytest.mark.parametrize(
+    ("service", "status", "was_sent"), [(None, 200, True), ("a job", None, False)]
+)
+def test_our_gateway_always_sends_its_sentence_and_a_job_never(
+    client, store, service, status, was_sent
+):
+    fields = {"service": service, "status": status, "sentence": "Slow down."}
+    page = client.get(f"/requests/{record_request(store, START, 'rate_limited', **fields)}").text
+    assert ("Customer saw" in page, "already told" in page) == (was_sent, was_sent)
+
+
 def test_a_refusal_with_no_model_call_is_not_called_a_success(client):
     trace = otlp.Trace()
     sent = otlp.export_request(trace.server(403, path="/admin/users"))
